@@ -1,0 +1,32 @@
+"""Quantization-aware training in JAX: the weights that you train with are the weights that you ship."""
+
+from samebits import data, quant
+from samebits.api.loading import create, load
+from samebits.api.quantizing import quantize
+from samebits.api.scoring import evaluate
+from samebits.api.shipping import export
+from samebits.api.store import save
+from samebits.api.verifying import verify
+from samebits.errors import InputError, RunError
+from samebits.layers.slots import reseed
+from samebits.quant.recipe import Recipe, Rule
+from samebits.train.config import DataOptions, TrainConfig
+
+__all__ = [
+    "DataOptions",
+    "InputError",
+    "Recipe",
+    "Rule",
+    "RunError",
+    "TrainConfig",
+    "create",
+    "data",
+    "evaluate",
+    "export",
+    "load",
+    "quant",
+    "quantize",
+    "reseed",
+    "save",
+    "verify",
+]

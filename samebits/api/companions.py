@@ -1,0 +1,96 @@
+"""What a model is trained and scored with: its task, its teacher, and a tokenizer or head that it borrows."""
+
+from pathlib import Path
+
+from flax import nnx
+
+from samebits import files
+from samebits.api import hub
+from samebits.api.loading import load
+from samebits.errors import InputError, at
+from samebits.models.assets import Assets
+from samebits.models.base import LanguageModel, Model, SpeechModel
+from samebits.train.config import DataOptions
+from samebits.train.task import Task
+
+ModelLike = nnx.Module | files.PathLike
+
+_NOT_TOKENIZER = ("config.json", "preprocessor_config.json", "processor_config.json")
+
+
+def as_model(source: ModelLike) -> Model:
+    model = source if isinstance(source, nnx.Module) else load(source)
+    if not isinstance(model, Model):
+        raise InputError(f"{type(model).__name__} is not one of the five families; use it in your own loop")
+    return model
+
+
+def original_of(model: Model) -> Model | None:
+    """The float checkpoint that the model began as, if it records one."""
+    if model.origin.source is None:
+        return None
+    with at("the float model that this one began as (name another with --teacher)"):
+        original = as_model(model.origin.source)
+        if original.origin.sha256 != model.origin.sha256:
+            raise InputError(f"{model.origin.source}: its weights have changed since")
+    return original
+
+
+def task_for(
+    model: Model, teacher: Model | None, options: DataOptions, *, train_batch_norm: bool = False
+) -> Task:
+    """Completes the model and the teacher, in place, with what the options lend them."""
+    if teacher is not None and teacher.family != model.family and isinstance(model, SpeechModel):
+        raise InputError(f"the teacher is a {teacher.family} model, and the model is a {model.family}")
+    if options.tokenizer is not None:
+        model.assets = model.assets.updated(_tokenizer_files(options.tokenizer))
+    if isinstance(model, SpeechModel):
+        from samebits.train.speech import SpeechTask
+
+        _refuse(options, "a speech", "sequence_length")
+        _complete_speech(model, teacher, options, train_batch_norm)
+        return SpeechTask(model, teacher, options)
+    from samebits.train.language import LanguageTask
+
+    assert isinstance(model, LanguageModel)
+    _refuse(options, "a language", "head_from", "language", "task")
+    if teacher is not None:
+        if not isinstance(teacher, LanguageModel) or teacher.vocab_size != model.vocab_size:
+            raise InputError(f"the teacher has to be a language model with {model.vocab_size} tokens too")
+        if "tokenizer.json" not in model.assets:
+            model.assets = model.assets.updated(
+                {n: d for n, d in teacher.assets.items() if n not in _NOT_TOKENIZER}
+            )
+    return LanguageTask(model, teacher, options)
+
+
+def _refuse(options: DataOptions, kind: str, *names: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} means nothing for {kind} model; leave it out")
+
+
+def _tokenizer_files(source: str) -> dict[str, bytes]:
+    path: Path = hub.locate(source, weights=False)
+    if path.is_file():
+        return {"tokenizer.json": files.check_file(path).read_bytes()}
+    files.check_file(path / "tokenizer.json")
+    return {name: data for name, data in Assets.read(path).items() if name not in _NOT_TOKENIZER}
+
+
+def _complete_speech(
+    model: SpeechModel, teacher: Model | None, options: DataOptions, batch_norm: bool
+) -> None:
+    assert teacher is None or isinstance(teacher, SpeechModel)
+    if options.head_from is not None and model.has_head:
+        raise InputError("the model has a head of its own; leave out --head-from")
+    donor = teacher if options.head_from is None else as_model(options.head_from)
+    if options.head_from is not None and not (type(donor) is type(model) and donor.has_head):  # type: ignore[union-attr]
+        raise InputError(f"{options.head_from}: is not a {model.family} model with a head")
+    if isinstance(donor, SpeechModel) and donor.has_head:
+        for borrower in (model, teacher):
+            if borrower is not None and not borrower.has_head:
+                borrower.take_head(donor)
+    model.set_options(language=options.language, task=options.task, train_batch_norm=batch_norm)
+    if teacher is not None:
+        teacher.set_options(**{**model.options(), "train_batch_norm": False})

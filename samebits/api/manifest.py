@@ -1,0 +1,76 @@
+"""`samebits.json`: what a saved model or an export is, and how it was made."""
+
+import importlib.metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from flax import nnx
+
+from samebits import files, schema
+from samebits.errors import InputError
+from samebits.layers.apply import recipe_of
+from samebits.models.base import Model
+
+NAME = "samebits.json"
+FORMAT_VERSION = 1
+
+Kind = Literal["model", "export"]
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for name in ("samebits", "jax", "flax", "optax"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = "unknown"
+    return found
+
+
+def write(folder: Path, kind: Kind, model: nnx.Module, **more: Any) -> None:
+    data = {"format_version": FORMAT_VERSION, "kind": kind, "versions": versions()}
+    if isinstance(model, Model):
+        data |= {
+            "family": model.family,
+            "config": schema.plain(model.config),
+            "origin": schema.plain(model.origin),
+        }
+    files.write_json(folder / NAME, {**data, "recipe": schema.plain(recipe_of(model)), **more})
+
+
+def read(folder: Path, kind: Kind) -> dict[str, Any] | None:
+    """The folder's manifest, or None if it has none of this kind."""
+    if not (folder / NAME).is_file():
+        return None
+    data = files.read_json(folder / NAME)
+    check_version(data, folder / NAME)
+    return data if data.get("kind") == kind else None
+
+
+def check_version(data: dict[str, Any], place: Path) -> None:
+    version = data.get("format_version")
+    if not isinstance(version, int):
+        raise InputError(f"{place}: has no format_version, so samebits did not write it")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{place}: has format version {version}, newer than {FORMAT_VERSION}; upgrade samebits"
+        )
+
+
+def check_replaceable(out: Path, kind: Kind) -> None:
+    """Only an empty folder, or one with nothing but our own earlier output of this kind, may be replaced."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    earlier = read(out, kind) if out.is_dir() else None
+    if earlier is None:
+        raise InputError(f"{out}: exists, and is not an earlier samebits {kind}; choose another place")
+    present = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()}
+    if added := sorted(present - {NAME, *earlier.get("files", ())}):
+        raise InputError(
+            f"{out}: holds {added[0]}, which samebits did not write; move it or choose another place"
+        )
+
+
+def file_hashes(folder: Path) -> dict[str, str]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / NAME)
+    return {path.relative_to(folder).as_posix(): files.sha256(path) for path in paths}

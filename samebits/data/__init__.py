@@ -1,0 +1,1 @@
+"""Audio, text and MIDI files to arrays."""

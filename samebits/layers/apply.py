@@ -1,0 +1,110 @@
+"""Putting a recipe on a model."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import jax
+import numpy as np
+from flax import nnx
+
+from samebits.errors import InputError, at, some, suggest
+from samebits.layers import foreign
+from samebits.layers.slots import Slot, reseed, sites, slots
+from samebits.quant.format import Encoded
+from samebits.quant.recipe import Recipe, assign, rules_for, select
+
+_RECIPE = "_samebits_recipe"
+
+
+def recipe_of(model: nnx.Module) -> Recipe:
+    """The recipe that the model carries. A float model has an empty one."""
+    return getattr(model, _RECIPE, Recipe())
+
+
+def is_quantized(model: nnx.Module) -> bool:
+    recipe = recipe_of(model)
+    return any(rule.format is not None for rule in recipe.rules + recipe.activations)
+
+
+def apply_recipe(
+    model: nnx.Module, recipe: Recipe, state: Literal["fit", "keep", "abstract"] = "fit"
+) -> None:
+    """Replaces the model's recipe, in place. If the recipe does not fit, the values stay as they were.
+
+    `state="keep"` fits only weights whose format changes, so that imported codes and trained scales stay.
+    `state="abstract"` fits nothing, for a caller that goes on to fill the state in.
+    """
+    foreign.add_slots(model)
+    by_path, site_by_path = slots(model), sites(model)
+    weight_rules = assign(recipe.rules, {path: slot.kind for path, slot in by_path.items()})
+    site_rules = assign(recipe.activations, dict.fromkeys(site_by_path))
+    frozen = select(recipe.frozen, by_path)
+    folds = model.folds() if hasattr(model, "folds") else {}
+    for name in recipe.folds:
+        if name not in folds:
+            raise InputError(
+                f"the model has no fold {name!r}" + (f"; {suggest(name, folds)}" if folds else "")
+            )
+    for path, rule in weight_rules.items():
+        if rule.format is not None:
+            with at(path):
+                rule.format.check(by_path[path].shape)
+
+    kept = {}
+    if state == "keep" and recipe.folds == recipe_of(model).folds:
+        same = (p for p, rule in weight_rules.items() if rule.format and rule.format == by_path[p].format)
+        kept = {path: by_path[path].encoded() for path in same}
+    for slot in by_path.values():
+        slot.weight.reset()
+    for name in recipe.folds:
+        for matrix, scale in folds[name]:
+            matrix.absorb(scale)
+    for path in frozen:
+        by_path[path].weight.set_frozen(True)
+    for path, rule in weight_rules.items():
+        if (format := rule.format) is None:
+            continue
+        slot = by_path[path]
+        if state == "abstract":
+            start = format.abstract_state(slot.shape)
+        else:
+            start = kept[path].state if path in kept else format.fit(slot.weight.unquantized())
+        slot.set_format(format, rule.state or format.default_state, start)
+        if path in kept and rule.state != "refit":
+            slot.pin(kept.pop(path))
+    for path, site in site_by_path.items():
+        site.set_format(site_rules[path].format if path in site_rules else None)
+    if any(rule.format and rule.format.stochastic for rule in recipe.rules + recipe.activations):
+        reseed(model, jax.random.key(0))
+    setattr(model, _RECIPE, recipe)
+
+
+def adopt(model: nnx.Module, tensors: Mapping[str, Encoded], extras: Recipe | None = None) -> None:
+    """Fills a new model from a deployed file, keeping the file's codes and state.
+
+    `tensors` has every weight, after its fold; a tied head is there only if it has a format of its own. The
+    model's recipe is made of their formats and of the activations, frozen weights and folds in `extras`.
+    """
+    by_path, extras = slots(model), extras or Recipe()
+    if unknown := [path for path in tensors if path not in by_path]:
+        raise InputError(f"the model has no place for {some(unknown)}")
+    if missing := [path for path, slot in by_path.items() if path not in tensors and not slot.is_head]:
+        raise InputError(f"there are no values for {some(missing)}")
+    rules = rules_for({path: tensors[path].format if path in tensors else None for path in by_path})
+    apply_recipe(model, Recipe(rules, extras.activations, extras.frozen, extras.folds), state="abstract")
+    for path, slot in by_path.items():
+        if path in tensors:
+            slot.adopt(tensors[path])
+
+
+def check_finite(slot: Slot, values: np.ndarray) -> np.ndarray:
+    """Returns the slot's decoded `values` if a file can hold them."""
+    if not np.isfinite(values).all():
+        peak = float(np.abs(slot.weight.unquantized()).max())
+        cause = (
+            f"reaches {peak:.6g}, outside the range of {slot.format}"
+            if np.isfinite(peak)
+            else "is not finite"
+        )
+        raise InputError(f"{slot.path}: the weight {cause}; use an earlier checkpoint or a wider format")
+    return values

@@ -1,0 +1,94 @@
+"""Softmax attention, its masks, its key-value cache, and rotary positions."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_SCORES_AT_ONCE = 1 << 19
+"""With more scores than this in one head, heads run in turn and the backward pass computes them again."""
+
+
+def attend(q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: float | None = None) -> Array:
+    """`softmax(scale * q k^T) v`, as `[batch, time, heads, size]`.
+
+    q: `[batch, time, heads, size]`. k, v: `[batch, keys, kv_heads, size]`, each shared by consecutive heads.
+    mask: `[batch or 1, time, keys]`, true where a query may look. `scale` defaults to `size ** -0.5`.
+    """
+    batch, time, heads, size = q.shape
+    k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
+    q = q * (size**-0.5 if scale is None else scale)
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
+    if time * k.shape[2] <= _SCORES_AT_ONCE:
+        return _attend(q, k, v, None if mask is None else mask[:, None]).transpose(0, 2, 1, 3)
+
+    @jax.checkpoint
+    def one_head(inputs: tuple[Array, Array, Array, Array]) -> Array:
+        row, q, k, v = inputs
+        return _attend(q, k, v, None if mask is None else mask[row % len(mask)])
+
+    rows = jnp.arange(batch * heads) // heads
+    outputs = lax.map(one_head, (rows, *(x.reshape(-1, *x.shape[2:]) for x in (q, k, v))))
+    return outputs.reshape(batch, heads, time, -1).transpose(0, 2, 1, 3)
+
+
+def _attend(q: Array, k: Array, v: Array, mask: Array | None) -> Array:
+    scores = jnp.einsum("...td,...sd->...ts", q, k, preferred_element_type=jnp.float32)
+    if mask is not None:
+        scores = jnp.where(mask, scores, jnp.finfo(jnp.float32).min)
+    weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = jnp.einsum("...ts,...sd->...td", weights.astype(v.dtype), v)
+    return (mixed / weights.sum(-1, keepdims=True)).astype(v.dtype)
+
+
+def causal_mask(time: int, segments: Array | None = None) -> Array:
+    """`[batch or 1, time, time]`: each token sees itself and the earlier tokens of its own segment."""
+    mask = jnp.tri(time, dtype=bool)[None]
+    return mask if segments is None else mask & (segments[:, :, None] == segments[:, None, :])
+
+
+def positions_in(segments: Array) -> Array:
+    """`[batch, time]`: each token's distance from the start of its run of equal segment ids."""
+    index = jnp.arange(segments.shape[1])
+    starts = jnp.pad(segments[:, 1:] != segments[:, :-1], ((0, 0), (1, 0)))
+    return index - lax.cummax(jnp.where(starts, index, 0), axis=1)
+
+
+class KVCache(NamedTuple):
+    """Keys and values `[batch, capacity, kv_heads, size]`, of which the first `length` are written."""
+
+    keys: Array
+    values: Array
+    length: Array
+
+    @classmethod
+    def empty(cls, batch: int, capacity: int, heads: int, size: int) -> "KVCache":
+        shape = (batch, capacity, heads, size)
+        return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32), jnp.zeros((), jnp.int32))
+
+    def append(self, k: Array, v: Array) -> tuple["KVCache", Array]:
+        """The longer cache, and the causal mask `[1, time, capacity]` of the new tokens."""
+        keys = lax.dynamic_update_slice_in_dim(self.keys, k.astype(self.keys.dtype), self.length, axis=1)
+        values = lax.dynamic_update_slice_in_dim(
+            self.values, v.astype(self.values.dtype), self.length, axis=1
+        )
+        mask = jnp.arange(keys.shape[1]) <= self.length + jnp.arange(k.shape[1])[:, None]
+        return KVCache(keys, values, self.length + k.shape[1]), mask[None]
+
+
+def rotary_frequencies(size: int, base: float) -> np.ndarray:
+    """`base ** (-2i / size)` as float32 `[size / 2]`."""
+    return (1 / base ** (np.arange(0, size, 2) / size)).astype(np.float32)
+
+
+def rotate(x: Array, positions: Array, size: int, base: float) -> Array:
+    """Half-split rotary positions on the first `size` features of `x: [batch, time, heads, features]`.
+
+    positions: `[batch or 1, time]`.
+    """
+    angles = positions[..., None, None].astype(jnp.float32) * rotary_frequencies(size, base)
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    first, second, rest = x[..., : size // 2], x[..., size // 2 : size], x[..., size:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

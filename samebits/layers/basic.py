@@ -1,0 +1,110 @@
+"""Linear, convolution, embedding and norm layers. Weights have PyTorch's names and shapes."""
+
+import math
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from samebits.layers.weight import NORMAL, ONES, ZEROS, Fold, Init, Site, Weight
+
+
+def _add_one(w: Array) -> Array:
+    return 1 + w
+
+
+def _subtract_one(w: Array) -> Array:
+    return w - 1
+
+
+ONE_PLUS = Fold(_add_one, _subtract_one)
+
+
+def matmul(x: Array, matrix: Array) -> Array:
+    """`x: [..., in]` times `matrix: [out, in]`, in the dtype of `x`."""
+    # XLA's CPU kernels are fastest on plain two-dimensional products, in both directions.
+    rows = x.reshape(-1, x.shape[-1])
+    return jnp.einsum("ni,oi->no", rows, matrix.astype(x.dtype)).reshape(*x.shape[:-1], matrix.shape[0])
+
+
+class Linear(nnx.Module):
+    """`output(input(x) @ weight.T + bias)`, with `weight: [out, in]` and two sites."""
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, init: Init = NORMAL) -> None:
+        self.weight = Weight((outputs, inputs), "linear", init)
+        self.bias: Weight | None = nnx.data(Weight((outputs,), init=ZEROS) if bias else None)
+        self.input, self.output = Site(), Site()
+
+    def __call__(self, x: Array) -> Array:
+        x = self.input(x)
+        self.weight.observe(x)
+        y = matmul(x, self.weight())
+        return self.output(y if self.bias is None else y + self.bias().astype(y.dtype))
+
+
+class Conv1d(nnx.Module):
+    """A dense convolution over `x: [batch, time, in]`, as one product, with `weight: [out, in, kernel]`."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, *, stride: int = 1, padding: int = 0) -> None:
+        self.weight = Weight((outputs, inputs, kernel), "conv")
+        self.bias = Weight((outputs,), init=ZEROS)
+        self.input, self.output = Site(), Site()
+        self.stride, self.padding = stride, padding
+
+    def __call__(self, x: Array) -> Array:
+        outputs, _, kernel = self.weight.shape
+        x = jnp.pad(self.input(x), ((0, 0), (self.padding, self.padding), (0, 0)))
+        reach = x.shape[1] - kernel + 1
+        taps = [lax.slice_in_dim(x, tap, tap + reach, self.stride, axis=1) for tap in range(kernel)]
+        self.weight.observe(jnp.stack(taps, axis=-1).reshape(*taps[0].shape[:2], -1))
+        y = matmul(jnp.concatenate(taps, axis=-1), self.weight().transpose(0, 2, 1).reshape(outputs, -1))
+        return self.output(y + self.bias().astype(y.dtype))
+
+
+class Embedding(nnx.Module):
+    """A table `weight: [entries, width]`."""
+
+    def __init__(
+        self,
+        entries: int,
+        width: int,
+        *,
+        init: Init = NORMAL,
+        tied_as: str | None = None,
+        trainable: bool = True,
+    ) -> None:
+        self.weight = Weight((entries, width), "embedding", init, tied_as=tied_as, trainable=trainable)
+        self.output = Site()
+
+    def __call__(self, ids: Array) -> Array:
+        """An id beyond the table gives NaN, never another row."""
+        return self.output(jnp.take(self.weight(), ids, axis=0, mode="fill", fill_value=math.nan))
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        self.weight, self.bias = Weight((width,), init=ONES), Weight((width,), init=ZEROS)
+        self.input, self.output = Site(), Site()
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        wide = self.input(x).astype(jnp.float32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        unit = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.eps)
+        return self.output((unit * self.weight() + self.bias()).astype(x.dtype))
+
+
+class RMSNorm(nnx.Module):
+    """With `zero_centred`, the checkpoint holds `w` and the layer, like the quantizer, sees `1 + w`."""
+
+    def __init__(self, width: int, eps: float = 1e-6, *, zero_centred: bool = False) -> None:
+        self.weight = (
+            Weight((width,), init=ZEROS, fold=ONE_PLUS) if zero_centred else Weight((width,), init=ONES)
+        )
+        self.input, self.output = Site(), Site()
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        wide = self.input(x).astype(jnp.float32)
+        unit = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return self.output((unit * self.weight()).astype(x.dtype))

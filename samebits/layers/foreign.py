@@ -1,0 +1,56 @@
+"""Slots for the `nnx.Linear`, `nnx.Conv` and `nnx.Embed` layers of a user's own model."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samebits.layers.weight import Weight
+from samebits.quant.format import Shape
+from samebits.quant.recipe import Kind
+
+_LAYERS: tuple[tuple[type, str, Kind], ...] = (
+    (nnx.Linear, "kernel", "linear"),
+    (nnx.Conv, "kernel", "conv"),
+    (nnx.Embed, "embedding", "embedding"),
+)
+
+
+class FlaxWeight(nnx.Module):
+    """Stands in for a Flax parameter. The layer reads it with `[...]`, and gets the quantized value.
+
+    Flax keeps kernels as `[*window, in, out]`. The `Weight` inside is `[out, in, *window]`, as formats expect.
+    """
+
+    def __init__(self, parameter: nnx.Variable[Any], kind: Kind) -> None:
+        value = parameter[...]
+        rank = value.ndim
+        order = (0, 1) if kind == "embedding" else (rank - 1, rank - 2, *range(rank - 2))
+        self.shape: Shape = value.shape
+        self.dtype = value.dtype
+        self.axes = tuple(np.argsort(order).tolist())
+        self.weight = Weight(value.shape, kind, trainable=isinstance(parameter, nnx.Param))
+        self.weight.latent.set_value(value.transpose(order).astype(jnp.float32))
+
+    def __getitem__(self, index: Any) -> Array:
+        return self.weight().transpose(self.axes).astype(self.dtype)[index]
+
+    def get_value(self) -> Array:
+        return self[...]
+
+    @property
+    def value(self) -> Array:
+        return self[...]
+
+
+def add_slots(model: nnx.Module) -> None:
+    """Gives each plain Flax layer a slot. Layers that shared a parameter share the slot."""
+    made: dict[int, tuple[nnx.Variable[Any], FlaxWeight]] = {}
+    for _, module in list(nnx.iter_modules(model)):
+        for layer, name, kind in _LAYERS:
+            if isinstance(module, layer) and isinstance(parameter := getattr(module, name), nnx.Variable):
+                if id(parameter) not in made:
+                    made[id(parameter)] = parameter, FlaxWeight(parameter, kind)
+                setattr(module, name, made[id(parameter)][1])

@@ -1,0 +1,92 @@
+"""A format together with its state, as a module."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from samebits.quant import format as formats
+from samebits.quant.exact import floor_power_of_two, straight_through
+from samebits.quant.format import Codes, Encoded, Format, State, StateMode
+
+
+class Buffer(nnx.Variable[Any]):
+    """An array that no optimizer changes."""
+
+
+class StateOffset(nnx.Param[Any]):
+    """How far a learned scale or table has moved from its start, relative to its size."""
+
+
+class Quantizer(nnx.Module):
+    """Holds a format's state and applies the format.
+
+    Learned state is `start + unit * offset`, and only the offset is a parameter. It starts at zero, so
+    imported state stays exact; any learning rate is a relative one; and weight decay pulls it back to the
+    start. The unit is a power of two, so the sum is the same with and without a fused multiply-add.
+    """
+
+    def __init__(self, format: Format, mode: StateMode, state: State, *, trainable: bool = True) -> None:
+        self.format = format
+        self.mode = mode
+        leaves, self.structure = jax.tree.flatten(state)
+        self.start = nnx.List([Buffer(_on_device(leaf)) for leaf in leaves])
+        self.offsets = nnx.Dict()
+        if mode == "learned" and trainable:
+            units = jax.eval_shape(format.learning_units, state)
+            for index, unit in enumerate(self.structure.flatten_up_to(units)):
+                if unit is not None:
+                    self.offsets[str(index)] = StateOffset(jnp.asarray(np.zeros(leaves[index].shape, "f4")))
+        self.key = nnx.data(Buffer(jnp.zeros(2, jnp.uint32)) if format.stochastic else None)
+        # A file's codes, where other codes with the same values would be chosen. They last until training.
+        self.kept = nnx.data(None)
+
+    def state(self, w: Array) -> State:
+        """The state that the forward pass uses for `w`."""
+        state = self.format.fit(lax.stop_gradient(w)) if self.mode == "refit" else self._held_state()
+        return state if self.key is None else {**state, "key": self.key[...]}
+
+    def _held_state(self) -> State:
+        leaves = [buffer[...] for buffer in self.start]
+        if len(self.offsets):
+            units = self.structure.flatten_up_to(self.format.learning_units(self.structure.unflatten(leaves)))
+            for name, offset in self.offsets.items():
+                index = int(name)
+                leaves[index] = _moved(leaves[index], units[index], offset[...])
+        return self.structure.unflatten(leaves)
+
+    def __call__(self, w: Array) -> Array:
+        return self.format.apply(w, self.state(w))
+
+    def encoded(self, w: Array) -> Encoded:
+        state = self.state(w)
+        codes = formats.encode(self.format, w, state)
+        if self.kept is not None:
+            kept = jax.tree.unflatten(jax.tree.structure(codes), [buffer[...] for buffer in self.kept])
+            if formats.same_bits(*(formats.decode(self.format, c, state) for c in (kept, codes))):
+                codes = kept
+        return Encoded(self.format, *jax.tree.map(np.asarray, (codes, state)))
+
+    def restart(self, state: State) -> None:
+        """Makes `state` the new start."""
+        for buffer, leaf in zip(self.start, self.structure.flatten_up_to(state), strict=True):
+            buffer.set_value(jnp.asarray(leaf))
+        for offset in self.offsets.values():
+            offset.set_value(jnp.asarray(np.zeros(offset.shape, "f4")))
+        self.kept = nnx.data(None)
+
+    def keep(self, codes: Codes) -> None:
+        self.kept = nnx.List([Buffer(jnp.asarray(leaf)) for leaf in jax.tree.leaves(codes)])
+
+
+def _on_device(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jnp.asarray(leaf)
+
+
+@jax.jit
+def _moved(start: Array, unit: Array, offset: Array) -> Array:
+    moved = (start + floor_power_of_two(unit) * offset).astype(start.dtype)
+    return straight_through(jnp.where(offset == 0, start, moved), moved)  # -0.0 stays -0.0

@@ -1,0 +1,149 @@
+"""The two slots that a recipe fills: `Weight` and `Site`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from samebits.layers.quantizer import Buffer, Quantizer
+from samebits.quant.format import Format, Shape
+from samebits.quant.recipe import Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal:
+    """Starting values `mean + std * N(0, 1)`. Any hashable `(generator, shape) -> array` serves too."""
+
+    std: float = 0.02
+    mean: float = 0.0
+
+    def __call__(self, generator: np.random.Generator, shape: Shape) -> np.ndarray:
+        if not self.std:
+            return np.full(shape, self.mean, np.float32)
+        return generator.standard_normal(shape, np.float32) * np.float32(self.std) + np.float32(self.mean)
+
+
+Init = Callable[[np.random.Generator, Shape], np.ndarray]
+NORMAL, ZEROS, ONES = Normal(), Normal(std=0), Normal(std=0, mean=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold:
+    """An invertible map from a checkpoint's parameter to the number that the model computes with."""
+
+    apply: Callable[[Array], Array]
+    invert: Callable[[Array], Array]
+
+
+class Weight(nnx.Module):
+    """A tensor of a model: the latent array, and the quantizer that stands between it and every use.
+
+    Calling it gives `Q(fold(latent) * gain)`. A new `Weight` has a shape and no values; a checkpoint or
+    `slots.initialize` fills it. `tied_as` is the path of an output head that shares it, and which may have
+    a format of its own.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        kind: Kind = "vector",
+        init: Init = NORMAL,
+        *,
+        fold: Fold | None = None,
+        tied_as: str | None = None,
+        trainable: bool = True,
+    ) -> None:
+        self.kind = kind
+        self.init = init
+        self.fold = fold
+        self.tied_as = tied_as
+        self.trainable = trainable
+        self.latent: nnx.Variable[Any] = (nnx.Param if trainable else Buffer)(
+            jax.ShapeDtypeStruct(shape, jnp.float32)
+        )
+        self.gain: nnx.Variable[Any] | None = nnx.data(None)
+        self.quantizer: Quantizer | None = nnx.data(None)
+        self.head_quantizer: Quantizer | None = nnx.data(None)
+        self.listener: Callable[[Array], None] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.latent.get_value().shape)
+
+    @property
+    def frozen(self) -> bool:
+        return not isinstance(self.latent, nnx.Param)
+
+    def unquantized(self) -> Array:
+        """What the quantizer sees."""
+        w = self.latent[...]
+        w = w if self.fold is None else self.fold.apply(w)
+        if self.gain is not None:
+            # The barrier keeps the product from fusing with the quantizer's additions.
+            w = lax.optimization_barrier(w * self.column_gains())
+        return w
+
+    def column_gains(self) -> Array:
+        assert self.gain is not None
+        return jnp.tile(self.gain[...], self.shape[-1] // self.gain.shape[0])
+
+    def __call__(self) -> Array:
+        w = self.unquantized()
+        return w if self.quantizer is None else self.quantizer(w)
+
+    def as_head(self) -> Array:
+        """The value for the tied output head: in its own format, or else the very values of the table."""
+        return self() if self.head_quantizer is None else self.head_quantizer(self.unquantized())
+
+    def observe(self, inputs: Array) -> None:
+        """Layers show calibration the `inputs: [..., in]` that the flattened matrix is applied to."""
+        if self.listener is not None:
+            self.listener(inputs)
+
+    def set_frozen(self, frozen: bool) -> None:
+        """A frozen weight is no `nnx.Param`, so `nnx.grad` and optimizers pass it by."""
+        kind = Buffer if frozen or not self.trainable else nnx.Param
+        self.latent = kind(self.latent.get_value())
+        if self.gain is not None:
+            self.gain = kind(self.gain.get_value())
+
+    def absorb(self, scale: "Weight") -> None:
+        """Folds the `scale` that multiplies this matrix's inputs, repeated along them, into its columns.
+
+        It goes on training here as `gain`, ahead of the quantizer, and leaves frozen ones behind.
+        """
+        self.gain = type(scale.latent)(scale.latent.get_value())
+        scale.latent = Buffer(jnp.ones(scale.shape, jnp.float32))
+
+    def reset(self) -> None:
+        """Back to a plain float weight, with the values that the quantizer saw."""
+        if self.gain is not None:
+            self.latent.set_value(self.latent[...] * self.column_gains())
+        self.gain, self.quantizer, self.head_quantizer = nnx.data(None), nnx.data(None), nnx.data(None)
+        self.set_frozen(False)
+
+
+class Site(nnx.Module):
+    """A named identity on an activation. With a format it rounds, fitting the state at each call."""
+
+    def __init__(self) -> None:
+        self.format: Format | None = None
+        self.key: Buffer | None = nnx.data(None)
+
+    def set_format(self, format: Format | None) -> None:
+        self.format = format
+        self.key = nnx.data(Buffer(jnp.zeros(2, jnp.uint32)) if format and format.stochastic else None)
+
+    def __call__(self, x: Array) -> Array:
+        if self.format is None:
+            return x
+        wide = x.astype(jnp.float32)
+        state = self.format.fit(lax.stop_gradient(wide))
+        if self.key is not None:
+            state = {**state, "key": self.key[...]}
+        return self.format.apply(wide, state).astype(x.dtype)

@@ -1,0 +1,87 @@
+"""The small files that travel with a model."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from samebits import files
+from samebits.errors import InputError
+
+NAMES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+class Assets(Mapping[str, bytes]):
+    """Tokenizer and configuration files by name. Immutable and cheap to compare, so it can be static."""
+
+    def __init__(self, contents: Mapping[str, bytes] | None = None) -> None:
+        self._contents = dict(sorted((contents or {}).items()))
+        self._digests = tuple((name, hashlib.sha256(data).digest()) for name, data in self._contents.items())
+
+    @classmethod
+    def read(cls, folder: Path) -> "Assets":
+        return cls({name: (folder / name).read_bytes() for name in NAMES if (folder / name).is_file()})
+
+    def write(self, folder: Path) -> None:
+        for name, data in self.items():
+            (folder / name).write_bytes(data)
+
+    def updated(self, contents: Mapping[str, bytes]) -> "Assets":
+        return Assets({**self, **contents})
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The parsed file, or an empty dict if there is none."""
+        return files.parse_json(files.decode_text(self[name], name), name) if name in self else {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        if "tokenizer.json" not in self:
+            raise InputError(
+                "the model has no tokenizer.json; name a checkpoint that has one with --tokenizer"
+            )
+        text = files.decode_text(self["tokenizer.json"], "tokenizer.json")
+        try:
+            tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"tokenizer.json: is not a tokenizer ({error})") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def __getitem__(self, name: str) -> bytes:
+        return self._contents[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._contents)
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def __hash__(self) -> int:
+        return hash(self._digests)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Assets) and self._digests == other._digests
+
+    def __deepcopy__(self, memo: object) -> "Assets":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Assets({list(self)})"

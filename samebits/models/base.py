@@ -1,0 +1,189 @@
+"""What training, evaluation and the targets may assume of a model."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samebits.layers.apply import apply_recipe, recipe_of
+from samebits.layers.basic import matmul
+from samebits.layers.slots import initialize, slots
+from samebits.layers.weight import Weight
+from samebits.models.assets import Assets
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where a model's weights began. It is carried through runs and exports."""
+
+    source: str | None = None
+    """The hub id or the absolute path of the float checkpoint, if there was one."""
+    sha256: str | None = None
+    """Of the weight files that were first read."""
+    head_sha256: str | None = None
+    """Of a speech model's values outside its encoder, which shows whether they have been trained."""
+
+
+class Model(nnx.Module):
+    """`Family(config)` declares the weights, without values; `Family.random(config)` also fills them."""
+
+    family: ClassVar[str]
+    config_type: ClassVar[type]
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.assets = Assets()
+        self.origin = Origin()
+
+    @classmethod
+    def random(cls, config: Any, seed: int = 0) -> Self:
+        model = cls(config)
+        initialize(model, seed)
+        model.eval()
+        return model
+
+    def folds(self) -> dict[str, list[tuple[Weight, Weight]]]:
+        """The folds that a recipe may name, each as pairs of a matrix and the scale that it absorbs."""
+        return {}
+
+
+class LanguageModel(Model):
+    """A causal model of token ids."""
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def max_positions(self) -> int:
+        raise NotImplementedError
+
+    def hidden(self, ids: Array, segments: Array | None = None) -> Array:
+        """`[batch, time] -> [batch, time, width]`, after the last norm.
+
+        Each run of equal values in `segments: [batch, time]` is a document of its own; 0 marks padding.
+        """
+        raise NotImplementedError
+
+    def head_matrix(self) -> Array:
+        """The output head `[vocab, width]`, quantized. It is separate so that chunked losses get it once."""
+        raise NotImplementedError
+
+    def project(self, hidden: Array, head: Array) -> Array:
+        """Logits `[..., vocab]` of `hidden: [..., width]` under `head_matrix()`."""
+        return matmul(hidden, head)
+
+    def __call__(self, ids: Array, segments: Array | None = None) -> Array:
+        """`[batch, time] -> [batch, time, vocab]`."""
+        return self.project(self.hidden(ids, segments), self.head_matrix())
+
+    def new_cache(self, batch: int, capacity: int) -> Any:
+        """An empty pytree of fixed shapes with room for `capacity` tokens."""
+        raise NotImplementedError
+
+    def extend(self, ids: Array, cache: Any) -> tuple[Array, Any]:
+        """Logits `[batch, time, vocab]` of `ids: [batch, time]` after the cached tokens, and the new cache."""
+        raise NotImplementedError
+
+
+class SpeechModel(Model):
+    """An `encoder` of features and, unless it was deployed without one, a head that turns states into text.
+
+    Every weight whose path is not under `encoder.` belongs to the head. In the head's methods, `states` is
+    `[batch, frames', width]`, `lengths: [batch]` counts its real frames, `tokens: [batch, n]` is padded on
+    the right with zeros, and `counts: [batch]` counts the real tokens.
+    """
+
+    sample_rate: ClassVar[int] = 16_000
+
+    @property
+    def has_head(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def window(self) -> int | None:
+        """The number of feature frames in every input, or None if the model takes any number."""
+        return None
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest result of `tokenize` that the head can take."""
+        return None
+
+    def features(self, audio: np.ndarray) -> np.ndarray:
+        """Mono float32 samples to `[frames, mels]`, at 100 frames a second; padded to `window` if it is set."""
+        raise NotImplementedError
+
+    def encode(self, features: Array, lengths: Array | None = None) -> Array:
+        """`[batch, frames, mels] -> [batch, frames', width]`. `lengths: [batch]` counts the real frames."""
+        raise NotImplementedError
+
+    def encoded_lengths(self, lengths: Array) -> Array:
+        """The real frames of `encode`'s result, from those of its input."""
+        raise NotImplementedError
+
+    def tokenize(self, text: str) -> list[int]:
+        """The `tokens` of a transcript, with any special ones."""
+        raise NotImplementedError
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        raise NotImplementedError
+
+    def greedy(self, states: Array, lengths: Array) -> list[list[int]]:
+        """The best tokens of each row, in the form of `tokenize`. It compiles what it needs itself."""
+        raise NotImplementedError
+
+    def task_loss(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
+        """Each row's negative log-likelihood of its transcript, and the number of tokens that it scores."""
+        raise NotImplementedError
+
+    def logits(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
+        """The head's distributions `[batch, ..., classes]` on these transcripts, and the mask of real ones."""
+        raise NotImplementedError
+
+    def attach_head(self, donor: Self) -> None:
+        """Makes the donor's head modules and their config this model's, after checking that they fit."""
+        raise NotImplementedError
+
+    def take_head(self, donor: Self) -> None:
+        """Gives a bare encoder a frozen copy of another model's head, and its tokenizer."""
+        self.attach_head(nnx.clone(donor))
+        self.assets = self.assets.updated(donor.assets)
+        by_path = slots(self)
+        head = {path: by_path[path].encoded() for path in self.head_paths() if not by_path[path].is_alias}
+        for path, encoded in head.items():
+            by_path[path].weight.reset()
+            by_path[path].set_unquantized(encoded.decode())
+        modules = sorted({path.partition(".")[0] for path in head})
+        recipe = recipe_of(self)
+        apply_recipe(self, dataclasses.replace(recipe, frozen=(*recipe.frozen, *modules)), state="keep")
+        self.mark_head_untrained()
+
+    def options(self) -> dict[str, Any]:
+        """The `language` and `task` that `set_options` last set."""
+        return {"language": None, "task": None}
+
+    def set_options(self, *, language: str | None, task: str | None, train_batch_norm: bool) -> None:
+        """Applies a user's settings; None changes nothing. One that the family lacks is an error."""
+        raise NotImplementedError
+
+    def head_paths(self) -> list[str]:
+        return [path for path in slots(self) if not path.startswith("encoder.")]
+
+    def head_sha256(self) -> str:
+        digest, by_path = hashlib.sha256(), slots(self)
+        for path in self.head_paths():
+            if not by_path[path].is_alias:
+                digest.update(np.ascontiguousarray(by_path[path].value()).data)
+        return digest.hexdigest()
+
+    def mark_head_untrained(self) -> None:
+        self.origin = dataclasses.replace(self.origin, head_sha256=self.head_sha256())
+
+    def head_has_changed(self) -> bool:
+        """Whether leaving the head out of an export would lose training or quantization."""
+        return self.has_head and self.origin.head_sha256 not in (None, self.head_sha256())

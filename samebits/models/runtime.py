@@ -1,0 +1,36 @@
+"""An exported model running outside JAX, as evaluation sees it."""
+
+import abc
+
+import numpy as np
+
+
+class Runtime:
+    name: str
+    """What runs the model, for the report: "OpenVINO 2026.4", say."""
+
+
+class LanguageRuntime(Runtime, abc.ABC):
+    max_length: int | None = None
+    """The longest `ids` that it takes. Shorter ones always work."""
+
+    @abc.abstractmethod
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        """Logits or log-probabilities `[batch, time, vocab]` of int32 `ids: [batch, time]`."""
+
+
+class SpeechRuntime(Runtime, abc.ABC):
+    window: int | None = None
+    """The feature frames that it takes at once, if they are fixed."""
+
+    @abc.abstractmethod
+    def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """As `SpeechModel.encode`."""
+
+    def decoder_logits(self, states: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
+        """Next-token logits `[batch, n, vocab]` from an exported decoder, or None if there is none."""
+        return None
+
+    def greedy(self, states: np.ndarray) -> list[list[int]] | None:
+        """As `SpeechModel.greedy` through an exported decoder, or None if there is none."""
+        return None

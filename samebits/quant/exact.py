@@ -1,0 +1,50 @@
+"""Arithmetic that gives the same bits however XLA fuses it, and the straight-through gradient."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+
+@jax.custom_jvp
+def straight_through(value: Array, surrogate: Array) -> Array:
+    """`value`, untouched, with the gradient of `surrogate`."""
+    return value
+
+
+@straight_through.defjvp
+def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return straight_through(*primals), tangents[1].astype(primals[0].dtype)
+
+
+def divide(a: Array, b: ArrayLike) -> Array:
+    """The correctly rounded `a / b`, for a `b` that broadcasts to `a`. It has no gradient.
+
+    XLA turns division by a constant or a broadcast value into multiplication by a reciprocal, which flips
+    codes. The `where` ties the divisor to the shape and batching of `a`, and the barriers hide its origin.
+    """
+    a, b = lax.stop_gradient((a, b))
+    return lax.optimization_barrier(a / lax.optimization_barrier(jnp.where(jnp.isnan(a), a, b)))
+
+
+def fp16_bits(x: Array) -> Array:
+    """The uint16 pattern of the nearest float16: ties to even, subnormals kept."""
+    return lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float16), jnp.uint16)
+
+
+def from_fp16_bits(bits: Array) -> Array:
+    """The float32 value of a float16 pattern. The barrier keeps XLA from dropping a pair of casts."""
+    return lax.bitcast_convert_type(lax.optimization_barrier(bits), jnp.float16).astype(jnp.float32)
+
+
+def round_fp16(x: Array) -> Array:
+    """The nearest float16 value, as float32, with a straight-through gradient."""
+    return straight_through(from_fp16_bits(fp16_bits(x)), x)
+
+
+def floor_power_of_two(x: Array) -> Array:
+    """The largest power of two not above `abs(x)`, from the float32 exponent field. Zero gives zero."""
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
+    return lax.bitcast_convert_type(bits & jnp.uint32(0x7F800000), jnp.float32)

@@ -1,0 +1,104 @@
+"""What all vendors' group integers share: the grouping, the value and the gradient."""
+
+import abc
+import functools
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from samebits.quant.exact import straight_through
+from samebits.quant.format import Format, Shape, State, StateMode
+
+
+class GroupInt(Format):
+    """Integers with one scale for each run of values in a row: `w = (q - zero_point) * scale`.
+
+    A subclass gives one vendor's rounding. Codes have the weight's shape. The state has `scale` and, for
+    asymmetric formats, `zero_point`, both `[out, groups]`. A short last group stands alone.
+    """
+
+    default_state: ClassVar[StateMode] = "learned"
+
+    @property
+    @abc.abstractmethod
+    def code_range(self) -> tuple[int, int]:
+        """The lowest and the highest code."""
+
+    @abc.abstractmethod
+    def inputs_per_group(self, shape: Shape) -> int: ...
+
+    @abc.abstractmethod
+    def fit_groups(self, groups: Array) -> State:
+        """The state for `groups: [out, groups, size]`. A short group is padded with its last value."""
+
+    @abc.abstractmethod
+    def round(self, w: Array, state: State) -> Array:
+        """Unclipped codes, as floats, under a state that broadcasts to `w`."""
+
+    @abc.abstractmethod
+    def stored_scale(self, scale: Array) -> Array:
+        """The scale that the runtime multiplies by, as float32, with a straight-through gradient."""
+
+    def zero(self, state: State) -> Array | float:
+        """The code of 0.0."""
+        return state["zero_point"].astype(jnp.float32) if "zero_point" in state else 0.0
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def fit(self, w: Array) -> State:
+        return self.fit_groups(self._split(w.astype(jnp.float32)))
+
+    def encode(self, w: Array, state: State) -> Array:
+        codes = self._codes(self._split(w), _per_group(state))
+        return _join(codes, w.shape).astype(jnp.int8 if self.code_range[0] < 0 else jnp.uint8)
+
+    def decode(self, codes: Array, state: State) -> Array:
+        return _join(self._values(self._split(codes).astype(jnp.float32), _per_group(state)), codes.shape)
+
+    def apply(self, w: Array, state: State) -> Array:
+        """The LSQ gradient (Esser et al., 2020), without its constant factor.
+
+        For `w` it is 1, or 0 where the code is clipped. For the scale it is the rounding error in steps,
+        or `q - zero_point` where the code is clipped.
+        """
+        groups, state = self._split(w), _per_group(state)
+        held_groups, held = lax.stop_gradient((groups, state))
+        rounded = self.round(held_groups, held)
+        codes = jnp.clip(rounded, *self.code_range)
+        free = rounded == codes
+        position = held_groups / jnp.where(held["scale"] == 0, 1, held["scale"])
+        slope = codes - self.zero(held) - jnp.where(free, position, 0)
+        surrogate = jnp.where(free, groups, 0) + slope * state["scale"]
+        return _join(straight_through(self._values(codes, held), surrogate), w.shape)
+
+    def stored(self, state: State) -> State:
+        return {**state, "scale": self.stored_scale(state["scale"])}
+
+    def round_column(self, column: Array, index: Array, state: State, shape: Shape) -> Array:
+        state = jax.tree.map(lambda x: x[:, index // self.inputs_per_group(shape)], state)
+        return self._values(self._codes(column, state), state)
+
+    def _codes(self, w: Array, state: State) -> Array:
+        return jnp.clip(self.round(w, state), *self.code_range)
+
+    def _values(self, codes: Array, state: State) -> Array:
+        # Rounding can leave -0.0, which an integer code cannot be.
+        steps = (codes - self.zero(state)).astype(jnp.int32).astype(jnp.float32)
+        return steps * self.stored_scale(state["scale"])
+
+    def _split(self, w: Array) -> Array:
+        size = self.inputs_per_group(w.shape)
+        rows = w.reshape(w.shape[0], -1)
+        if short := -rows.shape[1] % size:
+            rows = jnp.pad(rows, ((0, 0), (0, short)), mode="edge")
+        return rows.reshape(w.shape[0], -1, size)
+
+
+def _per_group(state: State) -> State:
+    return jax.tree.map(lambda x: x[..., None], state)
+
+
+def _join(groups: Array, shape: Shape) -> Array:
+    return groups.reshape(shape[0], -1)[:, : math.prod(shape[1:])].reshape(shape)

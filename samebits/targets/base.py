@@ -1,0 +1,110 @@
+"""What every target does."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from flax import nnx
+
+from samebits.errors import InputError
+from samebits.models.base import Model
+from samebits.models.runtime import Runtime
+from samebits.quant.recipe import Recipe
+
+Batch = Mapping[str, np.ndarray]
+"""Model inputs: int32 `ids: [batch, time]`, or `features: [batch, frames, mels]` with `lengths: [batch]`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    like: Path | None = None
+    """An existing graph to fill."""
+    batches: Sequence[Batch] | None = None
+    """Inputs on which to measure activation ranges."""
+    lengths: tuple[int, ...] | None = None
+    """The token counts of a new fixed-shape program; for a graph with a cache, its one longest length."""
+    window: int | None = None
+    """The feature frames of a new fixed-shape speech encoder."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """What `write` tells the user and the manifest."""
+
+    untouched: tuple[str, ...] = ()
+    """Patterns of weights that are in the output as `like` had them, and so are not the model's."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One line of a verification. `passed=None` reports something without judging it."""
+
+    name: str
+    passed: bool | None
+    detail: str
+    error: float | None = None
+
+
+def relative_l2(found: np.ndarray, expected: np.ndarray) -> float:
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    if found.shape != expected.shape:
+        return float("inf")
+    return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
+
+
+def compare_outputs(name: str, found: np.ndarray, expected: np.ndarray, limit: float | None) -> Check:
+    """Judges the relative L2 error against `limit`; without one, only reports it."""
+    error = relative_l2(found, expected)
+    if limit is None:
+        return Check(name, None, f"relative L2 error {error:.1e}", error)
+    return Check(name, error <= limit, f"relative L2 error {error:.1e} (limit {limit:.0e})", error)
+
+
+class Target(abc.ABC):
+    """A deployment format. Staging, the manifest and the comparison of stored tensors are done around it."""
+
+    name: ClassVar[str]
+    families: ClassVar[tuple[str, ...]]
+    options: ClassVar[tuple[str, ...]] = ()
+    """The fields of `ExportOptions` that it uses. Giving another is an error."""
+    presets: ClassVar[Mapping[str, Callable[[nnx.Module], Recipe]]] = {}
+    """By name, each starting with the target's. They also get users' own models."""
+    stores_codes: ClassVar[bool] = True
+    """False if its files hold only decoded values."""
+
+    @abc.abstractmethod
+    def recognizes(self, path: Path) -> bool:
+        """Whether the file or folder looks like this target's, by its names alone."""
+
+    @abc.abstractmethod
+    def read(self, path: Path) -> Model:
+        """A trainable model with the file's codes and state."""
+
+    @abc.abstractmethod
+    def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
+        """Fills the empty folder `out`, whose name is the final one."""
+
+    @abc.abstractmethod
+    def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
+        """Runs the export and compares its outputs with the model's, fitting the batches to its shapes."""
+
+    def runtime(self, path: Path, model: Model) -> Runtime | None:
+        """The export under the runtime's exact settings, or None if it runs in JAX. `model` is `read(path)`."""
+        return None
+
+    def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:
+        """The recipe in a vendor's own configuration file, or None if the file is not this vendor's."""
+        return None
+
+    def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
+        if not isinstance(model, Model) or model.family not in self.families:
+            kind = model.family if isinstance(model, Model) else type(model).__name__
+            raise InputError(f"the {self.name} target takes {', '.join(self.families)} models, not {kind}")
+        for field in dataclasses.fields(options):
+            if getattr(options, field.name) is not None and field.name not in self.options:
+                flag = "data" if field.name == "batches" else field.name
+                raise InputError(f"the {self.name} target has no use for --{flag}; leave it out")

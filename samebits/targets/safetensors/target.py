@@ -1,0 +1,122 @@
+"""Reading and writing checkpoint folders, through each family's table."""
+
+import dataclasses
+import importlib
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from samebits import files, models, schema
+from samebits.errors import InputError, at, suggest
+from samebits.layers.apply import check_finite, recipe_of
+from samebits.layers.slots import slots
+from samebits.models.assets import Assets
+from samebits.models.base import Model, Origin
+from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
+from samebits.targets.layout import Layout
+from samebits.targets.safetensors.tensors import INDEX, SINGLE, Tensors, weight_files, write_tensors
+
+_MODEL_TYPE_PREFIXES = {
+    "aria": "aria",
+    "gpt2": "gpt2",
+    "parakeet": "conformer",
+    "qwen3_5": "deltanet",
+    "qwen3_next": "deltanet",
+    "whisper": "whisper",
+}
+
+
+class Checkpoint(Protocol):
+    """The module of this package that has a family's name."""
+
+    def read_config(self, data: dict[str, Any], names: Collection[str]) -> Any:
+        """The family's config, from `config.json` and the names of the tensors."""
+
+    def write_config(self, model: Any) -> dict[str, Any]:
+        """The `config.json` that goes with `layout(model, None)`."""
+
+    def layout(self, model: Any, names: Collection[str] | None) -> Layout:
+        """For reading a file with these tensors, or, given None, for writing."""
+
+
+def checkpoint(family: str) -> Checkpoint:
+    return cast(Checkpoint, importlib.import_module(f"samebits.targets.safetensors.{family}"))
+
+
+def config_from(cls: type, data: Mapping[str, Any], **overrides: Any) -> Any:
+    """A config from the keys of an upstream `config.json` that it has fields for."""
+    known = {field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data}
+    return schema.build(cls, {**known, **overrides})
+
+
+def fill(model: Model, layout: Layout, tensors: Mapping[str, np.ndarray]) -> None:
+    """Sets all of a model's parameters from a checkpoint's tensors."""
+    by_path = {path: slot for path, slot in slots(model).items() if not slot.is_head}
+    for path, values in layout.read(tensors, {path: slot.shape for path, slot in by_path.items()}):
+        if np.issubdtype(values.dtype, np.integer):
+            raise InputError(f"{path} holds integers; load the float checkpoint, not a compressed one")
+        by_path[path].set_latent(values)
+
+
+def _family_of(config: Mapping[str, Any]) -> str:
+    model_type = str(config.get("model_type"))
+    for prefix, family in _MODEL_TYPE_PREFIXES.items():
+        if model_type.startswith(prefix):
+            return family
+    raise InputError(
+        f"model_type {model_type!r} is not supported; {suggest(model_type, _MODEL_TYPE_PREFIXES)}"
+    )
+
+
+class SafetensorsTarget(Target):
+    name = "safetensors"
+    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
+    stores_codes = False
+
+    def recognizes(self, path: Path) -> bool:
+        if path.is_file():
+            return path.suffix in (".safetensors", ".nemo")
+        return any((path / name).exists() for name in (SINGLE, INDEX, "config.json"))
+
+    def read(self, path: Path) -> Model:
+        if path.is_file() and path.suffix == ".nemo":
+            model, paths = importlib.import_module("samebits.targets.safetensors.nemo").read(path), [path]
+        else:
+            model, paths = self._read_folder(path), weight_files(path)
+        model.origin = Origin(source=str(path.absolute()), sha256=files.sha256(*paths))
+        return model
+
+    def _read_folder(self, path: Path) -> Model:
+        folder = path.parent if path.is_file() else path
+        data = files.read_json(folder / "config.json")
+        tensors = Tensors(weight_files(path))
+        with at(folder / "config.json"):
+            family = _family_of(data)
+            model = models.family(family)(checkpoint(family).read_config(data, tensors.keys()))
+        model.assets = Assets.read(folder)
+        with at(path):
+            fill(model, checkpoint(family).layout(model, tensors.keys()), tensors)
+        return model
+
+    def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
+        by_path, table = slots(model), checkpoint(model.family)
+        layout = table.layout(model, None)
+        placed = {path for row in layout.rows for path in row.paths}
+        if lost := [path for path, slot in by_path.items() if path not in placed and not slot.is_alias]:
+            raise InputError(
+                f"{lost[0]}: the checkpoint has no place for it; give it the format of its table"
+            )
+        model.assets.write(out)
+        files.write_json(out / "config.json", table.write_config(model))
+        values = layout.write(lambda path: check_finite(by_path[path], by_path[path].checkpoint_value()))
+        write_tensors(out / SINGLE, dict(values))
+        if recipe_of(model).activations:
+            return Written(
+                notes=("A checkpoint holds weights only: the recipe's activation formats are not in it.",)
+            )
+        return Written()
+
+    def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
+        return [Check("outputs", None, "not run: a checkpoint has no runtime of its own")]

@@ -1,0 +1,1 @@
+"""Losses, calibration, the training step, checkpoints and evaluation."""
