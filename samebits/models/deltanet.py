@@ -1,0 +1,308 @@
+"""The hybrid language model of Qwen3.5 and Qwen3-Next: gated delta layers, and some gated attention."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from samebits import schema
+from samebits.errors import InputError
+from samebits.layers.attention import KVCache, attend, causal_mask, positions_in, rotate
+from samebits.layers.basic import Embedding, Linear, RMSNorm
+from samebits.layers.delta_rule import causal_convolution, chunked_delta_rule, recurrent_delta_rule
+from samebits.layers.weight import Fold, Normal, Weight
+from samebits.models.base import LanguageModel
+from samebits.quant.format import Shape
+
+LayerType = Literal["linear_attention", "full_attention"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    """transformers' `Qwen3_5TextConfig`. The defaults are the reference shape, of 60M parameters."""
+
+    vocab_size: int = 16_000
+    hidden_size: int = 640
+    intermediate_size: int = 2560
+    num_hidden_layers: int = 8
+    layer_types: tuple[LayerType, ...] = ()
+    """One for each layer. If it is empty, it is filled in from `full_attention_interval`."""
+    full_attention_interval: int = dataclasses.field(default=4, compare=False)
+    num_attention_heads: int = 8
+    num_key_value_heads: int = 2
+    head_dim: int = 64
+    attention_bias: bool = False
+    partial_rotary_factor: float = 0.25
+    rope_theta: float = 10_000.0
+    linear_num_key_heads: int = 2
+    linear_num_value_heads: int = 4
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_conv_kernel_dim: int = 4
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 32_768
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        schema.check_positive(self, *(f.name for f in dataclasses.fields(self) if f.type in (int, float)))
+        types = tuple(self.layer_types) or tuple(
+            "linear_attention" if number % self.full_attention_interval else "full_attention"
+            for number in range(1, self.num_hidden_layers + 1)
+        )
+        object.__setattr__(self, "layer_types", types)
+        if len(types) != self.num_hidden_layers:
+            raise InputError(
+                f"layer_types has {len(types)} entries, but num_hidden_layers is {self.num_hidden_layers}"
+            )
+        for many, few in (
+            ("num_attention_heads", "num_key_value_heads"),
+            ("linear_num_value_heads", "linear_num_key_heads"),
+        ):
+            if getattr(self, many) % getattr(self, few):
+                raise InputError(
+                    f"{many} is {getattr(self, many)}; it must be a multiple of {few}, {getattr(self, few)}"
+                )
+        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
+            raise InputError(
+                f"partial_rotary_factor is {self.partial_rotary_factor}, which rotates {self.rotary_dim} of "
+                f"a head's {self.head_dim} features; it must give an even number, up to all of them"
+            )
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def key_dim(self) -> int:
+        """The width of a delta layer's queries, and of its keys, over all heads."""
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
+
+def _negative_exp(a_log: Array) -> Array:
+    return -jnp.exp(a_log)
+
+
+def _log_of_negative(rate: Array) -> Array:
+    return jnp.log(-rate)
+
+
+def _init_a_log(generator: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.log(generator.uniform(1, 16, shape))
+
+
+def _init_dt_bias(generator: np.random.Generator, shape: Shape) -> np.ndarray:
+    """Steps from 0.001 to 0.1 after the softplus, so that heads start with short and long memories."""
+    return np.log(np.expm1(10 ** generator.uniform(-3, -1, shape)))
+
+
+def _init(config: DeltaNetConfig, *, residual: bool = False) -> Normal:
+    """Matrices that add to the residual stream start smaller, so that its size does not grow with depth."""
+    variance = 0.4 / config.hidden_size
+    return Normal(std=(variance / (2 * config.num_hidden_layers) if residual else variance) ** 0.5)
+
+
+def _norm(config: DeltaNetConfig, width: int) -> RMSNorm:
+    return RMSNorm(width, config.rms_norm_eps, zero_centred=True)
+
+
+def _unit(x: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.square(wide).sum(-1, keepdims=True) + 1e-6)
+
+
+class DeltaCache(NamedTuple):
+    """The convolution's last inputs `[batch, kernel - 1, channels]`, and the delta rule's state."""
+
+    inputs: Array
+    state: Array
+
+
+LayerCache = DeltaCache | KVCache
+
+
+class Filters(nnx.Module):
+    """A short filter for each channel. Its rows are too short for groups, so recipes see it as a vector."""
+
+    def __init__(self, channels: int, kernel: int) -> None:
+        self.weight = Weight((channels, 1, kernel), init=Normal(std=(3 * kernel) ** -0.5))
+
+
+class GatedDelta(nnx.Module):
+    """Recipes see `A_log` as the rate `-exp(A_log)`, which is what deployed programs store."""
+
+    def __init__(self, config: DeltaNetConfig) -> None:
+        self.config = config
+        width, heads, init = config.hidden_size, config.linear_num_value_heads, _init(config)
+        channels = 2 * config.key_dim + config.value_dim
+        self.in_proj_qkv = Linear(width, channels, bias=False, init=init)
+        self.in_proj_z = Linear(width, config.value_dim, bias=False, init=init)
+        self.in_proj_b = Linear(width, heads, bias=False, init=init)
+        self.in_proj_a = Linear(width, heads, bias=False, init=init)
+        self.conv1d = Filters(channels, config.linear_conv_kernel_dim)
+        self.dt_bias = Weight((heads,), init=_init_dt_bias)
+        self.A_log = Weight((heads,), init=_init_a_log, fold=Fold(_negative_exp, _log_of_negative))
+        self.norm = RMSNorm(config.linear_value_head_dim, config.rms_norm_eps)
+        self.out_proj = Linear(config.value_dim, width, bias=False, init=_init(config, residual=True))
+
+    def new_cache(self, batch: int, capacity: int) -> DeltaCache:
+        config = self.config
+        channels, _, kernel = self.conv1d.weight.shape
+        state = (config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
+        return DeltaCache(jnp.zeros((batch, kernel - 1, channels), "f4"), jnp.zeros((batch, *state), "f4"))
+
+    def __call__(
+        self, x: Array, segments: Array | None, cache: DeltaCache | None
+    ) -> tuple[Array, DeltaCache]:
+        config, (batch, time, _) = self.config, x.shape
+        earlier, state = cache or (None, None)
+        mixed, earlier = causal_convolution(
+            self.in_proj_qkv(x), self.conv1d.weight()[:, 0], earlier, segments
+        )
+        q, k, v = jnp.split(jax.nn.silu(mixed), [config.key_dim, 2 * config.key_dim], axis=-1)
+        q, k = (_unit(y.reshape(batch, time, config.linear_num_key_heads, -1)) for y in (q, k))
+        v = v.reshape(batch, time, config.linear_num_value_heads, -1)
+        beta = jax.nn.sigmoid(self.in_proj_b(x))
+        g = self.A_log() * jax.nn.softplus(self.in_proj_a(x).astype(jnp.float32) + self.dt_bias())
+
+        rule = recurrent_delta_rule if time == 1 else chunked_delta_rule
+        y, state = rule(q * config.linear_key_head_dim**-0.5, k, v, g, beta, state, segments)
+        y = self.norm(y).reshape(batch, time, -1) * jax.nn.silu(self.in_proj_z(x))
+        return self.out_proj(y), DeltaCache(earlier.astype(jnp.float32), state)
+
+
+class GatedAttention(nnx.Module):
+    """`q_proj` has, for each head, the rows of its query and then those of its output gate."""
+
+    def __init__(self, config: DeltaNetConfig) -> None:
+        self.config = config
+        width, size, bias, init = config.hidden_size, config.head_dim, config.attention_bias, _init(config)
+        queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
+        self.q_proj = Linear(width, 2 * queries, bias=bias, init=init)
+        self.k_proj = Linear(width, keys, bias=bias, init=init)
+        self.v_proj = Linear(width, keys, bias=bias, init=init)
+        self.o_proj = Linear(queries, width, bias=bias, init=_init(config, residual=True))
+        self.q_norm, self.k_norm = _norm(config, size), _norm(config, size)
+
+    def new_cache(self, batch: int, capacity: int) -> KVCache:
+        return KVCache.empty(batch, capacity, self.config.num_key_value_heads, self.config.head_dim)
+
+    def __call__(
+        self, x: Array, segments: Array | None, cache: KVCache | None
+    ) -> tuple[Array, KVCache | None]:
+        config, (batch, time, _) = self.config, x.shape
+        q, gate = jnp.split(self.q_proj(x).reshape(batch, time, -1, 2 * config.head_dim), 2, axis=-1)
+        k, v = (layer(x).reshape(batch, time, -1, config.head_dim) for layer in (self.k_proj, self.v_proj))
+        positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
+        if cache is not None:
+            positions = positions + cache.length
+        q = rotate(self.q_norm(q), positions, config.rotary_dim, config.rope_theta)
+        k = rotate(self.k_norm(k), positions, config.rotary_dim, config.rope_theta)
+        if cache is None:
+            mask = causal_mask(time, segments)
+        else:
+            cache, mask = cache.append(k, v)
+            k, v = cache.keys, cache.values
+        y = attend(q, k, v, mask).astype(x.dtype) * jax.nn.sigmoid(gate)
+        return self.o_proj(y.reshape(batch, time, -1)), cache
+
+
+class SwiGLU(nnx.Module):
+    def __init__(self, config: DeltaNetConfig) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj = Linear(width, inner, bias=False, init=_init(config))
+        self.up_proj = Linear(width, inner, bias=False, init=_init(config))
+        self.down_proj = Linear(inner, width, bias=False, init=_init(config, residual=True))
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nnx.Module):
+    """It has either `linear_attn` or `self_attn`; the other is None."""
+
+    def __init__(self, config: DeltaNetConfig, kind: LayerType) -> None:
+        delta = kind == "linear_attention"
+        self.input_layernorm = _norm(config, config.hidden_size)
+        self.linear_attn = nnx.data(GatedDelta(config) if delta else None)
+        self.self_attn = nnx.data(None if delta else GatedAttention(config))
+        self.post_attention_layernorm = _norm(config, config.hidden_size)
+        self.mlp = SwiGLU(config)
+
+    @property
+    def mixer(self) -> Any:
+        return self.self_attn if self.linear_attn is None else self.linear_attn
+
+    def __call__(
+        self, x: Array, segments: Array | None, cache: LayerCache | None
+    ) -> tuple[Array, LayerCache]:
+        mixed, after = self.mixer(self.input_layernorm(x), segments, cache)
+        x = x + mixed
+        return x + self.mlp(self.post_attention_layernorm(x)), after
+
+
+class Head(nnx.Module):
+    """An untied output matrix. Losses apply it to a few tokens at a time, so it has no activation sites."""
+
+    def __init__(self, config: DeltaNetConfig) -> None:
+        self.weight = Weight((config.vocab_size, config.hidden_size), "linear", _init(config))
+
+
+class DeltaNet(LanguageModel):
+    """Weights have the names of transformers' `Qwen3_5ForCausalLM`, without the leading `model.`."""
+
+    family = "deltanet"
+    config_type = DeltaNetConfig
+    config: DeltaNetConfig
+
+    def __init__(self, config: DeltaNetConfig) -> None:
+        super().__init__(config)
+        vocab, width, tied = config.vocab_size, config.hidden_size, config.tie_word_embeddings
+        self.embed_tokens = Embedding(
+            vocab, width, init=_init(config), tied_as="lm_head.weight" if tied else None
+        )
+        self.layers = nnx.List([Block(config, kind) for kind in config.layer_types])
+        self.norm = _norm(config, width)
+        self.lm_head = nnx.data(None if tied else Head(config))
+
+    @property
+    def max_positions(self) -> int:
+        return self.config.max_position_embeddings
+
+    def folds(self) -> dict[str, list[tuple[Weight, Weight]]]:
+        mixers = [layer.linear_attn for layer in self.layers if layer.linear_attn is not None]
+        return {"gated_norm": [(mixer.out_proj.weight, mixer.norm.weight) for mixer in mixers]}
+
+    def hidden(self, ids: Array, segments: Array | None = None) -> Array:
+        return self._run(ids, segments, [None] * len(self.layers))[0]
+
+    def head_matrix(self) -> Array:
+        return self.embed_tokens.weight.as_head() if self.lm_head is None else self.lm_head.weight()
+
+    def project(self, hidden: Array, head: Array) -> Array:
+        (self.embed_tokens if self.lm_head is None else self.lm_head).weight.observe(hidden)
+        return super().project(hidden, head)
+
+    def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:
+        return [layer.mixer.new_cache(batch, capacity) for layer in self.layers]
+
+    def extend(self, ids: Array, cache: list[LayerCache]) -> tuple[Array, list[LayerCache]]:
+        hidden, cache = self._run(ids, None, cache)
+        return self.project(hidden, self.head_matrix()), cache
+
+    def _run(
+        self, ids: Array, segments: Array | None, cache: Sequence[LayerCache | None]
+    ) -> tuple[Array, list[LayerCache]]:
+        x, after = self.embed_tokens(ids), []
+        for layer, before in zip(self.layers, cache, strict=True):
+            x, kept = layer(x, segments, before)
+            after.append(kept)
+        return self.norm(x), after

@@ -1,0 +1,134 @@
+"""Dense Qwen3.5 and Qwen3-Next checkpoints, as transformers keeps them."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from samebits import schema
+from samebits.errors import InputError
+from samebits.layers.slots import slots
+from samebits.models.deltanet import DeltaNet, DeltaNetConfig
+from samebits.targets.layout import Layout, Row
+from samebits.targets.safetensors.target import config_from
+
+_HEAD, _TABLE = "lm_head.weight", "embed_tokens.weight"
+_PREFIXES = ("model.language_model.", "model.", "language_model.", "")
+_NOT_TEXT = ("model.visual.*", "visual.*", "mtp.*", "model.mtp.*")
+"""The vision tower and the multi-token-prediction layers, which next-token prediction does not use."""
+
+# What transformers assumes for a key that config.json leaves out, where our own default differs.
+_QWEN3_5 = {
+    "vocab_size": 248_320,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_QWEN3_NEXT = _QWEN3_5 | {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 2,
+    "num_experts": 512,
+}
+
+
+def read_config(data: dict[str, Any], names: Collection[str]) -> DeltaNetConfig:
+    defaults = _QWEN3_NEXT if _is_next(data) else _QWEN3_5
+    text = defaults | {
+        key: value for key, value in _section(data, "text_config", data).items() if value is not None
+    }
+    if text.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise InputError(f"hidden_act is {text['hidden_act']!r}; only 'silu' is supported")
+    rope = _section(text, "rope_scaling", None) or _section(text, "rope_parameters", {})
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "mrope"):
+        raise InputError(f"rope_type is {kind!r}; only 'default' is supported, so remove the scaling")
+    rotary = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    # A multimodal wrapper and its text model each have the flag. Where they differ, the tensors decide.
+    flags = [bool(part.get("tie_word_embeddings")) for part in (data, text)]
+    tied = all(flags) or (any(flags) and _HEAD not in names)
+    config = config_from(DeltaNetConfig, text | rotary, tie_word_embeddings=tied)
+    _refuse_experts(str(data.get("model_type")), text, config.num_hidden_layers)
+    return config
+
+
+def _section(data: dict[str, Any], key: str, default: Any) -> Any:
+    if not isinstance(data.get(key), dict | None):
+        raise InputError(f"{key}: expected keys and values, found {data[key]!r}")
+    return data.get(key) or default
+
+
+def _is_next(data: dict[str, Any]) -> bool:
+    return data.get("model_type") == "qwen3_next"
+
+
+def _refuse_experts(model_type: str, text: dict[str, Any], layers: int) -> None:
+    experts, step = text.get("num_experts", 0), text.get("decoder_sparse_step") or 1
+    sparse = any(n not in text.get("mlp_only_layers", ()) and (n + 1) % step == 0 for n in range(layers))
+    if "moe" in model_type or (experts and sparse):
+        count = f" with num_experts = {experts}" if experts else ""
+        raise InputError(
+            f"this is a mixture-of-experts (MoE) model, {model_type}{count}; only dense ones are supported"
+        )
+
+
+def write_config(model: DeltaNet) -> dict[str, Any]:
+    """A model from Qwen3-Next goes back as one. Any other is written as a Qwen3.5 text model."""
+    source = model.assets.json("config.json")
+    text = source.get("text_config") or source
+    data = {key: value for key, value in text.items() if key.endswith("_token_id")}
+    data |= schema.plain_fields(model.config)
+    del data["full_attention_interval"]
+    rotary = {"rope_theta": data.pop("rope_theta"), "partial_rotary_factor": data["partial_rotary_factor"]}
+    data |= {
+        "rope_parameters": {**(text.get("rope_parameters") or {}), "rope_type": "default", **rotary},
+        "hidden_act": "silu",
+        "dtype": "float32",
+        "tie_word_embeddings": slots(model)[_HEAD].is_alias,
+    }
+    if _is_next(source):
+        dense = {"num_experts": 0, "mlp_only_layers": list(range(model.config.num_hidden_layers))}
+        return {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", **data, **dense}
+    return {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", **data}
+
+
+def layout(model: DeltaNet, names: Collection[str] | None) -> Layout:
+    by_path, config = slots(model), model.config
+    prefix = next((prefix for prefix in _PREFIXES if prefix + _TABLE in (names or ())), "model.")
+    rows = []
+    if _is_next(model.assets.json("config.json")):
+        for number, kind in enumerate(config.layer_types):
+            if kind == "linear_attention":
+                rows += _fused_rows(config, prefix, f"layers.{number}.linear_attn.in_proj_")
+    placed = {_HEAD, *(path for row in rows for path in row.paths)}
+    rows += [Row(prefix + path, path) for path in by_path if path not in placed]
+    if by_path[_HEAD].is_alias:
+        return Layout(rows, ignored=(*_NOT_TEXT, _HEAD))
+    return Layout([*rows, Row(_HEAD, _HEAD)], ignored=_NOT_TEXT)
+
+
+def _fused_rows(config: DeltaNetConfig, prefix: str, stem: str) -> list[Row]:
+    """Qwen3-Next joins the input projections, and orders their rows by key head."""
+    by_key_head = functools.partial(_interleave, config.linear_num_key_heads)
+
+    def qkvz(qkv: np.ndarray, z: np.ndarray) -> np.ndarray:
+        return by_key_head(*np.split(qkv, [config.key_dim, 2 * config.key_dim]), z)
+
+    return [
+        Row(f"{prefix}{stem}qkvz.weight", (f"{stem}qkv.weight", f"{stem}z.weight"), qkvz),
+        Row(f"{prefix}{stem}ba.weight", (f"{stem}b.weight", f"{stem}a.weight"), by_key_head),
+    ]
+
+
+def _interleave(groups: int, *matrices: np.ndarray) -> np.ndarray:
+    width = matrices[0].shape[1]
+    return np.concatenate([matrix.reshape(groups, -1, width) for matrix in matrices], axis=1).reshape(
+        -1, width
+    )
