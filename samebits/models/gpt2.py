@@ -1,0 +1,254 @@
+"""GPT-2 (Radford et al., 2019), with a site on every operand and result of every operation."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from samebits import schema
+from samebits.errors import InputError
+from samebits.layers.attention import KVCache, attend, causal_mask, positions_in
+from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.weight import Normal, Site, Weight
+from samebits.models.base import LanguageModel
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_fast": jax.nn.gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPT2Config:
+    """The fields of transformers' `GPT2Config`. The defaults are those of the smallest GPT-2."""
+
+    vocab_size: int = 50257
+    n_positions: int = 1024
+    n_embd: int = 768
+    n_layer: int = 12
+    n_head: int = 12
+    n_inner: int | None = None
+    """The width inside the MLP. The default is `4 * n_embd`."""
+    activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "relu"] = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        schema.check_positive(
+            self, "vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "n_inner", "layer_norm_epsilon"
+        )
+        if self.n_embd % self.n_head:
+            raise InputError(f"n_embd is {self.n_embd}; choose a multiple of n_head, which is {self.n_head}")
+
+    @property
+    def head_dim(self) -> int:
+        return self.n_embd // self.n_head
+
+    @property
+    def residual_init(self) -> Normal:
+        """The start of the matrices that write to the residual stream."""
+        return Normal(std=0.02 * (2 * self.n_layer) ** -0.5)
+
+
+class Unary(nnx.Module):
+    """`output(function(input(x)))`. Without a function it stands where upstream has dropout."""
+
+    def __init__(self, function: Callable[[Array], Array] | None = None) -> None:
+        self.function = function
+        self.input, self.output = Site(), Site()
+
+    def __call__(self, x: Array) -> Array:
+        x = self.input(x)
+        return self.output(x if self.function is None else self.function(x))
+
+
+class Sum(nnx.Module):
+    def __init__(self) -> None:
+        self.input, self.residual, self.output = Site(), Site(), Site()
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        return self.output(self.input(a) + self.residual(b))
+
+
+class Product(nnx.Module):
+    """A matrix product of two activations."""
+
+    def __init__(self) -> None:
+        self.input, self.multiplier, self.output = Site(), Site(), Site()
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        return self.output(self.input(a) @ self.multiplier(b))
+
+
+class Projection(Linear):
+    """A `Linear` with one more site, `accum`, on the product before the bias is added."""
+
+    def __init__(self, inputs: int, outputs: int, init: Normal = Normal()) -> None:  # noqa: B008
+        super().__init__(inputs, outputs, init=init)
+        self.accum = Site()
+
+    def __call__(self, x: Array) -> Array:
+        assert self.bias is not None
+        self.weight.observe(x := self.input(x))
+        return self.output(self.accum(matmul(x, self.weight())) + self.bias().astype(x.dtype))
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: GPT2Config, layer: int) -> None:
+        self.c_attn = Projection(config.n_embd, 3 * config.n_embd)
+        self.c_proj = Projection(config.n_embd, config.n_embd, config.residual_init)
+        self.matmul, self.softmax, self.matmul_1 = Product(), Unary(jax.nn.softmax), Product()
+        self.attn_dropout, self.resid_dropout = Unary(), Unary()
+        self.heads = config.n_head
+        self.scale = config.head_dim**-0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            self.scale /= layer + 1
+
+    def __call__(
+        self, x: Array, segments: Array | None, cache: KVCache | None
+    ) -> tuple[Array, KVCache | None]:
+        batch, time, _ = x.shape
+        q, k, v = jnp.unstack(self.c_attn(x).reshape(batch, time, 3, self.heads, -1), axis=2)
+        if cache is None:
+            mask, real = causal_mask(time, segments), None if segments is None else segments != 0
+        else:
+            cache, mask = cache.append(k, v)
+            k, v, real = cache.keys.astype(x.dtype), cache.values.astype(x.dtype), mask[:, -1]
+        mixed = (
+            self._step_by_step(q, k, v, mask, real)
+            if self._rounds()
+            else attend(q, k, v, mask, scale=self.scale)
+        )
+        return self.resid_dropout(self.c_proj(mixed.reshape(x.shape))), cache
+
+    def _rounds(self) -> bool:
+        steps = (self.matmul, self.softmax, self.attn_dropout, self.matmul_1)
+        return any(site.format is not None for step in steps for _, site in nnx.iter_children(step))
+
+    def _step_by_step(self, q: Array, k: Array, v: Array, mask: Array, real: Array | None) -> Array:
+        """`attend` through the sites, whose operands are `[batch, heads, rows, columns]` as upstream's are."""
+        if real is not None:
+            # Values may share a scale across positions, and padding must have no say in it.
+            k, v = (jnp.where(real[:, :, None, None], x, 0) for x in (k, v))
+        scores = (
+            self.matmul(q.transpose(0, 2, 1, 3), k.transpose(0, 2, 3, 1)).astype(jnp.float32) * self.scale
+        )
+        weights = self.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
+        return self.matmul_1(self.attn_dropout(weights).astype(v.dtype), v.transpose(0, 2, 1, 3)).transpose(
+            0, 2, 1, 3
+        )
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: GPT2Config) -> None:
+        inner = config.n_inner or 4 * config.n_embd
+        self.c_fc = Projection(config.n_embd, inner)
+        self.c_proj = Projection(inner, config.n_embd, config.residual_init)
+        self.act, self.dropout = Unary(_ACTIVATIONS[config.activation_function]), Unary()
+
+    def __call__(self, x: Array) -> Array:
+        return self.dropout(self.c_proj(self.act(self.c_fc(x))))
+
+
+class Block(nnx.Module):
+    def __init__(self, config: GPT2Config, layer: int) -> None:
+        self.ln_1, self.ln_2 = (LayerNorm(config.n_embd, config.layer_norm_epsilon) for _ in range(2))
+        self.attn, self.mlp = Attention(config, layer), MLP(config)
+        self.resadd, self.resadd_1 = Sum(), Sum()
+
+    def __call__(
+        self, x: Array, segments: Array | None, cache: KVCache | None
+    ) -> tuple[Array, KVCache | None]:
+        attended, cache = self.attn(self.ln_1(x), segments, cache)
+        # The operands are in upstream's order, which differs between the two sums.
+        x = self.resadd(attended, x)
+        return self.resadd_1(x, self.mlp(self.ln_2(x))), cache
+
+
+class Transformer(nnx.Module):
+    def __init__(self, config: GPT2Config) -> None:
+        tied_as = "lm_head.weight" if config.tie_word_embeddings else None
+        self.wte = Embedding(config.vocab_size, config.n_embd, tied_as=tied_as)
+        self.wpe = Embedding(config.n_positions, config.n_embd, init=Normal(std=0.01))
+        self.resadd, self.drop = Sum(), Unary()
+        self.h = nnx.List([Block(config, layer) for layer in range(config.n_layer)])
+        self.ln_f = LayerNorm(config.n_embd, config.layer_norm_epsilon)
+
+    def __call__(
+        self, ids: Array, positions: Array, segments: Array | None, caches: tuple[KVCache | None, ...]
+    ) -> tuple[Array, tuple[KVCache | None, ...]]:
+        x = self.drop(self.resadd(self.wte(ids), self.wpe(positions)))
+        updated = []
+        for block, cache in zip(self.h, caches, strict=True):
+            x, cache = block(x, segments, cache)
+            updated.append(cache)
+        return self.ln_f(x), tuple(updated)
+
+
+class Head(nnx.Module):
+    """The sites of the output head, and its matrix unless `wte` owns that."""
+
+    def __init__(self, config: GPT2Config) -> None:
+        shape = (config.vocab_size, config.n_embd)
+        self.weight: Weight | None = nnx.data(None if config.tie_word_embeddings else Weight(shape, "linear"))
+        self.input, self.accum, self.output = Site(), Site(), Site()
+
+
+class GPT2(LanguageModel):
+    """Paths are transformers' own. Its `Conv1D` matrices `[in, out]` are `[out, in]` here."""
+
+    family = "gpt2"
+    config_type = GPT2Config
+    config: GPT2Config
+
+    def __init__(self, config: GPT2Config) -> None:
+        super().__init__(config)
+        self.transformer, self.lm_head = Transformer(config), Head(config)
+
+    @property
+    def max_positions(self) -> int:
+        return self.config.n_positions
+
+    def hidden(self, ids: Array, segments: Array | None = None) -> Array:
+        if segments is None:
+            self._check_length(ids.shape[1])
+            positions = jnp.arange(ids.shape[1])[None]
+        else:
+            positions = jnp.where(segments == 0, 0, positions_in(segments))
+        return self.transformer(ids, positions, segments, (None,) * self.config.n_layer)[0]
+
+    def head_matrix(self) -> Array:
+        return self.transformer.wte.weight.as_head() if self.lm_head.weight is None else self.lm_head.weight()
+
+    def project(self, hidden: Array, head: Array) -> Array:
+        hidden = self.lm_head.input(hidden)
+        if self.lm_head.weight is not None:
+            self.lm_head.weight.observe(hidden)
+        return self.lm_head.output(self.lm_head.accum(matmul(hidden, head)))
+
+    def new_cache(self, batch: int, capacity: int) -> tuple[KVCache, ...]:
+        self._check_length(capacity)
+        config = self.config
+        return tuple(
+            KVCache.empty(batch, capacity, config.n_head, config.head_dim) for _ in self.transformer.h
+        )
+
+    def extend(self, ids: Array, cache: tuple[KVCache, ...]) -> tuple[Array, tuple[KVCache | None, ...]]:
+        hidden, updated = self.transformer(ids, cache[0].length + jnp.arange(ids.shape[1])[None], None, cache)
+        return self.project(hidden, self.head_matrix()), updated
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens > self.max_positions:
+            raise InputError(
+                f"{tokens} tokens are more than the model's {self.max_positions} positions; use fewer"
+            )
