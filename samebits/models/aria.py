@@ -1,0 +1,125 @@
+"""EleutherAI's Aria: a decoder of MIDI tokens, with LayerNorm, rotary positions and a gated feed-forward."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from samebits import schema
+from samebits.errors import InputError
+from samebits.layers.attention import KVCache, attend, causal_mask, positions_in, rotate
+from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.weight import Weight
+from samebits.models.base import LanguageModel
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AriaConfig:
+    """The defaults are `aria-medium`, with 658,538,496 parameters."""
+
+    vocab_size: int = 17_727
+    hidden_size: int = 1536
+    intermediate_size: int = 6144
+    num_hidden_layers: int = 16
+    num_attention_heads: int = 24
+    max_seq_len: int = 8192
+    rope_theta: float = 500_000.0
+    layer_norm_eps: float = 1e-5
+    embedding_size: int | None = None
+    """The width of the vectors that the conditioned variant takes, or None for the plain model."""
+    eos_token_id: int = 1
+    pad_token_id: int = 2
+
+    def __post_init__(self) -> None:
+        schema.check_positive(self, *(f.name for f in dataclasses.fields(self) if "token_id" not in f.name))
+        if self.hidden_size % (2 * self.num_attention_heads):
+            raise InputError(
+                f"hidden_size {self.hidden_size} does not divide into {self.num_attention_heads} heads of an "
+                "even size; change it or num_attention_heads"
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+
+class Block(nnx.Module):
+    def __init__(self, config: AriaConfig) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.config = config
+        self.norm1 = LayerNorm(width, config.layer_norm_eps)
+        self.mixed_qkv = Linear(width, 3 * width, bias=False)
+        self.att_proj_linear = Linear(width, width, bias=False)
+        self.norm2 = LayerNorm(width, config.layer_norm_eps)
+        self.ff_gate_proj = Linear(width, inner, bias=False)
+        self.ff_up_proj = Linear(width, inner, bias=False)
+        self.ff_down_proj = Linear(inner, width, bias=False)
+
+    def __call__(
+        self, x: Array, positions: Array, mask: Array | None, cache: KVCache | None
+    ) -> tuple[Array, KVCache | None]:
+        """x: `[batch, time, width]`. With a cache, the mask is the cache's own."""
+        size = self.config.head_dim
+        q, k, v = jnp.split(self.mixed_qkv(self.norm1(x)).reshape(*x.shape[:2], -1, size), 3, axis=2)
+        q, k = (rotate(part, positions, size, self.config.rope_theta) for part in (q, k))
+        if cache is not None:
+            cache, mask = cache.append(k, v)
+            k, v = cache.keys, cache.values
+        x = x + self.att_proj_linear(attend(q, k, v, mask).reshape(x.shape))
+        h = self.norm2(x)
+        return x + self.ff_down_proj(jax.nn.silu(self.ff_gate_proj(h)) * self.ff_up_proj(h)), cache
+
+
+class Aria(LanguageModel):
+    """The conditioned variant's `embedding_adapter` is kept, frozen; the model runs unconditioned."""
+
+    family = "aria"
+    config_type = AriaConfig
+
+    def __init__(self, config: AriaConfig) -> None:
+        super().__init__(config)
+        self.tok_embeddings = Embedding(config.vocab_size, config.hidden_size)
+        self.encode_layers = nnx.List([Block(config) for _ in range(config.num_hidden_layers)])
+        self.out_layer_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
+        if config.embedding_size is not None:
+            self.embedding_adapter = _Adapter(config.hidden_size, config.embedding_size)
+
+    @property
+    def max_positions(self) -> int:
+        return self.config.max_seq_len
+
+    def hidden(self, ids: Array, segments: Array | None = None) -> Array:
+        time = ids.shape[1]
+        positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
+        x, mask = self.tok_embeddings(ids), causal_mask(time, segments)
+        for block in self.encode_layers:
+            x, _ = block(x, positions, mask, None)
+        return self.out_layer_norm(x)
+
+    def head_matrix(self) -> Array:
+        return self.lm_head.weight()
+
+    def project(self, hidden: Array, head: Array) -> Array:
+        hidden = self.lm_head.input(hidden)
+        self.lm_head.weight.observe(hidden)
+        return self.lm_head.output(matmul(hidden, head))
+
+    def new_cache(self, batch: int, capacity: int) -> list[KVCache]:
+        heads, size = self.config.num_attention_heads, self.config.head_dim
+        return [KVCache.empty(batch, capacity, heads, size) for _ in self.encode_layers]
+
+    def extend(self, ids: Array, cache: list[KVCache]) -> tuple[Array, list[KVCache]]:
+        positions = cache[0].length + jnp.arange(ids.shape[1])[None]
+        x, extended = self.tok_embeddings(ids), []
+        for block, past in zip(self.encode_layers, cache, strict=True):
+            x, present = block(x, positions, None, past)
+            extended.append(present)
+        return self.project(self.out_layer_norm(x), self.head_matrix()), extended
+
+
+class _Adapter(nnx.Module):
+    def __init__(self, width: int, inputs: int) -> None:
+        self.weight = Weight((width, inputs), trainable=False)
