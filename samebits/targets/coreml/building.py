@@ -1,0 +1,78 @@
+"""New packages, from functions written with coremltools' MIL Builder."""
+
+import io
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samebits import files
+from samebits.targets.coreml.container import PACKAGE, PACKAGE_MANIFEST, Container
+from samebits.targets.coreml.program import Var
+from samebits.targets.coreml.protobuf import coremltools
+
+Body = Callable[..., Any]
+"""`body(mb, **inputs)` adds a function's ops through the Builder `mb`, and returns its output."""
+
+
+def shared_const(mb: Any, name: str, values: np.ndarray) -> Any:
+    """A `const` that has one blob for all functions that give the same name and shape."""
+    var = mb.const(val=values, name=name)
+    var.op.weight_id = f"{name}{values.shape}"
+    return var
+
+
+@contextmanager
+def built(functions: Mapping[str, tuple[Sequence[Var], Body]]) -> Iterator[Container]:
+    """An iOS 18 package with these inputs and bodies, to edit and `save` inside the block.
+
+    The first function is the default; a single one has to be called `main`. No graph pass runs, since they
+    merge constants that are nearly equal and delete multiplications by ones. So names have to be unique
+    identifiers. The same functions always give the same bytes.
+    """
+    ct = coremltools()
+    mil = ct.converters.mil.mil
+    mil.Builder.name_count.clear()  # Generated names count from wherever an earlier program left off.
+    program = mil.Program()
+    for name, (inputs, body) in functions.items():
+        placeholders = {
+            var.name: mil.Builder.placeholder(var.shape, mil.types.string_to_builtin(var.dtype))
+            for var in inputs
+        }
+        with mil.Function(placeholders, opset_version=ct.target.iOS18) as function:
+            function.set_outputs([body(mil.Builder, **function.inputs)])
+        program.add_function(name, function)
+    program.default_function_name = next(iter(functions))
+    program.export_as_multifunction = list(functions) != ["main"]
+    program.skip_all_passes = True
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        path = Path(scratch) / f"new{PACKAGE}"
+        with redirect_stderr(io.StringIO()):  # Progress bars of the passes that it skips.
+            model = ct.converters.mil.converter.mil_convert(
+                program,
+                convert_from="milinternal",
+                convert_to="mlprogram",
+                specification_version=int(ct.target.iOS18),
+                compute_units=ct.ComputeUnit.ALL,
+                package_dir=str(path),
+                skip_model_load=True,
+            )
+        (file,) = path.rglob("*.mlmodel")
+        file.write_bytes(model.get_spec().SerializeToString(deterministic=True))
+        del model, program, function
+        _fix_identifiers(path / PACKAGE_MANIFEST)
+        yield Container(path)
+
+
+def _fix_identifiers(path: Path) -> None:
+    """Replaces the manifest's random UUIDs with ones that follow from the items' paths."""
+    manifest = files.read_json(path)
+    items = manifest["itemInfoEntries"]
+    fixed = {key: str(uuid.uuid5(uuid.NAMESPACE_URL, item["path"])).upper() for key, item in items.items()}
+    manifest["itemInfoEntries"] = {fixed[key]: items[key] for key in sorted(items, key=fixed.__getitem__)}
+    manifest["rootModelIdentifier"] = fixed[manifest["rootModelIdentifier"]]
+    files.write_json(path, manifest)

@@ -1,0 +1,117 @@
+"""The Core ML target, which hands each family to the module of this package that has its name."""
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, Protocol, cast
+
+from flax import nnx
+
+from samebits.errors import InputError, at
+from samebits.layers.apply import recipe_of
+from samebits.models.assets import Assets
+from samebits.models.base import Model
+from samebits.models.runtime import Runtime
+from samebits.quant.recipe import Recipe
+from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
+from samebits.targets.coreml import container as containers
+from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.program import Program
+
+_FAMILIES = ("conformer", "deltanet")
+_PRESETS = ("coreml-fp16", "coreml-palette8", "coreml-palette6", "coreml-palette4")
+
+
+class Family(Protocol):
+    def recipe(self, preset: str, model: Model) -> Recipe: ...
+
+    def read(self, container: Container) -> Model:
+        """The container has its weights. The caller adds the tokenizer files that lie in it."""
+
+    def write(self, model: Model, like: Container | None, out: Path, options: ExportOptions) -> Written:
+        """Ends with `Container.save(out)`. `like` is a program of this family, with or without weights."""
+
+    def check(self, container: Container, model: Model, batches: Sequence[Batch]) -> list[Check]: ...
+
+    def runtime(self, container: Container, model: Model) -> Runtime: ...
+
+
+def _family(name: str) -> Family:
+    return cast(Family, importlib.import_module(f"samebits.targets.coreml.{name}"))
+
+
+def _family_of(program: Program) -> str:
+    """By the ops that mark it. The family's own reader checks the rest."""
+    kinds = {op.kind for function in program.functions.values() for op in function.ops}
+    if {"conv", "layer_norm", "softmax"} <= kinds:
+        return "conformer"
+    if {"gather", "linear", "rsqrt"} <= kinds:
+        return "deltanet"
+    raise InputError(
+        "is a program of another architecture: neither a gated-DeltaNet language model nor a FastConformer"
+    )
+
+
+def _recipe(preset: str, model: nnx.Module) -> Recipe:
+    if not isinstance(model, Model) or model.family not in _FAMILIES:
+        kind = model.family if isinstance(model, Model) else type(model).__name__
+        raise InputError(f"{preset} is for {' and '.join(_FAMILIES)} models, not {kind}; write a Recipe")
+    return _family(model.family).recipe(preset, model)
+
+
+def _open(path: Path) -> tuple[Container, str]:
+    container = Container(path)
+    with at(container.path):
+        return container, _family_of(container.program)
+
+
+class CoreMLTarget(Target):
+    name = "coreml"
+    families = _FAMILIES
+    options = ("like", "batches", "lengths", "window")
+    presets: ClassVar[Mapping[str, Callable[[nnx.Module], Recipe]]] = {
+        preset: functools.partial(_recipe, preset) for preset in _PRESETS
+    }
+
+    def recognizes(self, path: Path) -> bool:
+        return containers.recognizes(path)
+
+    def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
+        super().check_request(model, options)
+        assert isinstance(model, Model)
+        used, unused = ("lengths", "window") if model.family == "deltanet" else ("window", "lengths")
+        if getattr(options, unused) is not None:
+            raise InputError(f"--{unused} means nothing for a {model.family} model; its size is --{used}")
+        if options.like is not None and getattr(options, used) is not None:
+            raise InputError(f"--{used} sizes a new program, and --like keeps its own; leave one out")
+        if recipe_of(model).activations:
+            raise InputError("the program has no place for the recipe's activation formats; leave them out")
+
+    def read(self, path: Path) -> Model:
+        container, family = _open(path)
+        container.require_weights()
+        with at(container.path):
+            model = _family(family).read(container)
+        if container.folder is not None:
+            model.assets = model.assets.updated(Assets.read(container.folder))
+        return model
+
+    def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
+        like = None
+        if options.like is not None:
+            like, family = _open(options.like)
+            if family != model.family:
+                raise InputError(
+                    f"{like.path}: is a program of another architecture ({family}, not {model.family})"
+                )
+        containers.check_name(out, containers.PACKAGE if like is None else like.suffix)
+        written = _family(model.family).write(model, like, out, options)
+        model.assets.write(out)
+        return written
+
+    def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
+        return _family(model.family).check(Container(path), model, batches)
+
+    def runtime(self, path: Path, model: Model) -> Runtime:
+        return _family(model.family).runtime(Container(path), model)
