@@ -288,7 +288,8 @@ class DeltaNet(LanguageModel):
         return self.embed_tokens.weight.as_head() if self.lm_head is None else self.lm_head.weight()
 
     def project(self, hidden: Array, head: Array) -> Array:
-        (self.embed_tokens if self.lm_head is None else self.lm_head).weight.observe(hidden)
+        if self.lm_head is not None:
+            self.lm_head.weight.observe(hidden)
         return super().project(hidden, head)
 
     def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:

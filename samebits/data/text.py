@@ -1,0 +1,240 @@
+"""A language model's data: text, prompts with completions, conversations, token ids and MIDI, as windows."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samebits.data import midi
+from samebits.data.chat import Message, read_messages
+from samebits.data.problems import Problems
+from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
+from samebits.data.text_tokens import TextCodec, train_tokenizer
+from samebits.data.text_windows import Packer, Windows
+from samebits.errors import InputError, at, some
+
+_log = logging.getLogger(__name__)
+
+_IGNORED_LABEL = -100
+_IDS_AT_ONCE = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tokens:
+    ids: Any
+    scored: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Text:
+    """`prompt` is given to the model, and `completion` is scored."""
+
+    prompt: str
+    completion: str
+
+
+@dataclasses.dataclass(frozen=True)
+class _Conversation:
+    """The assistant's turns in `completion` are scored."""
+
+    prompt: list[Message]
+    completion: list[Message]
+    tools: Any
+
+
+class _ModelError(Exception):
+    """Carries an `InputError` that is the model's fault past the collection of bad rows."""
+
+
+def read_windows(
+    path: Path, length: int, vocab_size: int, codec: Callable[[], TextCodec], *, skip_bad_rows: bool = False
+) -> tuple[Windows, int]:
+    """The data of a file or folder in windows of `length` tokens, and the number of rows that were skipped.
+
+    `codec` is called only if there is text.
+    """
+    reader = _Reader(Packer(length), vocab_size, codec)
+    try:
+        for file in data_files(path):
+            with reader.problems.row():
+                reader.read(file)
+    except _ModelError as error:
+        raise InputError(f"{path}: {error}") from None
+    finally:
+        windows = reader.packer.finish()
+    skipped = reader.problems.settle(skip=skip_bad_rows)
+    if not windows:
+        raise InputError(f"{path}: has nothing to predict; a document needs at least two tokens")
+    if reader.packer.split_answers:
+        _log.warning(
+            "%s: %d examples are longer than %d tokens and were split, so some answers see only part of "
+            "their prompt; raise --sequence-length to keep them whole",
+            *(path, reader.packer.split_answers, length),
+        )
+    return windows, skipped
+
+
+def new_tokenizer(path: Path, vocab_size: int) -> dict[str, bytes]:
+    """The files of a tokenizer trained on the data, or none if it has no text."""
+    # Bad rows are passed over here, and reported by `read_windows`.
+    kinds = {type(row) for row in _text_rows(path)}
+    if not kinds:
+        return {}
+    texts = (text.encode(errors="replace").decode() for row in _text_rows(path) for text in _texts_of(row))
+    return train_tokenizer(texts, vocab_size, chat=_Conversation in kinds)
+
+
+def _text_rows(path: Path) -> Iterator[_Text | _Conversation]:
+    problems = Problems()
+    for file in data_files(path, quiet=True):
+        with problems.row():
+            if (kind := kind_of(file)) == "text":
+                yield from (_Text("", block) for block in text_blocks(file))
+            for _, value in json_rows(file, problems) if kind == "rows" else ():
+                with problems.row():
+                    if not isinstance(row := _read_row(value), _Tokens):
+                        yield row
+
+
+def _texts_of(row: _Text | _Conversation) -> list[str]:
+    if isinstance(row, _Text):
+        return [row.prompt, row.completion]
+    return [message[key] for message in row.prompt + row.completion for key in ("role", "content")]
+
+
+def _read_row(value: Any) -> _Tokens | _Text | _Conversation:
+    if isinstance(value, list):
+        value = {"ids": value}
+    if not isinstance(value, dict):
+        raise InputError(f'expected an object such as {{"text": "..."}}, found {value!r:.60}')
+    # Tables with several kinds of row are saved with null for the columns that a row lacks.
+    row = {key.strip().lower(): item for key, item in value.items() if item is not None}
+    if "input_ids" in row or ("ids" in row and not row.keys() & {"messages", "completion", "text"}):
+        return _read_tokens(row.get("input_ids", row.get("ids")), row)
+    if "messages" in row:
+        return _Conversation([], read_messages(row["messages"]), row.get("tools"))
+    if "prompt" in row and "completion" in row:
+        if isinstance(row["prompt"], list):
+            return _Conversation(
+                read_messages(row["prompt"]), read_messages(row["completion"]), row.get("tools")
+            )
+        if not _string(row, "completion"):
+            raise InputError("`completion` is empty")
+        return _Text(_string(row, "prompt"), row["completion"])
+    if "text" in row:
+        return _Text("", _string(row, "text"))
+    found = f"has {some([f'`{key}`' for key in row])}" if row else "has no values"
+    raise InputError(
+        f"the row {found}; it needs `text`, `prompt` and `completion`, `messages`, or `input_ids`"
+    )
+
+
+def _string(row: dict[str, Any], key: str) -> str:
+    if not isinstance(row[key], str):
+        raise InputError(f"`{key}` has to be text, not {row[key]!r:.60}")
+    return row[key]
+
+
+def _read_tokens(listed: Any, row: dict[str, Any]) -> _Tokens:
+    ids = _integers(listed, "the ids")
+    labels = _integers(row.get("labels", listed), "`labels`")
+    mask = _integers(row.get("attention_mask", [1] * len(ids)), "`attention_mask`") != 0
+    if not len(ids) == len(labels) == len(mask):
+        raise InputError(f"`labels` and `attention_mask` have to be as long as the {len(ids)} ids")
+    scored = labels != _IGNORED_LABEL
+    if (labels != ids)[scored & mask].any():
+        raise InputError(f"each label has to be its own id, unshifted, or {_IGNORED_LABEL}")
+    if not scored[mask][1:].any():
+        raise InputError("has nothing to predict; it needs a labelled token after its first")
+    return _Tokens(ids[mask], scored[mask])
+
+
+def _integers(value: Any, name: str) -> np.ndarray:
+    if not isinstance(value, list) or not all(type(item) is int and abs(item) < 1 << 62 for item in value):
+        raise InputError(f"{name} have to be a list of whole numbers, not {value!r:.60}")
+    return np.array(value, np.int64)
+
+
+def check_ids(ids: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Returns `ids` if the model has every one of them."""
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+        wrong = ids.min() if ids.min() < 0 else ids.max()
+        raise InputError(
+            f"the id {wrong} is not one of the model's 0 to {vocab_size - 1}; use the model's own tokenizer"
+        )
+    return ids
+
+
+class _Reader:
+    def __init__(self, packer: Packer, vocab_size: int, codec: Callable[[], TextCodec]) -> None:
+        self.packer, self.vocab_size, self.problems = packer, vocab_size, Problems()
+        self._codec = codec
+
+    def codec(self, *, chat: bool = False) -> TextCodec:
+        try:
+            codec = self._codec()
+            _ = codec.ending, chat and codec.chat
+        except InputError as error:
+            raise _ModelError(error) from None
+        return codec
+
+    def read(self, path: Path) -> None:
+        kind = kind_of(path)
+        if kind == "text":
+            codec = self.codec()
+            self.packer.add_stream(itertools.chain([codec.opening], codec.encode_stream(text_blocks(path))))
+        elif kind == "midi":
+            if self.vocab_size < midi.VOCAB_SIZE:
+                raise _ModelError(f"MIDI needs {midi.VOCAB_SIZE} tokens, and the model has {self.vocab_size}")
+            self.packer.add_document(midi.midi_sequence(path))
+        elif kind == "array":
+            with at(path):
+                self._read_array(path)
+        else:
+            for place, value in json_rows(path, self.problems):
+                with self.problems.row(place):
+                    tokens = self._tokenize(_read_row(value))
+                    self.packer.add_document(
+                        check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored
+                    )
+
+    def _read_array(self, path: Path) -> None:
+        try:
+            ids = np.lib.format.open_memmap(path, "r")
+        except (ValueError, OSError, EOFError, SyntaxError) as error:
+            raise InputError(f"is truncated, or is not a NumPy array of numbers ({error})") from None
+        if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2):
+            raise InputError(
+                f"holds {ids.dtype} {list(ids.shape)}; ids are integers, [tokens] or [documents, tokens]"
+            )
+        check_ids(ids, self.vocab_size)
+        if ids.ndim == 1:
+            self.packer.add_stream(
+                ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE)
+            )
+            return
+        for row in ids:
+            self.packer.add_document(row)
+
+    def _tokenize(self, row: _Tokens | _Text | _Conversation) -> _Tokens:
+        if isinstance(row, _Tokens):
+            return row
+        if isinstance(row, _Conversation):
+            codec = self.codec(chat=True)
+            text, spans = codec.chat.render(row.prompt + row.completion, row.tools)
+            given = sum(message["role"] == "assistant" for message in row.prompt)
+            ids, scored = codec.encode_spans(text, spans[given:])
+            if not scored[1:].any():
+                raise InputError("the conversation has no assistant turn to learn from")
+            return _Tokens(ids, scored)
+        if not row.completion:
+            return _Tokens([])
+        # The two are encoded apart, so that the prompt has the tokens that it has when it is used alone.
+        codec = self.codec()
+        prompt, completion = codec.opening + codec.encode(row.prompt), codec.encode(row.completion)
+        ids = prompt + completion + (codec.ending if completion[-1:] != codec.ending else [])
+        return _Tokens(ids, np.arange(len(ids)) >= len(prompt))

@@ -1,0 +1,126 @@
+"""Finding the files of a language model's data, and reading them a piece at a time."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+from samebits import files
+from samebits.data import midi
+from samebits.data.problems import Problems
+from samebits.errors import InputError, some
+
+_log = logging.getLogger(__name__)
+
+Kind = Literal["text", "rows", "array", "midi"]
+
+MAX_ROW_CHARACTERS = 64 << 20
+_ROW_KEYS = ("input_ids", "ids", "messages", "prompt", "completion", "text")
+
+_BLOCK = 1 << 16
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "rows"),
+    **dict.fromkeys(midi.SUFFIXES, "midi"),
+    ".npy": "array",
+}
+_TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+_ABOUT_THE_DATA = ("readme", "license", "licence", "copying", "dataset_info")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+"""Undecodable bytes are read as surrogates, so that the line that has them can be named."""
+_FIRST_ROW = re.compile(r'\s*\{\s*"(' + "|".join(_ROW_KEYS) + r')"\s*:')
+_ONE_DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
+
+
+def data_files(path: Path, *, quiet: bool = False) -> list[Path]:
+    """The file itself, or the folder's data files. Beside MIDI, text files are taken to describe it."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    everything = files.files_under(path)
+    found = [p for p in everything if p.suffix.lower() in _KINDS and p.stem.lower() not in _ABOUT_THE_DATA]
+    found = [p for p in found if p.suffix.lower() in midi.SUFFIXES] or found
+    if not found:
+        raise InputError(f"{path}: has no data; its files have to end in {', '.join(filter(None, _KINDS))}")
+    if not quiet and (others := sorted(str(p.relative_to(path)) for p in set(everything) - set(found))):
+        _log.warning("%s: not read as data: %s", path, some(others))
+    return found
+
+
+def kind_of(path: Path) -> Kind:
+    """By the suffix, except that JSON Lines are also known by their first row."""
+    suffix = files.check_file(path).suffix.lower()
+    if suffix in _TABLES:
+        raise InputError(f"{path}: tables are not read; save it as JSON Lines with a `text` key")
+    kind = _KINDS.get(suffix, "text")
+    if kind == "text":
+        with _opened(path) as file:
+            return "rows" if _FIRST_ROW.match(file.read(256)) else "text"
+    return kind
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    with path.open("rb") as raw:
+        encoding = files.encoding_of(raw.read(4))
+    try:
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: is damaged or truncated {encoding} text; save it as UTF-8") from None
+
+
+def _check_text(text: str, path: Path, first_line: int) -> None:
+    if found := _NOT_TEXT.search(text):
+        line = first_line + text.count("\n", 0, found.start())
+        raise InputError(f"{path}, line {line}: is not UTF-8 or UTF-16 text; save it as UTF-8, uncompressed")
+
+
+def text_blocks(path: Path) -> Iterator[str]:
+    """The text in blocks, with `\\n` line ends. All of it is checked before the first block is given."""
+    with _opened(path) as file:
+        line = 1
+        while block := file.read(_BLOCK):
+            _check_text(block, path, line)
+            line += block.count("\n")
+    with _opened(path) as file:
+        yield from iter(lambda: file.read(_BLOCK), "")
+
+
+def json_rows(path: Path, problems: Problems) -> Iterator[tuple[str, Any]]:
+    """The place and the value of each line, or of each item if the file is one JSON array."""
+    with _opened(path) as file:
+        is_one_document = _ONE_DOCUMENT.match(file.read(256))
+    with _opened(path) as file:
+        if is_one_document:
+            value = _parse(file.read(MAX_ROW_CHARACTERS + 1), path, 1)
+            items = value if isinstance(value, list) else [value]
+            yield from ((f"{path}, item {number}", item) for number, item in enumerate(items, start=1))
+            return
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+            # Files that were joined with `cat` have a byte-order mark where each began.
+            if text := line.lstrip("\ufeff").strip():
+                with problems.row():
+                    yield f"{path}, line {number}", _parse(text, path, number)
+            while len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+                line = file.readline(MAX_ROW_CHARACTERS + 1)
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise InputError(
+            f"{path}, line {line}: the JSON is over {MAX_ROW_CHARACTERS >> 20} MB; put one example on a line"
+        )
+    _check_text(text, path, line)
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {line + error.lineno - 1}: is not valid JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{path}, line {line}: the JSON is nested too deeply, or a number is too long"
+        ) from None

@@ -1,0 +1,144 @@
+"""A model's tokenizer with its special tokens and chat template, and the training of a new one."""
+
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from samebits import files
+from samebits.data.chat import CHATML, ChatTemplate, Span
+from samebits.errors import InputError
+
+_END_OF_TEXT, _TURN_START, _TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+_MARGIN = 1024
+"""How far, in characters, other text is taken to be able to change a token."""
+
+
+class TextCodec:
+    """`assets` has the contents of the tokenizer's other files, by name."""
+
+    def __init__(self, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
+        self.tokenizer, self._assets = tokenizer, assets
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return (
+            files.parse_json(files.decode_text(self._assets[name], name), name)
+            if name in self._assets
+            else {}
+        )
+
+    @functools.cached_property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return max(self.tokenizer.get_vocab().values(), default=-1) + 1
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like."""
+        settings = {**self._json("special_tokens_map.json"), **self._json("tokenizer_config.json")}
+        named = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
+        found = {
+            key: token for key, token in named.items() if key.endswith("_token") and isinstance(token, str)
+        }
+        for usual in (_END_OF_TEXT, "</s>", "<eos>"):
+            if self.tokenizer.token_to_id(usual) is not None:
+                found.setdefault("eos_token", usual)
+        return found
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """The ids that the tokenizer puts in front of every text."""
+        probe = self.tokenizer.encode("a")
+        return probe.ids[: len(list(itertools.takewhile(bool, probe.special_tokens_mask)))]
+
+    @functools.cached_property
+    def ending(self) -> list[int]:
+        """The id that ends a document, if there is one."""
+        found = self.tokenizer.token_to_id(self.special_tokens.get("eos_token", _END_OF_TEXT))
+        return [] if found is None else [found]
+
+    @functools.cached_property
+    def turn_endings(self) -> list[int]:
+        """The special id that ends an assistant's turn, if the chat template has one."""
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        text, _ = self.chat.render(turns)
+        added = self.tokenizer.get_added_tokens_decoder()
+        return [i for i in self.encode(text.rpartition("b")[2]) if i in added][:1]
+
+    @functools.cached_property
+    def chat(self) -> ChatTemplate:
+        source = self._json("tokenizer_config.json").get("chat_template")
+        if (name := "chat_template.jinja") in self._assets:
+            source = files.decode_text(self._assets[name], name)
+        if isinstance(source, list):
+            source = next(
+                (t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"),
+                None,
+            )
+        if not isinstance(source, str):
+            raise InputError(
+                "the tokenizer has no chat template; give --tokenizer a folder with tokenizer.json and "
+                "chat_template.jinja, or use `prompt` and `completion` texts"
+            )
+        return ChatTemplate(source, self.special_tokens)
+
+    def encode(self, text: str) -> list[int]:
+        """Without `opening` and `ending`."""
+        return self._encode(text).ids
+
+    def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], np.ndarray]:
+        """The ids, and whether each has a character in one of the spans."""
+        encoding = self._encode(text)
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        inside = np.zeros(len(starts), bool)
+        for start, end in spans:
+            inside |= (ends > start) & (starts < end)
+        return encoding.ids, inside
+
+    def encode_stream(self, blocks: Iterable[str]) -> Iterator[list[int]]:
+        """The ids of the joined blocks, in parts. Each is encoded with a margin of text on both sides."""
+        text, done = "", -1
+        for block in blocks:
+            text += block
+            encoding = self._encode(text)
+            ends = np.array([end for _, end in encoding.offsets], np.int64)
+            cut = len(text) - _MARGIN
+            if cut > max(done, 0):
+                yield np.array(encoding.ids)[(ends > done) & (ends <= cut)].tolist()
+                # The margin begins where a token does, so that a long run of one character is cut as before.
+                keep = int(ends[ends <= cut - _MARGIN].max(initial=0))
+                text, done = text[keep:], cut - keep
+        encoding = self._encode(text)
+        yield [i for i, (_, end) in zip(encoding.ids, encoding.offsets, strict=True) if end > done]
+
+    def _encode(self, text: str) -> Encoding:
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        except TypeError:
+            raise InputError("the text has half of a surrogate pair, so it is not valid Unicode") from None
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"the tokenizer cannot encode the text ({error})") from None
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int, *, chat: bool) -> dict[str, bytes]:
+    """The files of a byte-level BPE with up to `vocab_size` entries; with `chat`, also a ChatML template."""
+    special = [_END_OF_TEXT, _TURN_START, _TURN_END] if chat else [_END_OF_TEXT]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if vocab_size < (least := len(alphabet) + len(special)):
+        raise InputError(f"vocab_size is {vocab_size}; a new tokenizer needs at least {least}, for all bytes")
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END_OF_TEXT}
+    contents = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+    if chat:
+        contents["chat_template.jinja"] = CHATML
+    return {name: text.encode() for name, text in contents.items()}

@@ -1,0 +1,107 @@
+"""Token ids cut and packed into windows of one length, which are kept in a temporary file."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+_OPEN_WINDOWS = 64
+"""How many partly filled windows wait for a document that fits."""
+
+
+class Windows(Sequence[np.void]):
+    """Records with three arrays `[length]`.
+
+    `ids` are the tokens. `segments` numbers the window's documents from 1, and is 0 on its final padding.
+    `scored` is true for a token that the loss asks the model to predict, which a document's first never is.
+    """
+
+    def __init__(self, records: np.ndarray, fingerprint: str) -> None:
+        self._records, self.fingerprint = records, fingerprint
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._records[index].copy()
+
+    def __repr__(self) -> str:
+        return f"Windows({len(self)}, {self.fingerprint})"
+
+
+class Packer:
+    """Puts each piece into the fullest window that has room for it."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.split_answers = 0
+        """The documents with an unscored prompt that were longer than a window."""
+        self._dtype = np.dtype(
+            [("ids", "<i4", (length,)), ("segments", "<i4", (length,)), ("scored", "?", (length,))]
+        )
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._digest = hashlib.sha256()
+        self._open: list[tuple[int, np.ndarray]] = []
+        """The room that is left in each, and its record."""
+
+    def add_stream(self, parts: Iterable[Sequence[int] | np.ndarray]) -> None:
+        """Running text: consecutive windows that do not overlap."""
+        rest = np.zeros(0, np.int32)
+        for part in parts:
+            rest = np.concatenate([rest, np.asarray(part, np.int32)])
+            whole = len(rest) - len(rest) % self.length
+            for ids in rest[:whole].reshape(-1, self.length):
+                self._add(ids, np.ones(self.length, bool))
+            rest = rest[whole:]
+        self._add(rest, np.ones(len(rest), bool))
+
+    def add_document(self, ids: Sequence[int] | np.ndarray, scored: np.ndarray | None = None) -> None:
+        """A long document is cut into pieces that overlap by one token, so that every token is scored once."""
+        ids, step = np.asarray(ids, np.int32), self.length - 1
+        scored = np.ones(len(ids), bool) if scored is None else scored
+        starts = range(0, len(ids) - 1, step)
+        if len(ids) > self.length and not scored[1:].all():
+            # Counting from the end keeps the last answer with as much of its prompt as there is room for.
+            starts = range(len(ids) - self.length, -step, -step)[::-1]
+            self.split_answers += 1
+        for start in starts:
+            piece = slice(max(start, 0), start + self.length)
+            self._add(ids[piece], scored[piece])
+
+    def _add(self, ids: np.ndarray, scored: np.ndarray) -> None:
+        if not scored[1:].any():
+            return
+        fitting = [index for index, (room, _) in enumerate(self._open) if room >= len(ids)]
+        if fitting:
+            room, record = self._open.pop(min(fitting, key=self._room))
+        else:
+            room, record = self.length, np.zeros((), self._dtype)
+        start = self.length - room
+        place = slice(start, start + len(ids))
+        record["ids"][place], record["scored"][place] = ids, scored
+        record["segments"][place], record["scored"][start] = record["segments"].max() + 1, False
+        if room - len(ids) < 2:
+            self._write(record)
+            return
+        self._open.append((room - len(ids), record))
+        if len(self._open) > _OPEN_WINDOWS:
+            self._write(self._open.pop(min(range(len(self._open)), key=self._room))[1])
+
+    def _room(self, index: int) -> int:
+        return self._open[index][0]
+
+    def _write(self, record: np.ndarray) -> None:
+        self._file.write(data := record.tobytes())
+        self._digest.update(data)
+
+    def finish(self) -> Windows:
+        for _, record in self._open:
+            self._write(record)
+        with (
+            self._file as file
+        ):  # The mapping outlives the file, which has no name and so cannot be left behind.
+            file.flush()
+            records = np.memmap(file, self._dtype, "r") if file.tell() else np.zeros(0, self._dtype)
+        return Windows(records, self._digest.hexdigest())
