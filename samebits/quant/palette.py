@@ -1,0 +1,122 @@
+"""Indices into a table of float16 values, as Core ML's `constexpr_lut_to_dense` reads them."""
+
+import dataclasses
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from samebits import schema
+from samebits.errors import InputError
+from samebits.quant import kmeans
+from samebits.quant.exact import round_fp16
+from samebits.quant.format import Format, Shape, State, StateMode
+from samebits.quant.host import on_host
+
+WIDTHS = (1, 2, 3, 4, 6, 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Palette(Format):
+    """`w = table[index]`, with `2 ** bits` float16 entries fitted by k-means.
+
+    There is one table for the tensor, or one for every `group_size` output channels. Each weight takes the
+    nearest entry, and the lower one in a tie. Entries may be in any order and may repeat. Codes are uint8, in
+    the weight's shape; the state is `table: [groups, entries]`, which is rounded to float16 at each use.
+
+    >>> w = jnp.array([[-1.0, -0.5, 2.0, 3.0]])
+    >>> Palette(bits=1).apply(w, Palette(bits=1).fit(w)).tolist()
+    [[-0.75, -0.75, 2.5, 2.5]]
+    """
+
+    bits: int = 8
+    group_size: int | None = None
+
+    default_state: ClassVar[StateMode] = "learned"
+
+    def __post_init__(self) -> None:
+        if self.bits not in WIDTHS:
+            raise InputError(f"bits is {self.bits}; a palette has 1, 2, 3, 4, 6 or 8, as Core ML allows")
+        schema.check_positive(self, "group_size")
+
+    def check(self, shape: Shape) -> None:
+        if self.group_size and shape[0] % self.group_size:
+            raise InputError(
+                f"{shape[0]} output channels do not divide into groups of {self.group_size}; "
+                f"choose a group size that divides {shape[0]}"
+            )
+
+    def abstract_state(self, shape: Shape) -> State:
+        groups = shape[0] // self.group_size if self.group_size else 1
+        return {"table": jax.ShapeDtypeStruct((groups, 1 << self.bits), jnp.float32)}
+
+    def fit(self, w: Array) -> State:
+        self.check(w.shape)
+        table = self.abstract_state(w.shape)["table"]
+
+        def cluster(values: np.ndarray) -> np.ndarray:
+            groups = values.reshape(table.shape[0], -1)
+            return np.array([kmeans.centres(group, table.shape[1]) for group in groups], np.float32)
+
+        return {"table": on_host(cluster, w, table)}
+
+    def encode(self, w: Array, state: State) -> Array:
+        table = round_fp16(state["table"])
+        return _nearest(w.astype(jnp.float32).reshape(len(table), -1), table).reshape(w.shape)
+
+    def decode(self, codes: Array, state: State) -> Array:
+        table = round_fp16(state["table"])
+        return _look_up(table, codes.reshape(len(table), -1)).reshape(codes.shape)
+
+    def learning_units(self, state: State) -> State:
+        # One unit for a whole table, so that entries near zero move as freely as the others.
+        table = state["table"]
+        return {"table": jnp.broadcast_to(jnp.abs(table).max(-1, keepdims=True) / 2, table.shape)}
+
+    def stored(self, state: State) -> State:
+        return {"table": round_fp16(state["table"])}
+
+    def size_in_bits(self, shape: Shape) -> int:
+        return self.bits * math.prod(shape) + 16 * self.abstract_state(shape)["table"].size
+
+    def round_column(self, column: Array, index: Array, state: State, shape: Shape) -> Array:
+        return self.decode(self.encode(column, state), state)
+
+
+def _look_up(tables: Array, indices: Array) -> Array:
+    """`tables[g, indices[g, n]]`."""
+
+    def row(table: Array, index: Array) -> Array:
+        return table.at[index.astype(jnp.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.vmap(row)(jnp.asarray(tables), indices)
+
+
+def _ordinal(x: Array) -> Array:
+    """An int32 that orders as the float32 does, and that tells -0.0 from 0.0."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@jax.jit
+def _nearest(w: Array, tables: Array) -> Array:
+    """The index of the nearest entry for `w: [groups, n]`, by bisection of the sorted entries' midpoints."""
+    tables = lax.stop_gradient(tables)
+    order = jnp.argsort(_ordinal(tables), axis=-1, stable=True)
+    entries = jnp.take_along_axis(tables, order, axis=-1)
+    lower, upper = entries[:, :-1], entries[:, 1:]
+    bounds = jnp.minimum(_ordinal((lower + upper) / 2), _ordinal(upper) - 1)
+    w, size = lax.stop_gradient(w), tables.shape[1]
+
+    def halve(level: Array, rank: Array) -> Array:
+        step = (size // 2) >> level
+        above = _ordinal(w) > _look_up(bounds, rank + (step - 1))
+        return jnp.where(above, rank + step.astype(jnp.uint8), rank)
+
+    # Unrolled, this compiles to a kernel that is several times slower on a CPU.
+    levels = np.int32(size.bit_length() - 1)
+    rank = lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8))
+    return _look_up(order.astype(jnp.uint8), rank)
