@@ -1,15 +1,19 @@
 """Quantization-aware training in JAX: the weights that you train with are the weights that you ship."""
 
 from samebits import data, quant
+from samebits.api.generating import generate
+from samebits.api.inspecting import inspect
 from samebits.api.loading import create, load
 from samebits.api.quantizing import quantize
 from samebits.api.scoring import evaluate
 from samebits.api.shipping import export
 from samebits.api.store import save
+from samebits.api.training import finetune
 from samebits.api.verifying import verify
 from samebits.errors import InputError, RunError
 from samebits.layers.slots import reseed
 from samebits.quant.recipe import Recipe, Rule
+from samebits.train.calibration import calibrate
 from samebits.train.config import DataOptions, TrainConfig
 
 __all__ = [
@@ -19,10 +23,14 @@ __all__ = [
     "Rule",
     "RunError",
     "TrainConfig",
+    "calibrate",
     "create",
     "data",
     "evaluate",
     "export",
+    "finetune",
+    "generate",
+    "inspect",
     "load",
     "quant",
     "quantize",

@@ -84,6 +84,17 @@ def parse_json(text: str, place: object) -> dict[str, Any]:
     return value
 
 
+def parse_json_line(line: str) -> dict[str, Any]:
+    """One row of a JSON Lines file. The caller gives the place."""
+    try:
+        value = json.loads(line)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
+    if not isinstance(value, dict):
+        raise InputError(f"should be a JSON object, not a {type(value).__name__}")
+    return value
+
+
 def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
@@ -198,3 +209,8 @@ def staged(out: Path) -> Iterator[Path]:
         if old.exists() and not out.exists():
             old.rename(out)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def destination(folder: Path) -> Path:
+    """Where a folder that `staged` yielded will end up."""
+    return folder.parents[2] / folder.name

@@ -11,6 +11,8 @@ from samebits.errors import InputError, at
 from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model, SpeechModel
 from samebits.train.config import DataOptions
+from samebits.train.language import LanguageTask
+from samebits.train.speech import SpeechTask
 from samebits.train.task import Task
 
 ModelLike = nnx.Module | files.PathLike
@@ -39,21 +41,28 @@ def original_of(model: Model) -> Model | None:
 def task_for(
     model: Model, teacher: Model | None, options: DataOptions, *, train_batch_norm: bool = False
 ) -> Task:
-    """Completes the model and the teacher, in place, with what the options lend them."""
-    if teacher is not None and teacher.family != model.family and isinstance(model, SpeechModel):
-        raise InputError(f"the teacher is a {teacher.family} model, and the model is a {model.family}")
+    """The model's task, after `complete`."""
+    complete(model, teacher, options, train_batch_norm=train_batch_norm)
+    kind = SpeechTask if isinstance(model, SpeechModel) else LanguageTask
+    return kind(model, teacher, options)  # type: ignore[arg-type]
+
+
+def complete(
+    model: Model, teacher: Model | None, options: DataOptions, *, train_batch_norm: bool = False
+) -> None:
+    """Gives the model and the teacher, in place, what the options and each other lend them."""
     if options.tokenizer is not None:
         model.assets = model.assets.updated(_tokenizer_files(options.tokenizer))
     if isinstance(model, SpeechModel):
-        from samebits.train.speech import SpeechTask
-
+        if teacher is not None and teacher.family != model.family:
+            raise InputError(f"the teacher is a {teacher.family} model, and the model is a {model.family}")
         _refuse(options, "a speech", "sequence_length")
         _complete_speech(model, teacher, options, train_batch_norm)
-        return SpeechTask(model, teacher, options)
-    from samebits.train.language import LanguageTask
-
+        return
     assert isinstance(model, LanguageModel)
     _refuse(options, "a language", "head_from", "language", "task")
+    if train_batch_norm:
+        raise InputError("a language model has no batch norm; leave out --train-batch-norm")
     if teacher is not None:
         if not isinstance(teacher, LanguageModel) or teacher.vocab_size != model.vocab_size:
             raise InputError(f"the teacher has to be a language model with {model.vocab_size} tokens too")
@@ -61,7 +70,6 @@ def task_for(
             model.assets = model.assets.updated(
                 {n: d for n, d in teacher.assets.items() if n not in _NOT_TOKENIZER}
             )
-    return LanguageTask(model, teacher, options)
 
 
 def _refuse(options: DataOptions, kind: str, *names: str) -> None:

@@ -1,6 +1,8 @@
 """Finding a model's files, on disk or on the Hugging Face hub."""
 
+import contextlib
 import re
+import sys
 from pathlib import Path
 
 from samebits.errors import InputError
@@ -14,14 +16,28 @@ _WEIGHTS = (
     "model-*-of-*.safetensors",
     "model.safetensors-*",
 )
-_FILE_SUFFIXES = (".xml", ".onnx", ".mil", ".mlmodelc", ".mlpackage", ".nemo", ".safetensors", ".json", ".xz")
+_FILE_SUFFIXES = (
+    ".xml",
+    ".onnx",
+    ".mil",
+    ".mlmodelc",
+    ".mlpackage",
+    ".nemo",
+    ".safetensors",
+    ".json",
+    ".xz",
+    ".yaml",
+    ".yml",
+)
 
 
 def is_hub_id(source: PathLike) -> bool:
     """Whether `source` is to be looked for on the hub. A path that exists has precedence."""
-    if not isinstance(source, str) or Path(source).exists():
-        return False
-    return bool(_HUB_ID.fullmatch(source)) and not source.endswith(_FILE_SUFFIXES)
+    return isinstance(source, str) and not Path(source).exists() and looks_like_hub_id(source)
+
+
+def looks_like_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not name.endswith(_FILE_SUFFIXES)
 
 
 def locate(source: PathLike, *, weights: bool = True) -> Path:
@@ -31,11 +47,12 @@ def locate(source: PathLike, *, weights: bool = True) -> Path:
         if not path.exists():
             raise InputError(f"{source}: no such file or folder")
         return path
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
     patterns = [*assets.NAMES, *(_WEIGHTS if weights else ())]
     try:
-        return Path(snapshot_download(str(source), allow_patterns=patterns))
+        with contextlib.nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
+            return Path(snapshot_download(str(source), allow_patterns=patterns))
     except (OSError, errors.HFValidationError) as error:
         offline = isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled)
         cause = (

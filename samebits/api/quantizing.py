@@ -35,7 +35,8 @@ def resolve(recipe: RecipeLike, model: nnx.Module) -> Recipe:
     if not path.exists() and not path.suffix:
         known = ["none", *(name for target in targets.all_targets() for name in target.presets)]
         raise InputError(f"{recipe}: is neither a preset nor a file; {suggest(str(recipe), known)}")
-    files.check_file(path)
+    if not path.is_dir():
+        files.check_file(path)
     vendors = (target.read_recipe(path, model) for target in targets.all_targets())
     return next((found for found in vendors if found is not None), None) or Recipe.read(path)
 

@@ -61,14 +61,17 @@ def sample_inputs(model: Model, data: Path | None, options: DataOptions, count: 
     return list(task.spread_inputs(task.read(data), count))
 
 
+def check_source(out: Path, source: Path) -> None:
+    """Refuses an `out` that is, or holds, something that the export is made from."""
+    if source.exists() and source.resolve().is_relative_to(out.resolve()):
+        raise InputError(
+            f"{out}: would overwrite {source}, which the export is made from; choose another place"
+        )
+
+
 def _check_place(out: Path, like: Path | None, model: Model) -> None:
-    for role, source in (("--like", like), ("the model's source", model.origin.source)):
-        if (
-            source is not None
-            and Path(source).exists()
-            and Path(source).resolve().is_relative_to(out.resolve())
-        ):
-            raise InputError(f"{out}: would overwrite {role}; choose another place")
+    for source in filter(None, (like, model.origin.source)):
+        check_source(out, Path(source))
     if like is not None and out.resolve().is_relative_to(like.resolve()):
         raise InputError(f"{out}: lies inside --like; choose a place outside it")
     manifest.check_replaceable(out, "export")

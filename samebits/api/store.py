@@ -1,5 +1,6 @@
 """Saving a model with its latent weights, recipe, quantizer state and codes."""
 
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,14 @@ def read(folder: Path, description: dict[str, Any], into: nnx.Module | None) -> 
         model.assets = Assets.read(folder)
         model.origin = schema.build(Origin, description.get("origin", {}))
     return model
+
+
+def fingerprint(model: nnx.Module) -> str:
+    """A hash of all of the model's variables."""
+    digest = hashlib.sha256()
+    for _, variable in _variables(model):
+        digest.update(np.ascontiguousarray(_to_numpy(variable.get_value())).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _declare(description: dict[str, Any]) -> Model:

@@ -132,11 +132,15 @@ def _fault(theirs: Slot, ours: Slot | None, with_codes: bool) -> str | None:
     if theirs.shape != ours.shape:
         return f"has shape {list(theirs.shape)}, not {list(ours.shape)}"
     found, wanted = (s.value() if with_codes else s.checkpoint_value() for s in (theirs, ours))
+    # A runtime that casts stored values again has no codes, and some of its casts drop the sign of a zero.
+    recast = theirs.quantizer is not None and theirs.quantizer.mode == "refit"
+    if recast:
+        found, wanted = found + np.float32(0), wanted + np.float32(0)
     if not same_bits(found, wanted):
         count = np.count_nonzero(found.view(np.uint32) != wanted.view(np.uint32))
         hint = " (the model is float here: is it the right one?)" if theirs.format and not ours.format else ""
         return f"differs in {count} of {found.size} values{hint}"
-    if with_codes and theirs.format is not None and theirs.format == ours.format:
+    if with_codes and not recast and theirs.format is not None and theirs.format == ours.format:
         a, b = theirs.encoded(), ours.encoded()
         if not same_bits((a.codes, theirs.format.stored(a.state)), (b.codes, theirs.format.stored(b.state))):
             return "has the same values in other codes or scales"

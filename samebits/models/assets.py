@@ -46,6 +46,9 @@ class Assets(Mapping[str, bytes]):
     def updated(self, contents: Mapping[str, bytes]) -> "Assets":
         return Assets({**self, **contents})
 
+    def sha256(self, name: str) -> str:
+        return dict(self._digests)[name].hex()
+
     def json(self, name: str) -> dict[str, Any]:
         """The parsed file, or an empty dict if there is none."""
         return files.parse_json(files.decode_text(self[name], name), name) if name in self else {}

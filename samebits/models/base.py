@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from samebits.data.speech import train_transcript_tokenizer
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.basic import matmul
 from samebits.layers.slots import initialize, slots
@@ -130,6 +131,17 @@ class SpeechModel(Model):
         """The `tokens` of a transcript, with any special ones."""
         raise NotImplementedError
 
+    def new_tokenizer(self, texts: Sequence[str]) -> bytes:
+        """The `tokenizer.json` of a BPE trained on these transcripts, for a model with random weights.
+
+        The last id is left free for the blank.
+        """
+        return train_transcript_tokenizer(texts, self.config.vocab_size - 1)
+
+    def min_frames(self, tokens: Sequence[int]) -> int:
+        """The fewest encoded frames that can carry these tokens."""
+        return 0
+
     def detokenize(self, tokens: Sequence[int]) -> str:
         raise NotImplementedError
 
@@ -158,9 +170,10 @@ class SpeechModel(Model):
         for path, encoded in head.items():
             by_path[path].weight.reset()
             by_path[path].set_unquantized(encoded.decode())
-        modules = sorted({path.partition(".")[0] for path in head})
         recipe = recipe_of(self)
-        apply_recipe(self, dataclasses.replace(recipe, frozen=(*recipe.frozen, *modules)), state="keep")
+        apply_recipe(
+            self, dataclasses.replace(recipe, frozen=(*recipe.frozen, *self.head_modules())), state="keep"
+        )
         self.mark_head_untrained()
 
     def options(self) -> dict[str, Any]:
@@ -173,6 +186,10 @@ class SpeechModel(Model):
 
     def head_paths(self) -> list[str]:
         return [path for path in slots(self) if not path.startswith("encoder.")]
+
+    def head_modules(self) -> list[str]:
+        """Patterns that name the whole head."""
+        return sorted({path.partition(".")[0] for path in self.head_paths()})
 
     def head_sha256(self) -> str:
         digest, by_path = hashlib.sha256(), slots(self)

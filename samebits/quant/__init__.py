@@ -1,18 +1,36 @@
 """Number formats, their straight-through gradients, and recipes."""
 
+from samebits.quant.block import BlockFloat, MXFloat, MXInt, ScaledBlock
 from samebits.quant.exact import divide, round_fp16, straight_through
 from samebits.quant.format import Format
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.nncf import NNCFInt
+from samebits.quant.ort import ORTActivations, ORTGatherInt, ORTInt
+from samebits.quant.outliers import Outliers
+from samebits.quant.palette import Palette
 from samebits.quant.recipe import Recipe, Rule
+from samebits.quant.scalar import FixedPoint, SmallFloat
+from samebits.quant.sliced import Sliced
 
 __all__ = [
     "BFloat16",
+    "BlockFloat",
+    "FixedPoint",
     "Float16",
     "Format",
+    "MXFloat",
+    "MXInt",
     "NNCFInt",
+    "ORTActivations",
+    "ORTGatherInt",
+    "ORTInt",
+    "Outliers",
+    "Palette",
     "Recipe",
     "Rule",
+    "ScaledBlock",
+    "Sliced",
+    "SmallFloat",
     "divide",
     "round_fp16",
     "straight_through",

@@ -34,17 +34,21 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """`ignored` has patterns of the file's tensors that are left unread on purpose."""
+    """`ignored` has patterns of the file's tensors that are left unread on purpose.
+
+    `copies` maps a tensor that the file may have to the one that it is tied to, and has to equal.
+    """
 
     rows: Sequence[Row]
     ignored: tuple[str, ...] = ()
+    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def write(self, get: Callable[[str], np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
         """The file's tensors, one at a time, from `get(our path)`."""
         return ((row.theirs, row.write(get)) for row in self.rows)
 
     def check_names(self, names: Collection[str]) -> None:
-        wanted = {row.theirs for row in self.rows}
+        wanted = {row.theirs for row in self.rows}.union(self.copies)
         unknown = [
             n for n in names if n not in wanted and not any(fnmatch.fnmatchcase(n, p) for p in self.ignored)
         ]
@@ -62,6 +66,9 @@ class Layout:
     ) -> Iterator[tuple[str, np.ndarray]]:
         """Our tensors, each as soon as it is whole. Every element of `shapes` is filled exactly once."""
         self.check_names(tensors.keys())
+        for copy, original in self.copies.items():
+            if copy in tensors and not np.array_equal(tensors[copy], tensors[original]):
+                raise InputError(f"{copy} differs from {original}, to which the configuration ties it")
         partial: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         done: set[str] = set()
         for row in self.rows:

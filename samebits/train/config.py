@@ -25,11 +25,13 @@ class DataOptions:
     """Whisper's language, as a code such as `de`. The default is the model's last one, or English."""
     task: Literal["transcribe", "translate"] | None = None
     """Whisper's task. The default is the model's last one, or `transcribe`."""
+    max_examples: int | None = None
+    """Use only this many recordings or sequences, from the start of the data."""
     skip_bad_rows: bool = False
     """Leave out rows of the data that cannot be used, and count them, instead of stopping."""
 
     def __post_init__(self) -> None:
-        schema.check_positive(self, "batch_size", "sequence_length")
+        schema.check_positive(self, "batch_size", "sequence_length", "max_examples")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,10 +57,10 @@ class TrainConfig(DataOptions):
     """The run folder."""
 
     teacher: str | None = None
-    """The model to distil from. The default is the float model that the weights began as."""
+    """The model to distil from. The default is the model as loaded, if the recipe quantizes it further."""
     distill: float | None = None
     """The share of distillation in the loss: 0 is fine-tuning on the data's labels, 1 needs no labels. The
-    default is 1 for a quantized model with a teacher, and otherwise 0."""
+    default is 1 where there is a teacher, and otherwise 0."""
     hidden_weight: float = 0.0
     """In distillation, the weight of the relative squared error of the last hidden states, beside the KL."""
     augment: bool = False

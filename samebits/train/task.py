@@ -57,10 +57,17 @@ class Task(abc.ABC):
 
     def spread_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
         """Up to `count` batches of `inputs`, of examples spread evenly over the data."""
+        return map(self.inputs, self.spread(dataset, count))
+
+    def calibration_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
+        """Inputs that reach every quantized layer."""
+        return self.spread_inputs(dataset, count)
+
+    def spread(self, dataset: Dataset, count: int) -> Iterator[list[Any]]:
         total = len(dataset.examples)
         chosen = np.linspace(0, total - 1, min(total, count * self.batch_size)).round().astype(int).tolist()
         for start in range(0, len(chosen), self.batch_size):
-            yield self.inputs([dataset.examples[index] for index in chosen[start : start + self.batch_size]])
+            yield [dataset.examples[index] for index in chosen[start : start + self.batch_size]]
 
     @abc.abstractmethod
     def random_inputs(self) -> Batch:

@@ -1,0 +1,180 @@
+"""The commands. Each is its flags, and a `run` that calls the library and prints."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tyro
+from tyro.conf import Positional, Suppress
+
+from samebits.api import (
+    companions,
+    demo,
+    generating,
+    inspecting,
+    quantizing,
+    scoring,
+    shipping,
+    training,
+    verifying,
+)
+from samebits.cli import printing
+from samebits.errors import InputError
+from samebits.train.config import DataOptions, TrainConfig
+
+_command = dataclasses.dataclass(frozen=True, kw_only=True)
+Model = Annotated[Positional[str], tyro.conf.arg(metavar="MODEL")]
+Switch = Annotated[bool, tyro.conf.FlagCreatePairsOff]
+
+
+def fields_as(kind: type, flags: object) -> Any:
+    return kind(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(kind)})
+
+
+@_command
+class Inspect:
+    """List each weight's shape, format and bits, and the total size."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    recipe: str | None = None
+    """Show the model under this preset or recipe file."""
+
+    def run(self) -> int:
+        printing.summary(inspecting.inspect(self.model, recipe=self.recipe))
+        return 0
+
+
+@_command
+class Train(TrainConfig):
+    """Fine-tune or distil through the quantizer. Running the same command again resumes the run."""
+
+    model: Annotated[Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
+    """A hub id, checkpoint, run or export; or `new:FAMILY` to start from random weights."""
+    architecture: Suppress[dict[str, Any]] = dataclasses.field(default_factory=dict)
+    config: Path | None = None
+    """A YAML file with any of these settings. Flags override it."""
+
+    def run(self) -> int:
+        training.finetune(fields_as(TrainConfig, self))
+        print(self.out)
+        return 0
+
+
+@_command
+class Export(DataOptions):
+    """Write a model in a target's layout."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    to: Literal["safetensors", "openvino", "coreml", "onnx", "dmx"]
+    out: Path
+    recipe: str | None = None
+    """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
+    like: Path | None = None
+    """An existing graph, of which only the constants change."""
+    data: Path | None = None
+    """Core ML: data on which to measure the activations' ranges."""
+    lengths: tuple[int, ...] | None = None
+    """The token counts of a new Core ML program, or the longest sequence of a new ONNX graph."""
+    window: int | None = None
+    """The feature frames of a new Core ML speech encoder."""
+
+    def run(self) -> int:
+        model, options = companions.as_model(self.model), fields_as(DataOptions, self)
+        if self.recipe is not None:
+            quantizing.quantize(model, self.recipe)
+        companions.complete(model, None, options)
+        shipping.check_source(self.out, Path(self.model))
+        options = dataclasses.replace(options, head_from=None)
+        sizes: dict[str, Any] = {"lengths": self.lengths, "window": self.window}
+        print(shipping.export(model, self.out, self.to, self.like, data=self.data, options=options, **sizes))
+        return 0
+
+
+@_command
+class Verify(DataOptions):
+    """Check an export's bits, and its outputs in the target's runtime."""
+
+    export: Annotated[Positional[Path], tyro.conf.arg(metavar="OUT")]
+    against: str | None = None
+    """The run or model that it should equal."""
+    data: Path | None = None
+    """Inputs to run. The default is seeded synthetic ones."""
+
+    def run(self) -> int:
+        result = verifying.verify(self.export, self.against, self.data, options=fields_as(DataOptions, self))
+        printing.verification(result)
+        return 0 if result.passed else 1
+
+
+@_command
+class Eval(DataOptions):
+    """Score a checkpoint, a run, or an export in its runtime."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    data: Path
+    teacher: str | None = None
+    """The model that KL is measured from. The default is the float checkpoint that this one began as."""
+    recipe: str | None = None
+    """Score the model, in JAX, under plain rounding to this preset or recipe file."""
+    json: Switch = False
+    """Print one JSON object."""
+
+    def run(self) -> int:
+        model: Any = self.model
+        if self.recipe is not None:
+            quantizing.quantize(model := companions.as_model(model), self.recipe)
+        metrics = scoring.evaluate(
+            model, self.data, teacher=self.teacher, options=fields_as(DataOptions, self)
+        )
+        printing.metrics(metrics, as_json=self.json)
+        return 0
+
+
+@_command
+class Generate:
+    """Continue a text or a MIDI file."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    prompt: str
+    """Text, or for Aria the path of a MIDI file."""
+    out: Path | None = None
+    """For Aria, the MIDI file to write."""
+    max_tokens: int = 64
+    temperature: float | None = None
+    """Decoding is greedy unless this, --top-k or --top-p is given."""
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+    tokenizer: str | None = None
+    """A tokenizer.json, or a folder or hub id that has one."""
+    chat: Switch = False
+    """Put the prompt through the chat template."""
+
+    def run(self) -> int:
+        print(generating.generate(**vars(self)))
+        return 0
+
+
+@_command
+class Demo:
+    """Train whisper-tiny through OpenVINO's int4 on synthetic speech, then export, verify and score it."""
+
+    out: Path | None = None
+    """A folder in which to keep the run and the exports."""
+
+    def run(self) -> int:
+        if self.out is not None and self.out.is_file():
+            raise InputError(f"{self.out}: is a file; choose a folder")
+        result = demo.demo(self.out)
+        printing.verification(result.verification)
+        printing.side_by_side(result.scores)
+        return 0 if result.verification.passed else 1
+
+
+COMMANDS: dict[str, Any] = {
+    command.__name__.lower(): command for command in (Inspect, Train, Export, Verify, Eval, Generate, Demo)
+}

@@ -1,0 +1,73 @@
+"""Parsing the arguments, and turning errors into messages and exit statuses."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from samebits.api import manifest
+from samebits.api.training import read_config
+from samebits.cli.commands import COMMANDS, Train
+from samebits.errors import InputError, RunError
+from samebits.train.progress import console
+
+_DESCRIPTION = (
+    "Train a model through its deployment format's own quantizer, export it, and prove that the bits match."
+)
+
+
+class _Handler(logging.Handler):
+    """Prints through the console that draws the progress bars, so that lines appear above them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(record.getMessage(), markup=False, highlight=False, soft_wrap=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command. The result is 0 when it is done, 1 for a failed check or run, and 2 for bad input."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments == ["--version"]:
+        print(f"samebits {manifest.versions()['samebits']}")
+        return 0
+    log, handler = logging.getLogger("samebits"), _Handler()
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        return _parse(arguments).run()
+    except InputError as error:
+        return _fail(error, 2)
+    except (RunError, OSError, MemoryError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 1)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+def _parse(arguments: list[str]) -> Any:
+    name, rest = (arguments[0], arguments[1:]) if arguments else ("", [])
+    if name not in COMMANDS:  # tyro prints the help or the error, and exits.
+        tyro.extras.subcommand_cli_from_dict(
+            COMMANDS, args=arguments, prog="samebits", description=_DESCRIPTION
+        )
+    default: Any = tyro.MISSING_NONPROP
+    if name == "train":
+        # The config file supplies the defaults that flags then override.
+        first = argparse.ArgumentParser(prog="samebits train", add_help=False, allow_abbrev=False)
+        first.add_argument("--config")
+        if (path := first.parse_known_args(rest)[0].config) is not None:
+            default = Train(**vars(read_config(path)))
+    markers = (tyro.conf.DisallowNone,)
+    return tyro.cli(COMMANDS[name], args=rest, prog=f"samebits {name}", default=default, config=markers)
+
+
+def _fail(error: object, status: int) -> int:
+    print(f"samebits: {str(error) or type(error).__name__}", file=sys.stderr)
+    return status

@@ -1,0 +1,225 @@
+"""Lists of recordings and their transcripts, in the forms that speech corpora come in."""
+
+import csv
+import dataclasses
+import io
+import math
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from samebits import files
+from samebits.data import audio
+from samebits.data.problems import Problems
+from samebits.errors import InputError
+
+# Column names in order of preference, without case, spaces or punctuation.
+_AUDIO = (
+    "audiofilepath",
+    "audiopath",
+    "audiofile",
+    "audio",
+    "filename",
+    "filepath",
+    "wavfilename",
+    "path",
+    "file",
+    "wav",
+)
+_TEXT = ("text", "transcript", "transcription", "sentence", "normalizedtext")
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "manifest.jsonl", "manifest.json")
+_HEADER_WITHIN = 20
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Entry:
+    path: Path
+    text: str | None
+    place: str | None = None
+    """The listing and the line that name it."""
+    span: tuple[float, float | None] | None = None
+    """An offset and a duration in seconds, where the entry is part of a file."""
+
+
+def read_listing(source: Path, problems: Problems) -> list[Entry]:
+    """The entries of a manifest, a table, a LibriSpeech folder, a folder of audio, or one audio file."""
+    if not source.exists():
+        raise InputError(f"{source}: no such file or folder")
+    entries = list(_folder(source, problems) if source.is_dir() else _file(source, problems))
+    if not entries and not problems.messages:
+        raise InputError(f"{source}: has no recordings ({', '.join(sorted(audio.SUFFIXES))})")
+    return entries
+
+
+def _file(path: Path, problems: Problems) -> Iterator[Entry]:
+    if path.suffix.lower() in audio.SUFFIXES:
+        return iter([Entry(path, None)])
+    text = files.read_text(path)
+    if path.name.endswith(".trans.txt"):
+        return _librispeech(path, text, problems)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith("{"):
+        return _json_lines(path, text, problems)
+    return _table(path, text, problems)
+
+
+def _folder(folder: Path, problems: Problems) -> Iterator[Entry]:
+    everything = files.files_under(folder)
+    listings = [
+        path for path in everything if path.name.endswith(".trans.txt") or path.name.lower() in _METADATA
+    ]
+    recordings = [path for path in everything if path.suffix.lower() in audio.SUFFIXES]
+    if not listings:
+        if tables := [
+            p for p in everything if p.parent == folder and p.name in ("train.tsv", "validated.tsv")
+        ]:
+            raise InputError(f"{folder}: holds several Common Voice splits; name one, such as {tables[0]}")
+        yield from (Entry(path, None) for path in recordings)
+        return
+    listed = set()
+    for listing in listings:
+        for entry in _file(listing, problems):
+            listed.add(entry.path.resolve())
+            yield entry
+    if not problems.messages:
+        unlisted = (path for path in recordings if path.resolve() not in listed)
+        problems.messages += [f"{path}: is in no listing, so it has no transcript" for path in unlisted]
+
+
+def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
+    numbered = enumerate(text.split("\n"), start=1)
+    return ((f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip())
+
+
+def _librispeech(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
+    for place, line in _lines(path, text):
+        with problems.row(place):
+            name, *words = line.split(maxsplit=1)
+            yield Entry(_find_audio(path.parent, name), _clean("".join(words)), place)
+
+
+def _json_lines(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
+    if text.lstrip().startswith("["):
+        raise InputError(f"{path}: is one JSON list; a manifest has one JSON object on each line")
+    for place, line in _lines(path, text):
+        with problems.row(place):
+            yield _entry(path, place, {_key(k): v for k, v in files.parse_json_line(line).items()})
+
+
+def _table(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
+    for delimiter in ",\t;|":
+        # Common Voice leaves quotes unescaped, where Excel's tab-separated text escapes them.
+        plain = delimiter in "\t|" and not _is_well_quoted(text, delimiter)
+        rows = _rows(path, text, delimiter, csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL)
+        for (_, cells), _ in zip(rows, range(_HEADER_WITHIN), strict=False):
+            header = [_key(cell) for cell in cells]
+            if set(header) & set(_AUDIO) and set(header) & set(_TEXT):
+                return _records(path, header, rows, problems)
+    lines = list(_lines(path, text))
+    if lines and "|" in lines[0][1]:
+        return _ljspeech(path, lines, problems)
+    if lines and _key(lines[0][1]) in _AUDIO:
+        return _records(path, [_key(lines[0][1])], ((place, [line]) for place, line in lines[1:]), problems)
+    raise InputError(
+        f"{path}: has no header row that names an audio column (`path`, `audio`, ...) and a `text` column"
+    )
+
+
+def _is_well_quoted(text: str, delimiter: str) -> bool:
+    """Whether quotes are escapes: each quoted cell has a reason to be quoted, or all of the header is."""
+    cells = [cell for line in text.split("\n") for cell in line.split(delimiter) if cell.startswith('"')]
+    whole = all(re.fullmatch(r'"([^"]|"")*"', cell) for cell in cells)
+    return whole and (text.startswith('"') or any('""' in cell[1:-1] for cell in cells))
+
+
+def _rows(path: Path, text: str, delimiter: str, quoting: Any) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t"
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield f"{path}, line {line}", cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: cannot be read as a table ({error})") from None
+
+
+def _records(
+    path: Path, header: list[str], rows: Iterator[tuple[str, list[str]]], problems: Problems
+) -> Iterator[Entry]:
+    if twice := [name for name in (*_AUDIO, *_TEXT) if header.count(name) > 1]:
+        raise InputError(f"{path}: has two columns named {twice[0]!r}; remove one")
+    named = max(index for index, name in enumerate(header) if name) + 1
+    for place, cells in rows:
+        with problems.row(place):
+            if any(cell.strip() for cell in cells[named:]):
+                raise InputError(f"has {len(cells)} cells for {named} columns; put the transcript in quotes")
+            if any(
+                "\n" in cell and Path(re.split(r"[,;]", cell.split("\n")[1])[0]).suffix in audio.SUFFIXES
+                for cell in cells
+            ):
+                raise InputError("a quote is left open, and takes in the next row; close or double it")
+            if [_key(cell) for cell in cells] != header:
+                yield _entry(path, place, dict(zip(header, cells + [""] * len(header), strict=False)))
+
+
+def _ljspeech(path: Path, lines: list[tuple[str, str]], problems: Problems) -> Iterator[Entry]:
+    for place, line in lines:
+        with problems.row(place):
+            name, *texts = line.split("|")
+            if not 1 <= len(texts) <= 2:
+                raise InputError("expected `name|text` or `name|text|normalized text`")
+            yield Entry(_find_audio(path.parent, name), _clean(texts[-1] or texts[0]), place)
+
+
+def _entry(listing: Path, place: str, row: Mapping[str, Any]) -> Entry:
+    name = next((row[key] for key in _AUDIO if key in row), None)
+    name = name.get("path") if isinstance(name, dict) else name
+    if not isinstance(name, str) or not name.strip():
+        raise InputError("names no audio file; give its path as `audio`")
+    text = next((row[key] for key in _TEXT if key in row), None)
+    if not isinstance(text, str | None):
+        raise InputError(f"the transcript is {text!r}, not text")
+    offset = _seconds(row, "offset")
+    span = None if offset is None else (offset, _seconds(row, "duration"))
+    return Entry(_find_audio(listing.parent, name), None if text is None else _clean(text), place, span)
+
+
+def _seconds(row: Mapping[str, Any], key: str) -> float | None:
+    if row.get(key) in (None, ""):
+        return None
+    try:
+        seconds = float(row[key])
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise InputError(f"{key} is {row[key]!r}, not a number of seconds such as 1.5")
+    return seconds
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _clean(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _find_audio(folder: Path, name: str) -> Path:
+    """Paths are relative to the listing. Corpora leave out their audio folder, the extension, or both."""
+    name = name.strip()
+    # macOS stores accents decomposed, and Windows writes backslashes.
+    forms = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
+    suffixes = ["", *sorted(audio.SUFFIXES), *sorted(map(str.upper, audio.SUFFIXES))]
+    try:
+        for suffix in suffixes:
+            for parent in (folder, folder / "clips", folder / "wavs"):
+                for form in dict.fromkeys(forms):
+                    if (path := parent / f"{form}{suffix}").is_file():
+                        return path
+    except OSError:  # The name is too long to be one.
+        pass
+    raise InputError(f"{folder / name[:200]}: no such file")

@@ -1,0 +1,108 @@
+"""Checked recordings, and the pieces of them that fit a model's window."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from samebits import files
+from samebits.data import audio
+from samebits.data.listings import Entry, read_listing
+from samebits.data.mel import SAMPLE_RATE
+from samebits.data.problems import Problems
+from samebits.errors import InputError
+
+_SHORTEST = SAMPLE_RATE // 20
+_OVERHANG = SAMPLE_RATE // 10
+"""How far a listed span may pass the end of its file, since listings round their durations."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Clip:
+    """Samples `start` to `stop` of a file. A later piece of a split recording has `continues` set."""
+
+    path: Path
+    start: int
+    stop: int
+    text: str | None
+    place: str
+    continues: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return (self.stop - self.start) / SAMPLE_RATE
+
+    def audio(self) -> np.ndarray:
+        return audio.read_audio(self.path, self.start, self.stop)
+
+    def split(self, longest: int) -> list["Clip"]:
+        """Equal pieces of at most `longest` samples. Each keeps the whole recording's text."""
+        count = -(-(self.stop - self.start) // longest)
+        edges = [self.start + (self.stop - self.start) * index // count for index in range(count + 1)]
+        return [
+            dataclasses.replace(self, start=start, stop=stop, continues=start > self.start)
+            for start, stop in itertools.pairwise(edges)
+        ]
+
+
+def read_recordings(source: Path, problems: Problems, limit: int | None = None) -> list[Clip]:
+    """Every recording that decodes, of the first `limit`. The others become problems."""
+    clips, count_samples = [], functools.lru_cache(maxsize=16)(audio.count_samples)
+    for entry in read_listing(source, problems)[:limit]:
+        with problems.row(entry.place):
+            clips.append(_clip(entry, count_samples(entry.path)))
+    return clips
+
+
+def _clip(entry: Entry, samples: int) -> Clip:
+    offset, duration = entry.span or (0, None)
+    start = round(offset * SAMPLE_RATE)
+    stop = samples if duration is None else start + round(duration * SAMPLE_RATE)
+    if stop > samples + _OVERHANG or start >= samples:
+        raise InputError(
+            f"{entry.path}: ends at {samples / SAMPLE_RATE:.2f} s, before its offset and duration"
+        )
+    if min(stop, samples) - start < _SHORTEST:
+        raise InputError(f"{entry.path}: is under {_SHORTEST / SAMPLE_RATE} s long")
+    return Clip(entry.path, start, min(stop, samples), entry.text, entry.place or str(entry.path))
+
+
+def fingerprint(clips: Sequence[Clip]) -> str:
+    digest, file_hash = hashlib.sha256(), functools.lru_cache(maxsize=16)(files.sha256)
+    for clip in clips:
+        digest.update(repr((file_hash(clip.path), clip.start, clip.stop, clip.text)).encode())
+    return digest.hexdigest()
+
+
+def train_transcript_tokenizer(texts: Sequence[str], size: int, special: Sequence[str] = ()) -> bytes:
+    """The `tokenizer.json` of a character-based BPE with at most `size` entries."""
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=["<unk>", *special], show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    if tokenizer.get_vocab_size() > size:
+        raise InputError(
+            f"the transcripts' characters need {tokenizer.get_vocab_size()} tokens; raise vocab_size"
+        )
+    return tokenizer.to_str().encode()
+
+
+def normalize(text: str) -> str:
+    """For the word error rate: no case, and no punctuation but apostrophes inside words."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    spaced = "".join(" " if unicodedata.category(c)[0] in "PS" and c != "'" else c for c in text)
+    return " ".join(re.sub(r"(?<!\w)'|'(?!\w)", " ", spaced).split())
+
+
+def word_error_rate(references: Sequence[str], hypotheses: Sequence[str]) -> float:
+    """Errors over reference words, for the whole set, after `normalize`."""
+    import jiwer
+
+    return float(jiwer.wer(list(map(normalize, references)), list(map(normalize, hypotheses))))

@@ -1,0 +1,5 @@
+"""Whisper as OpenVINO IR, with NNCF's weight compression."""
+
+from samebits.targets.openvino.target import OpenVinoTarget
+
+TARGET = OpenVinoTarget()

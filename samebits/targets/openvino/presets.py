@@ -1,0 +1,39 @@
+"""The `openvino-*` recipes: what `optimum-cli export openvino` does to Whisper, by kind of weight."""
+
+import functools
+
+from flax import nnx
+
+from samebits.errors import InputError
+from samebits.layers.slots import slots
+from samebits.models.base import SpeechModel
+from samebits.quant.format import Format
+from samebits.quant.nncf import NNCFInt
+from samebits.quant.recipe import Kind, Recipe, Rule
+
+_INT4 = NNCFInt(bits=4, symmetric=True, group_size=128)
+_INT8 = NNCFInt(bits=8, symmetric=False)
+
+
+def _preset(model: nnx.Module, *, matrices: Format, with_head: bool) -> Recipe:
+    is_speech = isinstance(model, SpeechModel)
+    head = model.head_modules() if isinstance(model, SpeechModel) else []
+    if with_head and is_speech and not head:
+        raise InputError(
+            "openvino-int4-full is for a model with a decoder; use openvino-int4 on a bare encoder"
+        )
+    scope = "encoder" if is_speech and not with_head else "*"
+    by_path = slots(model)
+    present = {slot.kind for path, slot in by_path.items() if scope == "*" or path.startswith("encoder.")}
+    formats: dict[Kind, Format] = {"conv": _INT8, "linear": matrices, "embedding": matrices}
+    # A tied head has no format of its own, and so shares its table's codes.
+    rules = [Rule(path, None) for path, slot in by_path.items() if slot.is_head and scope == "*"]
+    rules += [Rule(scope, format, kinds=(kind,)) for kind, format in formats.items() if kind in present]
+    return Recipe(rules, frozen=() if with_head else head)
+
+
+PRESETS = {
+    "openvino-int4": functools.partial(_preset, matrices=_INT4, with_head=False),
+    "openvino-int8": functools.partial(_preset, matrices=_INT8, with_head=False),
+    "openvino-int4-full": functools.partial(_preset, matrices=_INT4, with_head=True),
+}

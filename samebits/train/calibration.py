@@ -1,0 +1,167 @@
+"""The data-aware start: each matrix is rounded so that, on the quantized model's own inputs, its outputs come
+as close as they can to the float model's."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samebits.errors import InputError
+from samebits.layers.quantizer import Buffer
+from samebits.layers.slots import Slot, bake, sites, slots
+from samebits.models.base import SpeechModel
+from samebits.quant.half import Float16
+from samebits.train import rounding
+from samebits.train.paused import Plan
+from samebits.train.progress import track
+
+
+def calibrate(model: nnx.Module, batches: Iterable[Any], *, only: Collection[str] | None = None) -> None:
+    """Chooses the codes and scales of a quantized model's matrices from data, in place.
+
+    A batch is what the model takes: token ids, features, or a tuple or dict of arguments. `only` limits the
+    work to these weight paths. Tables that are only looked up keep plain rounding.
+    """
+    batches = list(batches)
+    if not batches:
+        raise InputError("calibration needs at least one batch")
+    chosen = {
+        path: slot
+        for path, slot in slots(model).items()
+        if _can_gain(slot) and (only is None or path in only)
+    }
+    tied = {path: slot for path, slot in chosen.items() if slot.weight.tied_as}
+    with jax.default_matmul_precision("highest"):
+        original = _float_copy(model, chosen)
+        # A tied table is the first layer as well as the last, so it has to be settled before the others.
+        _round_all(tied, _Passes(original, tied, batches), None)
+        rest = {path: slot for path, slot in chosen.items() if path not in tied}
+        passes = _Passes(model, rest, batches)
+        _round_all(rest, passes, _Passes(original, rest, batches, passes.stages))
+
+
+def _can_gain(slot: Slot) -> bool:
+    if slot.format is None or isinstance(slot.format, Float16) or slot.format.stochastic:
+        return False
+    return slot.weight.head_quantizer is None and len(slot.shape) > 1
+
+
+def _float_copy(model: nnx.Module, chosen: Collection[str]) -> nnx.Module:
+    copy = nnx.clone(model)
+    for path, slot in slots(copy).items():
+        if path in chosen:
+            slot.weight.quantizer = nnx.data(None)
+    for site in sites(copy).values():
+        site.set_format(None)
+    return copy
+
+
+def _forward(model: Any, batch: Any) -> Any:
+    run = model.encode if isinstance(model, SpeechModel) else model
+    if not isinstance(batch, Mapping):
+        return run(*batch) if isinstance(batch, tuple) else run(batch)
+    if isinstance(model, SpeechModel) and "tokens" in batch:
+        states = run(batch["features"], batch["lengths"])
+        return model.logits(states, model.encoded_lengths(batch["lengths"]), batch["tokens"], batch["counts"])
+    return run(**batch)
+
+
+class _Passes:
+    """One paused forward pass for each batch. `stages` lists the matrices that share an input, as they run."""
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        paths: Collection[str],
+        batches: Sequence[Any],
+        stages: Sequence[list[str]] = (),
+    ) -> None:
+        self.weights: dict[str, Array] = {}
+        self.stages = list(stages)
+        self._runs: list[tuple[Plan, Any]] = []
+        self._programs: dict[str, Any] = {}
+        if not paths:
+            return
+        model = nnx.clone(model)
+        model.eval()
+        for path, slot in slots(model).items():
+            if path in paths:
+                # These wait for their turn, so the values that they have now are never used.
+                slot.weight.quantizer = nnx.data(None)
+        bake(model)
+        self.weights = {path: slot.weight() for path, slot in slots(model).items() if path in paths}
+        self._graph, variables = nnx.split(model)
+        plans: dict[str, Plan] = {}
+        for batch in batches:
+            shapes = str(jax.tree.map(jax.typeof, batch))
+            if shapes not in plans:
+                self._order: list[str] = []
+                plans[shapes] = Plan(self._inputs, self.weights, (variables, batch))
+                self.stages = self.stages or self._stages(plans[shapes])
+                plans[shapes].cut([stage[0] for stage in self.stages])
+            self._runs.append((plans[shapes], plans[shapes].start((variables, batch))))
+
+    def _inputs(self, weights: Mapping[str, Array], rest: Any) -> dict[str, list[Array]]:
+        model = nnx.merge(self._graph, rest[0], copy=True)
+        heard: dict[str, list[Array]] = {}
+        for path, slot in slots(model).items():
+            if path in weights:
+                slot.weight.latent = Buffer(weights[path])
+                slot.weight.listener = functools.partial(
+                    lambda path, x: heard.setdefault(path, []).append(x), path
+                )
+        _forward(model, rest[1])
+        self._order = list(heard)
+        # Only a matrix's first use counts: the inputs of a later one may depend on the matrix itself.
+        return {path: inputs[:1] for path, inputs in heard.items()}
+
+    def _stages(self, plan: Plan) -> list[list[str]]:
+        sharing: dict[Any, list[str]] = {}
+        for path in self._order:
+            sharing.setdefault(plan.outputs[path][0], []).append(path)
+        return list(sharing.values())
+
+    def advance(self, stage: int) -> Iterable[Array]:
+        return (plan.advance(live, stage, self.weights, self._programs)[0] for plan, live in self._runs)
+
+
+def _round_all(chosen: Mapping[str, Slot], passes: _Passes, float_passes: _Passes | None) -> None:
+    for index in track(range(len(passes.stages)), "Calibrating"):
+        inputs = passes.advance(index)
+        pairs = (
+            ((x, x) for x in inputs)
+            if float_passes is None
+            else zip(inputs, float_passes.advance(index), strict=True)
+        )
+        gram, drift = functools.reduce(
+            lambda a, b: jax.tree.map(jnp.add, a, b), (_moments(*pair) for pair in pairs)
+        )
+        if not (np.isfinite(gram).all() and np.isfinite(drift).all()):
+            raise InputError(f"{passes.stages[index][0]}: its inputs are not finite on the calibration data")
+        problem = rounding.Problem(np.asarray(gram), np.asarray(drift))
+        for path in passes.stages[index]:
+            _round(chosen[path], problem)
+            passes.weights[path] = jnp.asarray(chosen[path].value())
+
+
+@jax.jit
+def _moments(inputs: Array, float_inputs: Array) -> tuple[Array, Array]:
+    x, wanted = (a.reshape(-1, a.shape[-1]).astype(jnp.float32) for a in (inputs, float_inputs))
+    return x.T @ x, (wanted - x).T @ x
+
+
+def _round(slot: Slot, problem: rounding.Problem) -> None:
+    quantizer = slot.quantizer
+    assert quantizer is not None
+    state, latent, rounded = problem.solve(quantizer.format, slot.weight.unquantized())
+    quantizer.restart(state)
+    slot.set_unquantized(latent)
+    # A format that fits its state at each call may fit another one to these latent values.
+    if (wrong := (slot.value() != rounded).reshape(len(latent), -1).any(axis=1)).any():
+        latent[wrong] = rounded[wrong]
+        slot.set_unquantized(latent)

@@ -1,0 +1,80 @@
+"""Writing and reading a run's checkpoints."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from samebits import files, schema
+from samebits.errors import InputError, at
+from samebits.train import folder
+
+
+@dataclasses.dataclass(kw_only=True)
+class Progress:
+    """What a run has done. It is stored in each checkpoint, and copied into `run.json`."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    loss: float | None = None
+    evaluations: tuple[dict[str, Any], ...] = ()
+    best_step: int | None = None
+
+
+def save(
+    run: Path, progress: Progress, write_model: Callable[[Path], None], optimizer_state: Any | None
+) -> None:
+    """Adds a checkpoint in one rename, and only then removes the older ones."""
+    with files.staged(folder.model_at(run, progress.step).parent) as new:
+        (new / "model").mkdir()
+        write_model(new / "model")
+        files.write_json(new / "progress.json", schema.plain(progress))
+        if optimizer_state is not None:
+            with _checkpointer() as checkpointer:
+                checkpointer.save(new / "optimizer", jax.tree.leaves(optimizer_state))
+    for step in folder.checkpoint_steps(run)[:-1]:
+        shutil.rmtree(folder.model_at(run, step).parent)
+
+
+def read_progress(run: Path) -> Progress | None:
+    if not (steps := folder.checkpoint_steps(run)):
+        return None
+    path = folder.model_at(run, steps[-1]).with_name("progress.json")
+    data = files.read_json(path)
+    with at(path):
+        return schema.build(Progress, data)
+
+
+def read_optimizer(run: Path, step: int, like: Any) -> Any:
+    """The optimizer's state, on this machine's devices. At step 0 it is `like` itself."""
+    if step == 0:
+        return like
+    path = folder.model_at(run, step).with_name("optimizer").resolve()
+    leaves, structure = jax.tree.flatten(like)
+    shapes = [jax.ShapeDtypeStruct(np.shape(x), x.dtype, sharding=x.sharding) for x in leaves]
+    for leaf in leaves:
+        leaf.delete()
+    try:
+        with _checkpointer() as checkpointer:
+            return structure.unflatten(checkpointer.restore(path, shapes))
+    except Exception as error:  # Orbax and TensorStore raise many kinds.
+        raise InputError(
+            f"{path}: cannot be restored ({error}); start a new run from this one's model"
+        ) from None
+
+
+def remove_partial(run: Path) -> None:
+    """Clears away what a killed process left half written."""
+    for parent in (run, run / folder.CHECKPOINTS):
+        for path in parent.glob(".*.partial-*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    return ocp.StandardCheckpointer()

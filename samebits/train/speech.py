@@ -1,0 +1,165 @@
+"""Speech models' batches and losses."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from samebits.data import mel, speech
+from samebits.data.problems import Problems
+from samebits.data.speech import Clip
+from samebits.errors import InputError
+from samebits.layers.slots import slots
+from samebits.models.base import SpeechModel
+from samebits.models.runtime import Runtime, SpeechRuntime
+from samebits.train import losses, speech_scores
+from samebits.train.config import DataOptions
+from samebits.train.speech_arrays import encode, pad_features, pad_tokens
+from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
+
+_LONGEST_FRAMES = 3000
+"""Where a model that takes any length has long recordings split, unless they are trained against a text."""
+
+
+class SpeechTask(Task):
+    default_batch_size = 2
+    model: SpeechModel
+    teacher: SpeechModel | None
+
+    def __init__(self, model: SpeechModel, teacher: SpeechModel | None, options: DataOptions) -> None:
+        super().__init__(model, teacher, options)
+        self._teacher_tokens = functools.lru_cache(maxsize=100_000)(self._transcribe_with_teacher)
+
+    def prepare_new_model(self, data: Path) -> None:
+        if not self.model.has_head or "tokenizer.json" in self.model.assets:
+            return
+        texts = [
+            clip.text
+            for clip in speech.read_recordings(data, Problems(), self.options.max_examples)
+            if clip.text
+        ]
+        if not texts:
+            raise InputError(f"{data}: has no transcripts to train a tokenizer on; give one with --tokenizer")
+        self.model.assets = self.model.assets.updated({"tokenizer.json": self.model.new_tokenizer(texts)})
+
+    def read(self, data: Path, *, need_labels: bool = False, runtime: Runtime | None = None) -> Dataset:
+        problems = Problems()
+        recordings = speech.read_recordings(data, problems, self.options.max_examples)
+        labelled = any(recording.text is not None for recording in recordings)
+        if need_labels and recordings and not labelled:
+            raise InputError(f"{data}: has no transcripts, so it can only be distilled on: give --distill 1")
+        clips = []
+        for recording in recordings:
+            with problems.row(recording.place):
+                if need_labels:
+                    self._check_transcript(recording)
+                    clips.append(recording)
+                else:
+                    clips += recording.split((self.model.window or _LONGEST_FRAMES) * mel.HOP)
+        skipped = problems.settle(skip=self.options.skip_bad_rows)
+        if not clips:
+            raise InputError(f"{data}: has no recording that can be used")
+        return Dataset(clips, speech.fingerprint(clips), labelled, skipped)
+
+    def _check_transcript(self, clip: Clip) -> None:
+        if clip.text is None:
+            raise InputError("has no transcript")
+        if self.model.window and clip.stop - clip.start > self.model.window * mel.HOP:
+            raise InputError(
+                f"is {clip.seconds:.1f} s long, and a transcript cannot be split to fit {self.model.window / 100:g} s; "
+                "cut the recording and its text, or give --distill 1"
+            )
+        tokens = self.model.tokenize(clip.text)
+        count, frames = len(tokens), self.model.window or (clip.stop - clip.start) // mel.HOP
+        if (needed := self.model.min_frames(tokens)) and needed > self.model.encoded_lengths(
+            np.array([frames])
+        )[0]:  # type: ignore[arg-type]
+            raise InputError(
+                f"its transcript of {count} tokens is too long for {clip.seconds:.1f} s of sound"
+            )
+        if count > (self.model.max_tokens or count):
+            raise InputError(
+                f"its transcript has {count} tokens, and the model takes {self.model.max_tokens}"
+            )
+
+    def inputs(self, examples: Sequence[Clip]) -> Batch:
+        return pad_features([self.model.features(clip.audio()) for clip in examples], self.model.window)
+
+    def calibration_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
+        """With transcripts if the head is quantized too: the teacher's where there is one."""
+        by_path = slots(self.model)
+        with_head = any(by_path[path].format for path in self.model.head_paths())
+        for clips in self.spread(dataset, count):
+            batch = self.inputs(clips)
+            if with_head:
+                rows = [
+                    self._teacher_tokens(c) if self.teacher else self.model.tokenize(c.text) for c in clips
+                ]
+                batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
+            yield batch
+
+    def random_inputs(self) -> Batch:
+        """Tones that glide and swell, over a little noise."""
+        time = np.arange(min(self.model.window or 400, 1000) * mel.HOP) / mel.SAMPLE_RATE
+        tones = sum(np.sin(2 * np.pi * n * (120 * time + 9 * np.sin(3 * time))) / n for n in range(1, 12))
+        noise = np.random.default_rng(0).normal(0, 0.003, len(time))
+        audio = (0.1 * tones * np.sin(7 * time) ** 2 + noise).astype(np.float32)
+        return pad_features([self.model.features(audio)], self.model.window)
+
+    def batch(
+        self, examples: Sequence[Clip], objective: Objective, augment: np.random.Generator | None
+    ) -> Batch:
+        batch = self.inputs(examples)
+        if augment is not None:
+            for row, clip in enumerate(examples):
+                frames = (clip.stop - clip.start) // mel.HOP
+                batch["features"][row] = mel.spec_augment(batch["features"][row], frames, augment)
+        if objective.distill < 1:
+            rows = [self.model.tokenize(clip.text or "") for clip in examples]
+            batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
+        if objective.distill > 0 and self.model.has_head:
+            rows = [self._teacher_tokens(clip) for clip in examples]
+            batch["teacher_tokens"], batch["teacher_counts"] = pad_tokens(rows, self.model.max_tokens)
+        return batch
+
+    def _transcribe_with_teacher(self, clip: Clip) -> list[int]:
+        """One clip at a time, so that the result does not depend on where a run was resumed."""
+        assert self.teacher is not None
+        return self.teacher.greedy(*encode(self.teacher, self.inputs([clip])))[0]
+
+    @staticmethod
+    def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
+        """Distillation is the KL on the teacher's own transcripts or, without a head, the states' error."""
+        states = model.encode(batch["features"], batch["lengths"])
+        lengths = model.encoded_lengths(batch["lengths"])
+        mean = count = jnp.zeros(())
+        if objective.distill > 0:
+            assert teacher is not None
+            wanted = teacher.encode(batch["features"], batch["lengths"])
+            frames = jnp.arange(states.shape[1]) < lengths[:, None]
+            if model.has_head:
+                transcripts = lengths, batch["teacher_tokens"], batch["teacher_counts"]
+                logits, mask = model.logits(states, *transcripts)
+                kl = losses.kl_divergence(teacher.logits(wanted, *transcripts)[0], logits)
+                count = mask.sum()
+                mean = jnp.where(mask, kl, 0).sum() / jnp.maximum(count, 1)
+                if objective.hidden_weight:
+                    mean += objective.hidden_weight * losses.relative_squared_error(wanted, states, frames)
+            else:
+                mean, count = losses.relative_squared_error(wanted, states, frames), frames.sum()
+            mean *= objective.distill
+        if objective.distill < 1:
+            total, counts = model.task_loss(states, lengths, batch["tokens"], batch["counts"])
+            count = counts.sum()
+            mean += (1 - objective.distill) * total.sum() / jnp.maximum(count, 1)
+        return mean * count, count
+
+    def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:
+        assert runtime is None or isinstance(runtime, SpeechRuntime)
+        if not self.model.has_head and self.teacher is None:
+            raise InputError("a bare encoder has no score of its own; give --head-from or --teacher")
+        return speech_scores.score(self, dataset, runtime)
