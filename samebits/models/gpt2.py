@@ -136,7 +136,7 @@ class Attention(nnx.Module):
         return any(site.format is not None for step in steps for _, site in nnx.iter_children(step))
 
     def _step_by_step(self, q: Array, k: Array, v: Array, mask: Array, real: Array | None) -> Array:
-        """`attend` through the sites, whose operands are `[batch, heads, rows, columns]` as upstream's are."""
+        """`attend` through the sites, on operands `[batch, heads, rows, columns]`, as upstream."""
         if real is not None:
             # Values may share a scale across positions, and padding must have no say in it.
             k, v = (jnp.where(real[:, :, None, None], x, 0) for x in (k, v))
@@ -232,8 +232,9 @@ class GPT2(LanguageModel):
 
     def project(self, hidden: Array, head: Array) -> Array:
         hidden = self.lm_head.input(hidden)
-        if self.lm_head.weight is not None:
-            self.lm_head.weight.observe(hidden)
+        matrix = self.transformer.wte.weight if self.lm_head.weight is None else self.lm_head.weight
+        if matrix.head_quantizer is None:  # Calibrating a tied head's own format would move the table too.
+            matrix.observe(hidden)
         return self.lm_head.output(self.lm_head.accum(matmul(hidden, head)))
 
     def new_cache(self, batch: int, capacity: int) -> tuple[KVCache, ...]:

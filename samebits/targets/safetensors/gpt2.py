@@ -12,7 +12,7 @@ from samebits.models.gpt2 import GPT2, GPT2Config
 from samebits.targets.layout import Layout, Row
 from samebits.targets.safetensors.target import config_from
 
-_BODY, _HEAD = "transformer.", "lm_head.weight"
+_BODY, _TABLE, _HEAD = "transformer.", "transformer.wte.weight", "lm_head.weight"
 _MASKS = ("*.attn.bias", "*.attn.masked_bias")
 
 
@@ -41,7 +41,8 @@ def layout(model: GPT2, names: Collection[str] | None) -> Layout:
             )
     if not model.config.tie_word_embeddings:
         return Layout(rows, ignored=_MASKS)
-    if names is not None and _HEAD in names and not any(name.endswith("wte.weight") for name in names):
+    table = next(row.theirs for row in rows if row.ours == _TABLE)
+    if names is not None and _HEAD in names and table not in names:
         # safetensors' `save_model` keeps one name of a shared tensor, the first in alphabetical order.
-        rows = [Row(_HEAD, row.ours) if row.theirs.endswith("wte.weight") else row for row in rows]
-    return Layout(rows, ignored=(*_MASKS, _HEAD))
+        return Layout([Row(_HEAD, _TABLE) if row.theirs == table else row for row in rows], ignored=_MASKS)
+    return Layout(rows, ignored=_MASKS, copies={_HEAD: table})
