@@ -25,7 +25,7 @@ _DURATIONS = range(16_726, 17_227)
 _ONSETS = range(17_227, VOCAB_SIZE)
 
 _PROGRAMS = (0, 16, 24, 32, 40, 48, 56, 64, 73, 80)
-"""What plays each instrument: piano, organ, guitar, bass, strings, ensemble, brass, reed, pipe, synth lead."""
+"""One for each instrument: piano, organ, guitar, bass, strings, ensemble, brass, reed, pipe, synth lead."""
 _INSTRUMENT_OF = {8 * (p // 8) + member: index for index, p in enumerate(_PROGRAMS) for member in range(8)}
 _NOTE_SHAPE = (len(_PROGRAMS), 128, 13)
 """Note ids count through instrument, pitch and velocity."""

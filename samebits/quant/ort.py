@@ -115,11 +115,10 @@ class ORTGatherInt(ORTInt):
         return f"{super().__str__()}, Gather rounding"
 
     def fit_groups(self, groups: Array) -> State:
-        groups = self._narrow(groups)
-        low, high = groups.min(-1), groups.max(-1)
         if self.symmetric:
-            return {"scale": self._narrow(jnp.where(jnp.abs(high) > jnp.abs(low), high, low) / -8)}
-        low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+            return super().fit_groups(groups)
+        groups = self._narrow(groups)
+        low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
         scale = self._narrow(divide(self._narrow(high - low), 15.0))
         zero_point = jnp.where(scale == 0, 8, jnp.round(self._narrow(divide(-low, scale))))
         return {"scale": scale, "zero_point": jnp.clip(zero_point, *self.code_range).astype(jnp.uint8)}

@@ -1,0 +1,22 @@
+"""The files of an export, and the key under which its graph describes its model."""
+
+from pathlib import Path
+
+from samebits.errors import InputError, some
+
+GRAPH, DATA = "model.onnx", "model.onnx.data"
+ADAPTER, ADAPTER_PATH = "embedding_adapter.safetensors", "embedding_adapter.weight"
+"""The conditioned Aria has one matrix that no graph uses. It lies in a file beside the graph."""
+METADATA_KEY = "samebits"
+
+
+def graph_file(path: Path) -> Path:
+    """The file itself, or the folder's one graph."""
+    if not path.is_dir():
+        return path
+    graphs = sorted(path.glob("*.onnx"))
+    if path / GRAPH in graphs or not graphs:
+        return path / GRAPH
+    if len(graphs) > 1:
+        raise InputError(f"{path}: holds {some([graph.name for graph in graphs])}; give the path of one")
+    return graphs[0]

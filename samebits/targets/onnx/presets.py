@@ -1,0 +1,36 @@
+"""The recipes `onnx-int4`, `onnx-int8` and `onnx-int4-level4`."""
+
+import functools
+
+from flax import nnx
+
+from samebits.layers.slots import sites, slots
+from samebits.quant.format import Format
+from samebits.quant.ort import ORTActivations, ORTInt
+from samebits.quant.recipe import Recipe, Rule, rules_for
+
+
+def input_site(weight_path: str) -> str:
+    """The path of the site on the inputs of a matrix."""
+    return f"{weight_path.removesuffix('.weight')}.input"
+
+
+def _recipe(model: nnx.Module, format: ORTInt, *, level4: bool = False) -> Recipe:
+    """Every matrix product gets the format. So does a tied table, whose one set of codes serves the head."""
+    by_path, rules = slots(model), []
+    for path, slot in by_path.items():
+        if slot.weight.tied_as:
+            rules.append(Rule(path, None if slot.is_head else format))
+    rules.append(Rule("*", format, kinds=("linear",)))
+    by_site: dict[str, Format | None] = dict.fromkeys(sites(model))
+    for path, slot in by_path.items():
+        if level4 and slot.kind == "linear" and input_site(path) in by_site:
+            by_site[input_site(path)] = ORTActivations(block_size=format.block_size)
+    return Recipe(rules, rules_for(by_site))
+
+
+PRESETS = {
+    "onnx-int4": functools.partial(_recipe, format=ORTInt(bits=4)),
+    "onnx-int8": functools.partial(_recipe, format=ORTInt(bits=8)),
+    "onnx-int4-level4": functools.partial(_recipe, format=ORTInt(bits=4), level4=True),
+}
