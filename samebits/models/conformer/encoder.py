@@ -1,0 +1,197 @@
+"""The FastConformer encoder (Rekesh et al., 2023), with the names of transformers' `ParakeetEncoder`."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samebits.layers.basic import LayerNorm, Linear
+from samebits.layers.slots import slots
+from samebits.layers.weight import Normal, Weight
+from samebits.models.conformer.config import ACTIVATIONS, ConformerConfig
+from samebits.models.conformer.convolutions import EPSILON, BatchNorm, Conv, DepthwiseConv, Statistics
+
+_KEPT_VALUES = 1 << 28
+"""With more weights and activations than this, the backward pass computes each layer again."""
+
+_LINEAR_GAIN, _RELU_GAIN = 3**-0.5, 2**0.5
+
+
+def linear(inputs: int, outputs: int, *, bias: bool = True) -> Linear:
+    return Linear(inputs, outputs, bias=bias, init=Normal(_LINEAR_GAIN / math.sqrt(inputs)))
+
+
+def relative_positions(frames: int, width: int) -> np.ndarray:
+    """Interleaved sines and cosines `[2 * frames - 1, width]` of the distances `frames - 1` to `1 - frames`."""
+    rates = (10_000.0 ** -(np.arange(0, width, 2) / width)).astype(np.float32)
+    angles = np.arange(frames - 1, -frames, -1, dtype=np.float32)[:, None] * rates
+    return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(-1, width)
+
+
+def real_frames(lengths: Array, frames: int) -> Array:
+    """The mask `[batch, frames]`."""
+    return jnp.arange(frames) < lengths[:, None]
+
+
+class Subsampling(nnx.Module):
+    """A strided convolution over time and mels, then separable ones, then a projection."""
+
+    def __init__(self, config: ConformerConfig) -> None:
+        channels, stride = config.subsampling_conv_channels, config.subsampling_conv_stride
+        kernel = (config.subsampling_conv_kernel_size,) * 2
+        # Upstream's list numbers the activations too. They are None here.
+        layers = [Conv(1, channels, kernel, stride=stride, gain=_RELU_GAIN), None]
+        for _ in range(config.subsampling_stages - 1):
+            pointwise = Conv(channels, channels, (1, 1), gain=_RELU_GAIN)
+            layers += [DepthwiseConv(channels, kernel, stride=stride), pointwise, None]
+        self.layers = nnx.List(layers)
+        self.linear = linear(channels * config.subsampled(config.num_mel_bins), config.hidden_size)
+        self.config = config
+
+    def __call__(self, features: Array, lengths: Array) -> Array:
+        def masked(x: Array, lengths: Array) -> Array:
+            return jnp.where(real_frames(lengths, x.shape[1])[..., None, None], x, 0)
+
+        x = masked(features[..., None], lengths)
+        for layer in self.layers:
+            if layer is None:
+                x = masked(ACTIVATIONS[self.config.subsampler_hidden_act](x), lengths)
+            else:
+                x, lengths = layer(x), -(-lengths // layer.stride)
+        return self.linear(x.swapaxes(2, 3).reshape(*x.shape[:2], -1))
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, config: ConformerConfig) -> None:
+        self.linear1 = linear(config.hidden_size, config.intermediate_size, bias=config.attention_bias)
+        self.linear2 = linear(config.intermediate_size, config.hidden_size, bias=config.attention_bias)
+        self.activation = config.hidden_act
+
+    def __call__(self, x: Array) -> Array:
+        return self.linear2(ACTIVATIONS[self.activation](self.linear1(x)))
+
+
+class Attention(nnx.Module):
+    """`score[i, j] = ((q[i] + u) . k[j] + (q[i] + v) . p[i - j]) / sqrt(size)`, as in Transformer-XL."""
+
+    def __init__(self, config: ConformerConfig) -> None:
+        width = config.hidden_size
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            linear(width, width, bias=config.attention_bias) for _ in range(4)
+        )
+        self.relative_k_proj = linear(width, width, bias=False)
+        self.bias_u, self.bias_v = (Weight((config.num_attention_heads, config.head_dim)) for _ in range(2))
+
+    def __call__(self, x: Array, positions: Array, mask: Array) -> Array:
+        heads, size = self.bias_u.shape
+
+        def by_head(y: Array) -> Array:
+            return y.reshape(*y.shape[:-1], heads, size).swapaxes(-2, -3)
+
+        q, k, v = (by_head(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q_u, q_v = (q + bias()[:, None].astype(q.dtype) for bias in (self.bias_u, self.bias_v))
+        p = by_head(self.relative_k_proj(positions))
+        by_distance = jnp.einsum("bhtd,hrd->bhtr", q_v, p, preferred_element_type=jnp.float32)
+        scores = jnp.einsum("bhtd,bhsd->bhts", q_u, k, preferred_element_type=jnp.float32)
+        scores = (scores + _by_key(by_distance)) * size**-0.5
+        visible = mask[:, None, :, None] & mask[:, None, None, :]
+        weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+        mixed = jnp.einsum("bhts,bhsd->bhtd", weights.astype(v.dtype), v)
+        return self.o_proj(mixed.swapaxes(1, 2).reshape(x.shape))
+
+
+def _by_key(scores: Array) -> Array:
+    """`result[i, j] = scores[i, time - 1 - i + j]`: rows read with a period of one less slide by one."""
+    *outer, time, distances = scores.shape
+    if time == 1:
+        return scores
+    flat = scores.reshape(*outer, -1)[..., time - 1 : -1]
+    return flat.reshape(*outer, time, distances - 1)[..., :time]
+
+
+class ConvolutionModule(nnx.Module):
+    def __init__(self, config: ConformerConfig) -> None:
+        width, bias = config.hidden_size, config.convolution_bias
+        self.pointwise_conv1 = Conv(width, 2 * width, (1,), bias=bias, gain=_LINEAR_GAIN)
+        self.depthwise_conv = DepthwiseConv(width, (config.conv_kernel_size,), bias=bias)
+        self.norm = BatchNorm(width)
+        self.pointwise_conv2 = Conv(width, width, (1,), bias=bias, gain=_LINEAR_GAIN)
+        self.activation = config.hidden_act
+
+    def __call__(self, x: Array, mask: Array) -> tuple[Array, Statistics | None]:
+        gated = jnp.where(mask[..., None], jax.nn.glu(self.pointwise_conv1(x)), 0)
+        normalized, statistics = self.norm(self.depthwise_conv(gated), mask)
+        return self.pointwise_conv2(ACTIVATIONS[self.activation](normalized)), statistics
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ConformerConfig) -> None:
+        self.feed_forward1, self.feed_forward2 = FeedForward(config), FeedForward(config)
+        self.self_attn = Attention(config)
+        self.conv = ConvolutionModule(config)
+        (
+            self.norm_feed_forward1,
+            self.norm_self_att,
+            self.norm_conv,
+            self.norm_feed_forward2,
+            self.norm_out,
+        ) = (LayerNorm(config.hidden_size, EPSILON) for _ in range(5))
+
+    def __call__(self, x: Array, positions: Array, mask: Array) -> tuple[Array, Statistics | None]:
+        x += self.feed_forward1(self.norm_feed_forward1(x)) / 2
+        x += self.self_attn(self.norm_self_att(x), positions, mask)
+        convolved, statistics = self.conv(self.norm_conv(x), mask)
+        x += convolved
+        x += self.feed_forward2(self.norm_feed_forward2(x)) / 2
+        return self.norm_out(x), statistics
+
+
+class Encoder(nnx.Module):
+    def __init__(self, config: ConformerConfig) -> None:
+        self.subsampling = Subsampling(config)
+        self.layers = nnx.List([Block(config) for _ in range(config.num_hidden_layers)])
+        self.config = config
+
+    def __call__(self, features: Array, lengths: Array) -> Array:
+        """`[batch, frames, mels] -> [batch, frames', width]`. Padding has no effect on the real frames."""
+        config, frames = self.config, self.config.subsampled(features.shape[1])
+        run = self._runner(len(features), frames)
+        x = run(self.subsampling, features, lengths)
+        if config.scale_input:
+            x *= math.sqrt(config.hidden_size)
+        positions = jnp.asarray(relative_positions(frames, config.hidden_size), x.dtype)
+        mask = real_frames(config.subsampled(lengths), frames)
+        for layer in self.layers:
+            x, statistics = run(layer, x, positions, mask)
+            if statistics is not None:
+                layer.conv.norm.update(statistics)
+        return x
+
+    def _runner(self, batch: int, frames: int) -> Callable[..., Any]:
+        """How to call a module. Compiled one by one, layers of the same structure are traced only once."""
+        config, weights = self.config, [slot.weight for slot in slots(self).values()]
+        # Calibration takes the inputs that layers show it out of the trace, which a nested one forbids.
+        if any(weight.listener is not None for weight in weights):
+            return operator.call
+        per_frame = (
+            30 * config.hidden_size + 6 * config.intermediate_size + 3 * config.num_attention_heads * frames
+        )
+        values = config.num_hidden_layers * batch * frames * per_frame + sum(
+            math.prod(w.shape) for w in weights
+        )
+        call = _call_again_later if values > _KEPT_VALUES else _call
+        return lambda module, *inputs: call(*nnx.split(module), *inputs)
+
+
+def _apply(structure: nnx.GraphDef[Any], state: nnx.State, *inputs: Array) -> Any:
+    return nnx.merge(structure, state)(*inputs)
+
+
+_call = jax.jit(_apply, static_argnums=0)
+_call_again_later = jax.jit(jax.checkpoint(_apply, static_argnums=0), static_argnums=0)

@@ -1,0 +1,186 @@
+"""A FastConformer encoder with a CTC head, a transducer head, or none."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+from samebits.errors import InputError, at
+from samebits.models.base import SpeechModel
+from samebits.models.conformer.config import HEAD_FIELDS, ConformerConfig
+from samebits.models.conformer.convolutions import Conv
+from samebits.models.conformer.encoder import Encoder, linear, real_frames
+from samebits.models.conformer.features import FrontEnd
+from samebits.models.conformer.transducer import Decoder, Joint, transducer_greedy, transducer_loss
+
+_BAND = 16
+"""How many label positions of each frame a transducer is distilled on."""
+
+_UNKNOWN_TOKENS = ("<unk>", "[UNK]")
+
+
+class Conformer(SpeechModel):
+    """NVIDIA's Parakeet family. Paths are those of transformers' `ParakeetForCTC` and `ParakeetForTDT`."""
+
+    family = "conformer"
+    config_type = ConformerConfig
+    config: ConformerConfig
+
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__(config)
+        self.encoder = Encoder(config)
+        if config.head == "ctc":
+            self.ctc_head = Conv(config.hidden_size, config.vocab_size, (1,), gain=0.5)
+        elif config.head is not None:
+            self.encoder_projector = linear(config.hidden_size, config.decoder_hidden_size)
+            self.decoder, self.joint = Decoder(config), Joint(config)
+
+    @property
+    def has_head(self) -> bool:
+        return self.config.head is not None
+
+    @property
+    def window(self) -> int | None:
+        return self.config.window
+
+    def features(self, audio: np.ndarray) -> np.ndarray:
+        with at("preprocessor_config.json"):
+            front_end = FrontEnd.of(self.config.num_mel_bins, self.assets.json("preprocessor_config.json"))
+        features = front_end(audio)
+        if self.window is None:
+            return features
+        if len(features) > self.window:
+            raise InputError(f"the recording has {len(features)} frames, and the window only {self.window}")
+        return np.pad(features, ((0, self.window - len(features)), (0, 0)))
+
+    def encode(self, features: Array, lengths: Array | None = None) -> Array:
+        features, mels = jnp.asarray(features), self.config.num_mel_bins
+        if features.ndim != 3 or features.shape[2] != mels or not features.size:
+            raise InputError(f"features has shape {list(features.shape)}, not [batch, frames, {mels}]")
+        if lengths is None or self.window is not None:
+            lengths = jnp.full(len(features), features.shape[1])
+        return self.encoder(features, jnp.asarray(lengths))
+
+    def encoded_lengths(self, lengths: Array) -> Array:
+        return self.config.subsampled(lengths if self.window is None else lengths.clip(self.window))
+
+    def tokenize(self, text: str) -> list[int]:
+        """A transcript that the tokenizer knows better in lower case is read in lower case."""
+        tokenizer = self.assets.tokenizer
+        unknown = set(map(tokenizer.token_to_id, _UNKNOWN_TOKENS))
+        readings = (tokenizer.encode(form, add_special_tokens=False).ids for form in (text, text.lower()))
+        tokens = min(readings, key=lambda ids: sum(token in unknown for token in ids))
+        if foreign := [
+            token for token in tokens if token >= self.config.vocab_size or token == self.config.blank
+        ]:
+            raise InputError(
+                f"the tokenizer gives the id {foreign[0]}, which a head with {self.config.vocab_size} classes "
+                f"and the blank at {self.config.blank} cannot emit; use the model's own tokenizer"
+            )
+        return tokens
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self.assets.tokenizer.decode(list(tokens)).strip()
+
+    def min_frames(self, tokens: Sequence[int]) -> int:
+        if self.config.head == "ctc":
+            return len(tokens) + sum(a == b for a, b in itertools.pairwise(tokens))
+        shortest = min(self.config.durations) if self.config.head == "tdt" else 0
+        return len(tokens) * shortest + max(shortest, 1)
+
+    def greedy(self, states: Array, lengths: Array) -> list[list[int]]:
+        self._need_head()
+        if self.config.head == "ctc":
+            best = np.asarray(_best_classes(self.ctc_head, states))
+            rows = (row[:length].tolist() for row, length in zip(best, np.asarray(lengths), strict=True))
+            return [
+                [token for token, _ in itertools.groupby(row) if token != self.config.blank] for row in rows
+            ]
+        head = (self.encoder_projector, self.decoder, self.joint)
+        tokens, counts = map(np.asarray, _search(head, states, lengths, self.config.max_symbols_per_step))
+        return [row[:count].tolist() for row, count in zip(tokens, counts, strict=True)]
+
+    def task_loss(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
+        """A row with too few frames for its tokens, as `min_frames` counts them, scores nothing."""
+        self._need_head()
+        if self.config.head == "ctc":
+            losses = _ctc_loss(self.ctc_head(states), lengths, tokens, counts, self.config.blank)
+        else:
+            heard = self.encoder_projector(states)
+            losses = transducer_loss(self.decoder, self.joint, heard, lengths, tokens, counts)
+        scored = (losses != jnp.inf) & (lengths > 0)
+        return jnp.where(scored, losses, 0), jnp.where(scored, jnp.maximum(counts, 1), 0)
+
+    def logits(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
+        """A transducer gives `[batch, frames, band, classes]`: the nodes nearest its lattice's diagonal.
+
+        TDT's classes are its tokens and then its durations, each with half of the probability.
+        """
+        self._need_head()
+        mask = real_frames(lengths, states.shape[1])
+        if self.config.head == "ctc":
+            return self.ctc_head(states), mask
+        band = min(_BAND, tokens.shape[1] + 1)
+        diagonal = jnp.arange(states.shape[1]) * (counts[:, None] + 1) // jnp.maximum(lengths[:, None], 1)
+        first = jnp.minimum(diagonal - band // 2, counts[:, None] + 1 - band).clip(0)
+        nodes = first[..., None] + jnp.arange(band)
+        predicted = self.decoder.prefixes(tokens)[jnp.arange(len(nodes))[:, None, None], nodes]
+        parts = self.joint(self.encoder_projector(states)[:, :, None], predicted)
+        return jnp.concatenate(parts, axis=-1), mask[..., None] & (nodes <= counts[:, None, None])
+
+    def attach_head(self, donor: Self) -> None:
+        donor._need_head()
+        if donor.config.hidden_size != self.config.hidden_size:
+            raise InputError(
+                f"the head reads states of width {donor.config.hidden_size}, and this encoder's have width "
+                f"{self.config.hidden_size}; take the head of the checkpoint that the encoder came from"
+            )
+        for name in (
+            ("ctc_head",) if donor.config.head == "ctc" else ("encoder_projector", "decoder", "joint")
+        ):
+            setattr(self, name, getattr(donor, name))
+        self.config = dataclasses.replace(
+            self.config, **{name: getattr(donor.config, name) for name in HEAD_FIELDS}
+        )
+        self.origin = dataclasses.replace(self.origin, head_sha256=None)
+
+    def mark_head_untrained(self) -> None:
+        # A head that was trained and then written beside a program is still the only copy when read back.
+        if self.origin.head_sha256 is None:
+            super().mark_head_untrained()
+
+    def set_options(self, *, language: str | None, task: str | None, train_batch_norm: bool) -> None:
+        for name, value in (("language", language), ("task", task)):
+            if value is not None:
+                raise InputError(f"--{name} is for Whisper; leave it out for a Conformer")
+        for layer in self.encoder.layers:
+            layer.conv.norm.learns_statistics = train_batch_norm
+
+    def _need_head(self) -> None:
+        if not self.has_head:
+            raise InputError("this encoder has no head; borrow a checkpoint's with --head-from")
+
+
+def _ctc_loss(logits: Array, lengths: Array, tokens: Array, counts: Array, blank: int) -> Array:
+    tokens = jnp.pad(tokens, ((0, 0), (0, int(not tokens.shape[1]))))  # optax needs one column.
+    frames, labels = real_frames(lengths, logits.shape[1]), real_frames(counts, tokens.shape[1])
+    losses = optax.ctc_loss(logits.astype(jnp.float32), 1.0 - frames, tokens, 1.0 - labels, blank_id=blank)
+    repeats = ((tokens[:, 1:] == tokens[:, :-1]) & labels[:, 1:]).sum(-1)
+    return jnp.where(counts + repeats <= lengths, losses, jnp.inf)
+
+
+@nnx.jit
+def _best_classes(head: Conv, states: Array) -> Array:
+    return head(states).argmax(-1)
+
+
+@nnx.jit(static_argnums=3)
+def _search(head: tuple, states: Array, lengths: Array, most_per_frame: int) -> tuple[Array, Array]:
+    projector, decoder, joint = head
+    return transducer_greedy(decoder, joint, projector(states), lengths, most_per_frame)

@@ -1,0 +1,111 @@
+"""Reading, writing, checking and running a FastConformer program."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+
+from samebits.errors import InputError, at, some
+from samebits.layers.apply import adopt
+from samebits.layers.slots import slots
+from samebits.models.conformer import Conformer, ConformerConfig
+from samebits.models.conformer.config import HEAD_FIELDS
+from samebits.models.conformer.encoder import relative_positions
+from samebits.models.runtime import SpeechRuntime
+from samebits.quant.recipe import Recipe
+from samebits.targets.base import Batch, Check, ExportOptions, Written, compare_outputs
+from samebits.targets.coreml.conformer import graph, heads
+from samebits.targets.coreml.conformer.constants import Constants
+from samebits.targets.coreml.conformer.matching import Match, match
+from samebits.targets.coreml.conformer.recipes import head_modules
+from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.running import Case, Runner, check_cases
+
+_DEFAULT_WINDOW = 404
+_LIMIT = 1e-3
+"""The program rounds the attention scale to float16, which moves scores by up to 5e-4."""
+
+
+def read(container: Container) -> Conformer:
+    found = match(container.program)
+    model, tensors = heads.read(container, found.config)
+    _check_paths(found, model)
+    constants, by_path = Constants(found.function), slots(model)
+    tensors |= {path: constants.read(by_path[path], pieces) for path, pieces in found.weights.items()}
+    adopt(model, tensors, Recipe(frozen=head_modules(model)))
+    return model
+
+
+def write(model: Conformer, like: Container | None, out: Path, options: ExportOptions) -> Written:
+    if like is not None:
+        heads.check_place(model, like)
+        return _fill(like, model, out)
+    window = (model.window or _DEFAULT_WINDOW) if options.window is None else options.window
+    with graph.built(model, window) as container:
+        return _fill(container, model, out)
+
+
+def _fill(container: Container, model: Conformer, out: Path) -> Written:
+    with at(container.path):
+        found = match(container.program)
+        _check_config(found.config, model.config)
+        _check_paths(found, model)
+    constants, by_path = Constants(found.function), slots(model)
+    for path, pieces in found.weights.items():
+        constants.write(by_path[path], pieces)
+    return Written(notes=container.save(out) + heads.write(model, out, found.window))
+
+
+def _check_config(theirs: ConformerConfig, ours: ConformerConfig) -> None:
+    names = [field.name for field in dataclasses.fields(ours) if field.name not in (*HEAD_FIELDS, "window")]
+    values = {name: (getattr(theirs, name), graph.canonical(getattr(ours, name))) for name in names}
+    if differing := [
+        f"{name} is {a} there and {b} in the model" for name, (a, b) in values.items() if a != b
+    ]:
+        raise InputError(f"is for another encoder: {some(differing, separator='; ')}. Export without --like")
+
+
+def _check_paths(found: Match, model: Conformer) -> None:
+    ours = slots(model).keys() - set(model.head_paths())
+    if odd := sorted(ours ^ found.weights.keys()):
+        raise InputError(
+            f"is not laid out as a FastConformer: it {'lacks' if odd[0] in ours else 'has'} {odd[0]}"
+        )
+
+
+def _inputs(found: Match, features: np.ndarray) -> dict[str, np.ndarray]:
+    """For the start of `features: [frames, mels]`, padded with zeros if it is shorter than the window."""
+    start = features[: found.window]
+    positions = relative_positions(found.config.subsampled(found.window), found.config.hidden_size)
+    padded = np.pad(start, ((0, found.window - len(start)), (0, 0)))
+    return {found.features.name: padded[None], found.positions.name: positions[None]}
+
+
+def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> list[Check]:
+    """On the first window of each batch. The program has no mask, so the model gets none."""
+    found, model, cases = match(container.program), nnx.clone(model), []
+    model.eval()
+    for batch in batches:
+        inputs = _inputs(found, batch["features"][0])
+        cases.append(Case(found.function.name, inputs, np.asarray(model.encode(inputs[found.features.name]))))
+    return check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
+
+
+class _ProgramRuntime(SpeechRuntime):
+    def __init__(self, container: Container) -> None:
+        self._runner, self._found = Runner(container), match(container.program)
+        self.name, self.window = self._runner.name, self._found.window
+
+    def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if features.shape[1] > self._found.window:
+            raise InputError(f"features has {features.shape[1]} frames, and the program takes {self.window}")
+        rows = (_inputs(self._found, row[:length]) for row, length in zip(features, lengths, strict=True))
+        states = np.concatenate([self._runner.run(self._found.function.name, inputs) for inputs in rows])
+        return states[:, : self._found.config.subsampled(features.shape[1])]
+
+
+def runtime(container: Container, model: Conformer) -> SpeechRuntime:
+    return _ProgramRuntime(container)
