@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 from onnx import TensorProto
 
+from samebits.layers.compiled import compiled
 from samebits.layers.slots import sites
 from samebits.models.base import LanguageModel
 from samebits.targets.base import Batch, Check, compare_outputs
@@ -47,7 +48,7 @@ def check(graph: Graph, model: LanguageModel, batches: Sequence[Batch]) -> list[
     return [dataclasses.replace(c, detail=f"{c.detail}, in {session.name}") if c.error else c for c in checks]
 
 
-@nnx.jit
+@compiled
 def _forward(model: LanguageModel, ids: Array) -> Array:
     return model(ids)
 

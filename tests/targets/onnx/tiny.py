@@ -6,6 +6,7 @@ import optax
 from flax import nnx
 
 import samebits
+from samebits.layers.compiled import compiled
 from samebits.layers.slots import slots
 from samebits.train.losses import cross_entropy
 
@@ -66,7 +67,7 @@ def nudge(model):
     nnx.update(model, jax.device_put(moved))
 
 
-@nnx.jit
+@compiled
 def _forward(model, ids):
     return model(ids)
 

@@ -52,8 +52,14 @@ async function inThePage(pieces) {
 
 const browser = await chromium.launch({
   executablePath: job.chromium,
-  // The sandbox cannot start under root, as in a container.
-  args: ["--no-sandbox", "--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--enable-unsafe-swiftshader"],
+  args: [
+    "--no-sandbox", // It cannot start under root, as in a container.
+    // Optimizing all of the runtime's WebAssembly would take far longer than these few steps.
+    "--js-flags=--liftoff-only",
+    "--enable-unsafe-webgpu",
+    "--use-webgpu-adapter=swiftshader",
+    "--enable-unsafe-swiftshader",
+  ],
 });
 try {
   const page = await browser.newPage();
