@@ -89,12 +89,11 @@ class BlobFile:
         size = packed_size(math.prod(shape), bits_of(dtype))
         self._need(offset + _RECORD.size + size, name)
         sentinel, code, stored, start, _ = _RECORD.unpack_from(self._bytes.data, offset)
-        if (sentinel, code, stored) != (_SENTINEL, CODES.get(dtype), size) or start % _ALIGNMENT:
+        if (sentinel, code, stored, start) != (_SENTINEL, CODES.get(dtype), size, offset + _RECORD.size):
             raise InputError(
                 f"{self.path}: offset {offset} does not hold {name} ({dtype} {list(shape)}); "
                 "the file is damaged, or belongs to another program"
             )
-        self._need(start + size, name)
         return self._bytes[start : start + size]
 
     def read(self, offset: int, dtype: str, shape: Shape) -> np.ndarray:

@@ -1,6 +1,7 @@
 """New packages, from functions written with coremltools' MIL Builder."""
 
 import io
+import json
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -73,6 +74,7 @@ def _fix_identifiers(path: Path) -> None:
     manifest = files.read_json(path)
     items = manifest["itemInfoEntries"]
     fixed = {key: str(uuid.uuid5(uuid.NAMESPACE_URL, item["path"])).upper() for key, item in items.items()}
-    manifest["itemInfoEntries"] = {fixed[key]: items[key] for key in sorted(items, key=fixed.__getitem__)}
+    manifest["itemInfoEntries"] = {fixed[key]: item for key, item in items.items()}
     manifest["rootModelIdentifier"] = fixed[manifest["rootModelIdentifier"]]
-    files.write_json(path, manifest)
+    # coremltools writes the manifest again whenever it opens a package. In this layout, that changes nothing.
+    path.write_bytes(json.dumps(manifest, indent=4, sort_keys=True).encode() + b"\n")

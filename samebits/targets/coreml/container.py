@@ -182,7 +182,7 @@ def _locate(path: Path) -> tuple[Path | None, Path]:
     try:
         name = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
     except (KeyError, TypeError):
-        name = None
+        name = ""
     if not isinstance(name, str) or not name.endswith(".mlmodel"):
         raise InputError(f"{path / PACKAGE_MANIFEST}: names no root model; the package is damaged")
     return path, files.inside(path / "Data", name, path / PACKAGE_MANIFEST)

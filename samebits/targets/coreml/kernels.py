@@ -68,7 +68,8 @@ def _conv(
     taps = []
     for tap in itertools.product(*map(range, kernel)):
         starts = np.array(tap) * dilations
-        taps.append(x[(..., *map(slice, starts, starts + (sizes - 1) * strides + 1, strides))])
+        window = map(slice, starts, starts + (sizes - 1) * strides + 1, strides)
+        taps.append(x[(slice(None), slice(None), *window)])
     columns = np.stack(taps, axis=2).reshape(len(x), int(groups), -1, math.prod(sizes))
     y = (weight.reshape(int(groups), len(weight) // int(groups), -1) @ columns).reshape(len(x), -1, *sizes)
     return y if bias is None else y + bias.reshape(-1, *[1] * rank)
@@ -93,8 +94,9 @@ def _batch_norm(
 
 
 def _concat(values: Sequence[Array], axis: Any, interleave: Any = False) -> Array:
-    joined = np.concatenate(values, int(axis))
-    return np.stack(values, int(axis) % joined.ndim + 1).reshape(joined.shape) if interleave else joined
+    if interleave:
+        raise ValueError("interleave is not supported")
+    return np.concatenate(values, int(axis))
 
 
 def _gather(

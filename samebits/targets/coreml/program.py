@@ -159,12 +159,13 @@ class Function:
         self._index(op)
 
     def unshare(self, op: Op, parameter: str) -> Op:
-        """The `const` or `constexpr` behind an argument, copied first if other ops read it too."""
+        """The `const` or `constexpr` behind an argument, copied first if anything else reads it too."""
         source = self.producer(op.inputs[parameter][0])
         assert source is not None
-        if len(self.consumers(source.output.name)) == 1:
+        name = source.output.name
+        if sum(reader.variables().count(name) for reader in self.consumers(name)) == 1:
             return source
-        name = self.free_name(source.output.name)
+        name = self.free_name(name)
         inputs = {
             key: tuple(a if isinstance(a, str) else dataclasses.replace(a) for a in arguments)
             for key, arguments in source.inputs.items()

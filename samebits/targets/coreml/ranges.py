@@ -9,7 +9,8 @@ from samebits.targets.coreml.program import Function, Op
 
 OVERFLOW = 65520.0
 """The least magnitude that rounds to infinity."""
-SMALLEST_NORMAL = 2.0**-14
+UNDERFLOW = 2.0**-17
+"""Below this, fp16 has at most 7 of its 11 bits left."""
 
 
 class RangeWatch:
@@ -17,7 +18,7 @@ class RangeWatch:
 
     An op *overflows* if it is the first on its path whose result fp16 cannot hold. Small values vanish all
     the time without harm, as a decay or a softmax weight should. What does harm is dividing by one, so an
-    `rsqrt` *underflows* if it scales something by the root of a number below fp16's normal range.
+    `rsqrt` *underflows* if it scales something by the root of a number below `UNDERFLOW`.
     """
 
     def __init__(self) -> None:
@@ -42,7 +43,7 @@ class RangeWatch:
             if not inherited:
                 key = function.name, op
                 self.overflows[key] = max(peak, self.overflows.get(key, 0.0))
-        if op.kind == "rsqrt" and peak > SMALLEST_NORMAL**-0.5:
+        if op.kind == "rsqrt" and peak > UNDERFLOW**-0.5:
             self._coarse[op] = result
         for source in sources:
             if source is not None and source in self._coarse:
@@ -52,7 +53,7 @@ class RangeWatch:
         factors = self._coarse.pop(rsqrt)
         if product is not None:  # A row of zeros stays exact, whatever it is multiplied by.
             factors = np.where(product != 0, factors, 0)
-        if (largest := float(factors.max())) > SMALLEST_NORMAL**-0.5:
+        if (largest := float(factors.max())) > UNDERFLOW**-0.5:
             key = function.name, rsqrt
             self.underflows[key] = min(largest**-2, self.underflows.get(key, 1.0))
 

@@ -1,6 +1,7 @@
 """Running a written program and judging its outputs: in Core ML on macOS, and in the evaluator anywhere."""
 
 import dataclasses
+import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,12 +22,12 @@ _CORE_ML_LIMIT = 5e-2
 class Runner:
     """Core ML itself where it can open the model, and else the evaluator in float32."""
 
-    def __init__(self, container: Container) -> None:
+    def __init__(self, container: Container, *, use_core_ml: bool = True) -> None:
         container.require_weights()
         self.container, self.evaluator = container, Evaluator(container.program)
         self._loaded: dict[str, Any] = {}
         self.obstacle = _obstacle(container)
-        self.is_core_ml = self.obstacle is None
+        self.is_core_ml = use_core_ml and self.obstacle is None
         self.name = "Core ML" if self.is_core_ml else "samebits' op-by-op evaluator in float32, not Core ML"
 
     def run(self, function: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -55,6 +56,8 @@ def _on_macos() -> bool:
 def _obstacle(container: Container) -> str | None:
     if not _on_macos():
         return "it needs macOS"
+    if importlib.util.find_spec("coremltools") is None:
+        return "it needs coremltools: pip install 'samebits[coreml]'"
     if container.path.suffix != container.suffix:
         return f"it needs a folder whose name ends in {container.suffix}"
     if not container.is_package and not (container.path / "coremldata.bin").exists():

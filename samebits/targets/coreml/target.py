@@ -24,7 +24,7 @@ _PRESETS = ("coreml-fp16", "coreml-palette8", "coreml-palette6", "coreml-palette
 
 
 class Family(Protocol):
-    def recipe(self, preset: str, model: Model) -> Recipe: ...
+    def recipe(self, preset: str, model: nnx.Module) -> Recipe: ...
 
     def read(self, container: Container) -> Model:
         """The container has its weights. The caller adds the tokenizer files that lie in it."""
@@ -54,10 +54,9 @@ def _family_of(program: Program) -> str:
 
 
 def _recipe(preset: str, model: nnx.Module) -> Recipe:
-    if not isinstance(model, Model) or model.family not in _FAMILIES:
-        kind = model.family if isinstance(model, Model) else type(model).__name__
-        raise InputError(f"{preset} is for {' and '.join(_FAMILIES)} models, not {kind}; write a Recipe")
-    return _family(model.family).recipe(preset, model)
+    """The Conformer's recipes go by the kinds of weights, so they also suit any other model."""
+    is_hybrid = isinstance(model, Model) and model.family == "deltanet"
+    return _family("deltanet" if is_hybrid else "conformer").recipe(preset, model)
 
 
 def _open(path: Path) -> tuple[Container, str]:

@@ -22,9 +22,8 @@ _VAR = re.compile(rf"\s*{_TYPE} (\w+),?")
 _CALL = re.compile(r" = (\w+)\(")
 _KEY = re.compile(r"(?:, *)?(\w+) = ")
 _NAME = re.compile(r"\w+")
-_VALUE = re.compile(
-    rf'{_TYPE}\((?:BLOBFILE\(path = [^()]+\("([^"]*)"\), offset = [^()]+\((\d+)\)\)|((?:{_STRING}|[^()"])*))\)'
-)
+_BLOB = r'BLOBFILE\(path = [^()]+\("([^"]*)"\), offset = [^()]+\((\d+)\)\)'
+_VALUE = re.compile(rf'{_TYPE}\((?:{_BLOB}|((?:{_STRING}|[^()"])*))\)')
 _ITEM = re.compile(rf'{_STRING}|[^\s,\[\]"]+')
 
 

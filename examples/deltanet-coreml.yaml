@@ -1,0 +1,22 @@
+# A small gated-DeltaNet hybrid and its tokenizer, trained from scratch through fp16 on WikiText-2.
+# docs/coreml.md has the commands that export it to Core ML and score it.
+model: new:deltanet
+architecture:
+  vocab_size: 2048
+  hidden_size: 128
+  intermediate_size: 384
+  num_hidden_layers: 4 # Three delta layers, then attention.
+  num_attention_heads: 4
+  num_key_value_heads: 2
+  head_dim: 32
+  linear_num_key_heads: 2
+  linear_num_value_heads: 4
+  linear_key_head_dim: 32
+  linear_value_head_dim: 32
+recipe: coreml-fp16
+data: ../../shared/data/wikitext2/wiki.train.head.raw
+sequence_length: 96
+batch_size: 16
+steps: 700
+learning_rate: 3e-3
+weight_decay: 0.1

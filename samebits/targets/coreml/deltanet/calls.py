@@ -1,0 +1,27 @@
+"""Token ids of any shape, fitted to a function's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits.errors import InputError
+from samebits.targets.coreml.deltanet.graph import Graph
+
+
+def windows(batches: Sequence[np.ndarray], length: int, vocab_size: int) -> np.ndarray:
+    """All the ids, as rows of `length`. The last row is filled up from the start."""
+    stream = np.concatenate([np.zeros(0, np.int64), *map(np.ravel, batches)])
+    if not stream.size:
+        raise InputError("the data has no tokens")
+    if (outside := stream[(stream < 0) | (stream >= vocab_size)]).size:
+        raise InputError(f"the data has the token {outside[0]}, and the model has only {vocab_size} tokens")
+    return np.resize(stream, (-(-stream.size // length), length))
+
+
+def call(graph: Graph, ids: np.ndarray, last: int | None = None) -> dict[str, np.ndarray]:
+    """The inputs for `ids: [rows, time]`, with rows repeated and zeros on the right, which change nothing."""
+    time = ids.shape[1]
+    inputs = {graph.ids: np.pad(np.resize(ids, (graph.batch, time)), ((0, 0), (0, graph.length - time)))}
+    if graph.last is not None:
+        inputs[graph.last] = np.full(graph.batch, time - 1 if last is None else last)
+    return {name: values.astype(np.int32) for name, values in inputs.items()}

@@ -1,0 +1,90 @@
+"""Running the hybrid's program: to verify all its functions, and to score it on data."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from samebits.layers.compiled import compiled
+from samebits.models.deltanet import DeltaNet
+from samebits.models.runtime import LanguageRuntime
+from samebits.targets.base import Batch, Check
+from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.deltanet.calls import call, windows
+from samebits.targets.coreml.deltanet.graph import Graph, graphs_of
+from samebits.targets.coreml.running import Case, Runner, check_cases
+
+_LIMIT = 2e-3
+"""On a log-probability. It is not zero because the program's rotary tables and epsilons are in fp16."""
+
+
+@compiled
+def _log_probabilities(model: DeltaNet, ids: Array) -> Array:
+    return jax.nn.log_softmax(model(ids))
+
+
+def check(container: Container, model: DeltaNet, batches: Sequence[Batch]) -> list[Check]:
+    """The longest scoring function sees all of the data, so that the ranges are those of all of it."""
+    graphs = sorted(graphs_of(container.program), key=lambda graph: (graph.length, graph.last is None))
+    longest, most = graphs[-1], max(graph.batch for graph in graphs)
+    rows = windows([batch["ids"] for batch in batches], longest.length, model.vocab_size)
+    cases = []
+    for start in range(0, len(rows), most):
+        ids = np.resize(rows[start : start + most], (most, longest.length))
+        expected = np.asarray(_log_probabilities(model, ids))
+        for graph in [longest] if start else graphs:
+            cases += _cases(
+                graph, ids[: graph.batch, : graph.length], expected[: graph.batch, : graph.length]
+            )
+    return check_cases(container, cases, _judge, "; export again with --data, which chooses the scales again")
+
+
+def _cases(graph: Graph, ids: np.ndarray, expected: np.ndarray) -> list[Case]:
+    name = graph.function.name
+    if graph.last is None:
+        return [
+            Case(name, call(graph, ids), np.take_along_axis(expected[:, :-1], ids[:, 1:, None], -1)[..., 0])
+        ]
+    positions = (graph.length // 3, graph.length - 1)
+    return [Case(name, call(graph, ids, last), expected[:, last].copy()) for last in positions]
+
+
+def _judge(name: str, found: np.ndarray, expected: np.ndarray) -> Check:
+    error = float(np.abs(found - expected).max())
+    return Check(
+        name, error <= _LIMIT, f"log-probabilities differ by up to {error:.1e} (limit {_LIMIT:.0e})", error
+    )
+
+
+class ProgramRuntime(LanguageRuntime):
+    """No function returns every position's distribution.
+
+    The evaluator takes a scoring function as far as its final norm, and applies its head. Core ML shows
+    nothing inside a function, so there the next-token function runs once for each position.
+    """
+
+    def __init__(self, container: Container) -> None:
+        graphs = sorted(graphs_of(container.program), key=lambda graph: graph.length)
+        predicting = [graph for graph in graphs if graph.last is not None]
+        scoring = [graph for graph in graphs if graph.last is None]
+        self._runner = Runner(container, use_core_ml=bool(predicting))
+        self._graphs = predicting if self._runner.is_core_ml else scoring or predicting
+        self.name, self.max_length = self._runner.name, self._graphs[-1].length
+
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        graph = next(graph for graph in self._graphs if graph.length >= ids.shape[1])
+        parts = [self._logits(graph, ids[at : at + graph.batch]) for at in range(0, len(ids), graph.batch)]
+        return np.concatenate(parts)[: len(ids)]
+
+    def _logits(self, graph: Graph, ids: np.ndarray) -> np.ndarray:
+        name, time = graph.function.name, ids.shape[1]
+        if graph.last is not None:
+            return np.stack([self._runner.run(name, call(graph, ids, last)) for last in range(time)], axis=1)
+        evaluator, states = self._runner.evaluator, graph.norms["norm"].output
+        hidden = evaluator.run(name, call(graph, ids), outputs=[states])[states][: len(ids), :time]
+        return hidden @ evaluator.constant(graph.constant(graph.head)).T
+
+
+def runtime(container: Container, model: DeltaNet) -> ProgramRuntime:
+    return ProgramRuntime(container)
