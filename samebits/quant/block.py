@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -185,9 +186,10 @@ class BlockFloat(Blocked):
         return codes.astype(jnp.float32) * 2.0 ** (2 - self.bits) * _power(state["scale"])
 
     def _float(self) -> SmallFloat:
+        rounding: Any = self.rounding  # `SmallFloat` refuses those that it lacks.
         return SmallFloat(
-            exponent_bits=8, fraction_bits=self.bits - 2, bias=127, flush=False, rounding=self.rounding
-        )  # type: ignore[arg-type]
+            exponent_bits=8, fraction_bits=self.bits - 2, bias=127, flush=False, rounding=rounding
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -259,7 +261,7 @@ class MXFloat(Blocked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScaledBlock(Blocked):
-    """`SBFP<element><scale>{B}`: `element(x / s) * scale(s)`, with `s = max|x| / (2^(p-1) - 1)` in each block.
+    """`SBFP<element><scale>{B}`: `element(x / s) * scale(s)`, with `s = max|x| / (2^(p-1) - 1)` per block.
 
     The division uses the unrounded `s`, which the state holds. So, unlike in other formats, encoding a
     decoded value `q * scale(s)` under the same state moves it, once `q * (scale(s) / s - 1)` passes a half.

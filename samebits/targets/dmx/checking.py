@@ -8,6 +8,7 @@ cast has to give the vendor's bits, and each operation between two casts the ven
 
 import hashlib
 import importlib.metadata
+import logging
 import math
 import os
 import shutil
@@ -25,6 +26,7 @@ from jax import Array
 
 from samebits import files
 from samebits.errors import InputError, some
+from samebits.layers.compiled import compiled
 from samebits.layers.settled import settled
 from samebits.layers.slots import sites, slots
 from samebits.layers.weight import Site
@@ -36,6 +38,8 @@ from samebits.targets.dmx.config import Config
 from samebits.targets.dmx.modules import ACTIVATIONS, casts_of, modules, path_of
 from samebits.targets.dmx.writing import new_config
 from samebits.targets.safetensors.tensors import Tensors, write_tensors
+
+_log = logging.getLogger(__name__)
 
 INTERPRETER = "SAMEBITS_DMX_PYTHON"
 
@@ -83,6 +87,7 @@ def run_vendor(config: Config, model: LanguageModel, batches: Sequence[Batch]) -
     except InputError:
         cause = "dmx-compressor's current grammar cannot say the config's block axes"
         return [Check("outputs", None, f"not run, so this checked the stored values only: {cause}")]
+    _log.info("Running dmx-compressor in %s; its first import compiles a kernel.", python)
     probe = batches[0]["ids"][:1, :_PROBE_TOKENS]
     with tempfile.TemporaryDirectory(prefix="samebits-dmx-") as name:
         scratch = Path(name)
@@ -136,14 +141,15 @@ class _Replayed(Site):
 
     def __init__(self, format: Cast, recorded: np.ndarray) -> None:
         super().__init__()
-        self.format, self.recorded = format, nnx.data(recorded)
+        self.cast, self.recorded = format, nnx.data(recorded)
+        self.set_format(format)
         self.error, self.digest = math.inf, ""
 
     def __call__(self, x: Array) -> Array:
         # Masked scores are float32's minimum, which would drown all the others.
         floor = np.finfo(np.float32).min / 2
         self.error = relative_l2(*(np.where(a < floor, -1, a) for a in (np.asarray(x), self.recorded)))
-        y = jnp.asarray(recast(self.format, self.recorded))
+        y = jnp.asarray(recast(self.cast, self.recorded))
         self.digest = _digest(y)
         return y
 
@@ -185,7 +191,7 @@ def _replay(
     return [Check("activation casts", True if steps else None, detail), outputs]
 
 
-@nnx.jit
+@compiled
 def _loss(model: LanguageModel, ids: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(model(ids)[:, :-1], ids[:, 1:]).sum()
 

@@ -91,6 +91,7 @@ class DmxTarget(Target):
         return [
             _check_config(config, model),
             _check_checkpoint(path, model),
+            *_report_stale_urls(config),
             *checking.run_vendor(config, model, batches),
         ]
 
@@ -134,6 +135,14 @@ def _check_config(config: Config, model: Model) -> Check:
     if changed := _differing(config.casts, casts_of(model)):
         return Check("config", False, f"has other formats than the model at {some(changed)}")
     return Check("config", True, f"has the model's {sum(map(len, config.casts.values()))} casts")
+
+
+def _report_stale_urls(config: Config) -> list[Check]:
+    found = states.local_files(config)
+    if all(config.entries[path].url == file.resolve().as_uri() for path, file in found.items()):
+        return []
+    remedy = "before d-Matrix's tools read it, export it again to where it will stay"
+    return [Check("state files", None, f"the config names them at another place than this folder; {remedy}")]
 
 
 def _check_checkpoint(path: Path, model: Model) -> Check:

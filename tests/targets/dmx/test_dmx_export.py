@@ -67,7 +67,9 @@ def test_a_moved_folder_loads_and_exports_the_same_bytes(tmp_path, recipe):
     again = export(loaded, tmp_path / "out")
     for file in (file for file in moved.rglob("*") if file.is_file()):
         assert (again / file.relative_to(moved)).read_bytes() == file.read_bytes(), file.name
-    assert samebits.verify(moved, model)
+    verification = samebits.verify(moved, model)
+    assert verification
+    assert any("at another place" in check.detail for check in verification.checks)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,7 @@ def test_verify_without_the_vendor_says_so_and_still_finds_faults(tmp_path, monk
     model = gpt2("dmx-bfp4")
     out = export(model, tmp_path / "out")
     checks = {check.name: check for check in samebits.verify(out, model).checks}
-    assert checks["outputs"].passed is None
+    assert checks["outputs"].passed is None and "state files" not in checks
     assert "stored values only" in checks["outputs"].detail
 
     def failed(against):
