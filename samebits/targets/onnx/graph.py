@@ -56,7 +56,11 @@ class Constant:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+    """Its value, which has to have the type of `default` if there is one."""
+    value = next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+    if default is not None and not isinstance(value, type(default)):
+        raise InputError(f"{node.name} has {name} = {value!r}; the file is damaged")
+    return value
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -80,13 +84,15 @@ class Graph:
             self.proto.ParseFromString(path.read_bytes())
         except DecodeError:
             raise InputError(f"{path}: is truncated or is not an ONNX model") from None
-        body = self.proto.graph
+        body, values = self.proto.graph, list(_values(self.proto))
         if not body.node or not body.output:
             raise InputError(f"{path}: is truncated or is not an ONNX model")
+        if any(map(_is_damaged, values)) or not all(node.output for node in body.node):
+            raise InputError(f"{path}: is damaged; copy or export it again")
         self.constants = {tensor.name: tensor for tensor in body.initializer} | {
             node.output[0]: node.attribute[0].t
             for node in body.node
-            if node.op_type == "Constant" and node.output and attribute(node, "value") is not None
+            if node.op_type == "Constant" and attribute(node, "value") is not None
         }
         self.inputs = [value for value in body.input if value.name not in self.constants]
         self.producers = {name: node for node in body.node for name in node.output if name}
@@ -95,7 +101,7 @@ class Graph:
             for name in node.input:
                 self.consumers[name].append(node)
         self.nodes = self._in_order()
-        self.external = [tensor for tensor in _tensors(self.proto) if is_external(tensor)]
+        self.external = [value for value in values if isinstance(value, TensorProto) and is_external(value)]
         for tensor in self.external:
             self.place(tensor)
 
@@ -139,8 +145,8 @@ class Graph:
         homes = (self.path.parent.resolve(), self.path.resolve().parent)
         if not any(file.resolve().is_relative_to(home) for home in homes):
             raise InputError(f"{self.path}: {location!r} links outside its folder; copy the file in instead")
-        if not offset.isdecimal():
-            raise InputError(f"{self.path}: {tensor.name} has the offset {offset!r}; the file is damaged")
+        if not offset.isdecimal() or entries.get("length") not in (None, str(byte_size(tensor))):
+            raise InputError(f"{self.path}: the offset or length of {tensor.name} is wrong; it is damaged")
         return file, int(offset)
 
     def has_data(self, tensor: TensorProto) -> bool:
@@ -181,12 +187,22 @@ class Graph:
         return values.T if constant.transposed else values
 
 
-def _tensors(message: Any) -> Iterator[TensorProto]:
-    """Every tensor at any depth: in attributes, subgraphs and functions too."""
-    if isinstance(message, TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(child)
+def _values(message: Any) -> Iterator[Any]:
+    """Every message and string at any depth: in attributes, subgraphs and functions too."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_MESSAGE, field.TYPE_STRING):
+            continue
+        value = getattr(message, field.name)
+        repeated = hasattr(value, "append")
+        if not repeated and not message.HasField(field.name):
+            continue
+        for child in value if repeated else [value]:
+            yield child
+            if field.type == field.TYPE_MESSAGE:
+                yield from _values(child)
+
+
+def _is_damaged(value: Any) -> bool:
+    if isinstance(value, TensorProto):
+        return value.data_type not in helper.get_all_tensor_dtypes() or min(value.dims, default=0) < 0
+    return isinstance(value, bytes)  # So protobuf gives a string that is not UTF-8.

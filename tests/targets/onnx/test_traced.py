@@ -14,6 +14,8 @@ from samebits.quant.ort import ORTGatherInt, ORTInt
 from samebits.targets.base import relative_l2
 from tests.targets.onnx import tiny, traced, vendor
 
+pytestmark = pytest.mark.slow
+
 
 def values_of(model):
     return {path: slot.value() for path, slot in slots(model).items()}
@@ -110,7 +112,6 @@ def test_a_float16_graph_keeps_its_types(source, tmp_path):
     assert_verifies(samebits.export(model, tmp_path / "out", to="onnx", like=like), model)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("opset", [14, 17])
 def test_a_gpt2_traced_from_transformers(opset, tmp_path):
     from transformers import GPT2LMHeadModel
