@@ -99,12 +99,13 @@ def adopt(model: nnx.Module, tensors: Mapping[str, Encoded], extras: Recipe | No
 
 def check_finite(slot: Slot, values: np.ndarray) -> np.ndarray:
     """Returns the slot's decoded `values` if a file can hold them."""
+    # Integer codes would hide a NaN, so the weight behind them is looked at too.
+    peak = float(np.abs(np.asarray(slot.weight.unquantized())).max())
+    if not np.isfinite(peak):
+        raise InputError(f"{slot.path}: the weight is not finite; use an earlier checkpoint")
     if not np.isfinite(values).all():
-        peak = float(np.abs(slot.weight.unquantized()).max())
-        cause = (
-            f"reaches {peak:.6g}, outside the range of {slot.format}"
-            if np.isfinite(peak)
-            else "is not finite"
+        raise InputError(
+            f"{slot.path}: the weight reaches {peak:.6g}, outside the range of {slot.format}; "
+            "use an earlier checkpoint or a wider format"
         )
-        raise InputError(f"{slot.path}: the weight {cause}; use an earlier checkpoint or a wider format")
     return values

@@ -83,7 +83,7 @@ class Slot:
     def set_unquantized(self, values: np.ndarray | Array) -> None:
         """Sets the parameter so that the quantizer sees `values`."""
         if self.weight.gain is not None:
-            self.weight.gain.set_value(jnp.ones_like(self.weight.gain[...]))
+            self.weight.gain.set_value(jnp.ones(self.weight.gain.get_value().shape, jnp.float32))
         self.set_latent(values if self.weight.fold is None else self.weight.fold.invert(jnp.asarray(values)))
 
     def set_format(self, format: Format, mode: StateMode, state: State) -> None:

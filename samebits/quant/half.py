@@ -13,6 +13,9 @@ from samebits.quant.format import Format, Shape, State
 class Float16(Format):
     """float16: ties to even, subnormals kept, infinite from 65520. Codes are the uint16 bit patterns."""
 
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
+
     def fit(self, w: Array) -> State:
         return {}
 

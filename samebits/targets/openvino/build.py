@@ -66,7 +66,9 @@ class _Builder:
 
     def constant(self, name: str, values: np.ndarray, element_type: str) -> Node:
         tensor = self.ov.Tensor(getattr(self.ov.Type, element_type), self.ov.Shape(values.shape))
-        tensor.bytes_data = np.frombuffer(Blob.of(values, element_type).data, np.uint8)
+        tensor.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(
+            Blob.of(values, element_type).data, np.uint8
+        )
         node = self.ov.op.Constant(tensor, shared_memory=False)
         node.set_friendly_name(f"self.{name}")
         return node
