@@ -22,3 +22,35 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    """The manifest of six short recordings."""
+    from tests.whispers import write_speech
+
+    return write_speech(tmp_path_factory.mktemp("speech"))
+
+
+@pytest.fixture(scope="session")
+def whisper_checkpoint(tmp_path_factory):
+    import samebits
+    from tests.whispers import tiny_whisper
+
+    return samebits.export(tiny_whisper(), tmp_path_factory.mktemp("whisper") / "float", to="safetensors")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit status, standard output and standard error."""
+    from samebits.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

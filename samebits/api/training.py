@@ -82,6 +82,8 @@ def _train(config: TrainConfig, data_path: Path, run: Path) -> Model:
     contents: dict[str, Any] = {"model": store.fingerprint(model)}
     as_loaded = nnx.clone(model)
     apply_recipe(model, _recipe(model, config), state="keep")
+    if config.steps and all(slot.weight.frozen for slot in slots(model).values()):
+        raise InputError("every weight is frozen, so there is nothing to train")
     newly_quantized = _newly_quantized(as_loaded, model)
     teacher = as_model(config.teacher) if config.teacher else None
     if teacher is None and not is_new and (newly_quantized or config.distill):

@@ -79,8 +79,9 @@ class KVCache(NamedTuple):
 
 
 def rotary_frequencies(size: int, base: float) -> np.ndarray:
-    """`base ** (-2i / size)` as float32 `[size / 2]`."""
-    return (1 / base ** (np.arange(0, size, 2) / size)).astype(np.float32)
+    """`base ** (-2i / size)` as float32 `[size / 2]`, rounded step by step as PyTorch rounds it."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    return 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
 
 
 def rotate(x: Array, positions: Array, size: int, base: float) -> Array:

@@ -1,11 +1,12 @@
 """Slots for the `nnx.Linear`, `nnx.Conv` and `nnx.Embed` layers of a user's own model."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from samebits.layers.weight import Weight
 from samebits.quant.format import Shape
@@ -54,3 +55,35 @@ def add_slots(model: nnx.Module) -> None:
                 if id(parameter) not in made:
                     made[id(parameter)] = parameter, FlaxWeight(parameter, kind)
                 setattr(module, name, made[id(parameter)][1])
+
+
+def watch_inputs(model: nnx.Module) -> None:
+    """Makes plain Flax layers call `Weight.observe`, through the products that Flax lets one replace.
+
+    It is for a throwaway copy of the model. Grouped convolutions are no single product, and are left out.
+    """
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, nnx.Linear) and isinstance(module.kernel, FlaxWeight):
+            module.dot_general = functools.partial(_watched_product, module.kernel.weight, module.dot_general)
+        elif (
+            isinstance(module, nnx.Conv)
+            and isinstance(module.kernel, FlaxWeight)
+            and module.feature_group_count == 1
+        ):
+            convolve = module.conv_general_dilated
+            module.conv_general_dilated = functools.partial(
+                _watched_convolution, module.kernel.weight, convolve
+            )
+
+
+def _watched_product(weight: Weight, product: Any, x: Array, *arguments: Any, **options: Any) -> Array:
+    weight.observe(x)
+    return product(x, *arguments, **options)
+
+
+def _watched_convolution(
+    weight: Weight, convolve: Any, x: Array, kernel: Array, strides: Any, padding: Any, **options: Any
+) -> Array:
+    geometry = {name: options.get(name) for name in ("lhs_dilation", "rhs_dilation", "dimension_numbers")}
+    weight.observe(lax.conv_general_dilated_patches(x, kernel.shape[:-2], strides, padding, **geometry))
+    return convolve(x, kernel, strides, padding, **options)

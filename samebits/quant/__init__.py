@@ -10,6 +10,7 @@ from samebits.quant.outliers import Outliers
 from samebits.quant.palette import Palette
 from samebits.quant.recipe import Recipe, Rule
 from samebits.quant.scalar import FixedPoint, SmallFloat
+from samebits.quant.shorthand import parse_format
 from samebits.quant.sliced import Sliced
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Sliced",
     "SmallFloat",
     "divide",
+    "parse_format",
     "round_fp16",
     "straight_through",
 ]

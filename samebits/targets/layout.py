@@ -29,7 +29,7 @@ class Row:
 
     def write(self, get: Callable[[str], np.ndarray]) -> np.ndarray:
         arrays = [get(path) for path in self.paths]
-        return np.ascontiguousarray(arrays[0] if self.view is None else self.view(*arrays))
+        return np.asarray(arrays[0] if self.view is None else self.view(*arrays), order="C")
 
 
 @dataclasses.dataclass(frozen=True)

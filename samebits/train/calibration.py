@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from samebits.errors import InputError
+from samebits.layers.foreign import watch_inputs
 from samebits.layers.quantizer import Buffer
 from samebits.layers.slots import Slot, bake, sites, slots
 from samebits.models.base import SpeechModel
@@ -115,6 +116,7 @@ class _Passes:
                 slot.weight.listener = functools.partial(
                     lambda path, x: heard.setdefault(path, []).append(x), path
                 )
+        watch_inputs(model)
         _forward(model, rest[1])
         self._order = list(heard)
         # Only a matrix's first use counts: the inputs of a later one may depend on the matrix itself.

@@ -11,7 +11,6 @@ import optax
 from flax import nnx
 from jax import Array
 
-from samebits.errors import InputError
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import reseed
 from samebits.train.config import TrainConfig
@@ -51,8 +50,6 @@ class Stepper:
         variables = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
         self.parameters = [variable for variable in variables if isinstance(variable, nnx.Param)]
         self.others = [variable for variable in variables if not isinstance(variable, nnx.Param)]
-        if not self.parameters:
-            raise InputError("every weight is frozen, so there is nothing to train")
         for parameter in self.parameters:
             parameter.set_value(jnp.copy(parameter.get_value()))
         self.teacher = None if teacher is None or not objective.distill else nnx.split(teacher)

@@ -1,0 +1,145 @@
+import unicodedata
+
+import av
+import numpy as np
+import pytest
+
+from samebits import InputError
+from samebits.data import read_audio
+from samebits.data.listings import read_listing
+from samebits.data.mel import spec_augment
+from samebits.data.problems import Problems
+from samebits.data.speech import read_recordings, word_error_rate
+from tests.whispers import write_wav
+
+
+def tone(rate):
+    return (0.4 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate", "layout"),
+    [
+        ("a.wav", "pcm_u8", 8000, "mono"),
+        ("a.WAV", "pcm_s24le", 44100, "stereo"),
+        ("a.wav", "pcm_s32le", 96000, "5.1"),
+        ("a.wav", "pcm_f32le", 22050, "mono"),
+        ("a.wav", "pcm_mulaw", 8000, "mono"),
+        ("é ü.flac", "flac", 48000, "stereo"),
+        ("a.mp3", "libmp3lame", 44100, "stereo"),
+        ("a.m4a", "aac", 44100, "stereo"),
+        ("a.ogg", "libopus", 48000, "mono"),
+        ("a.webm", "libopus", 48000, "stereo"),
+    ],
+)
+def test_any_format_gives_the_same_tone(tmp_path, name, codec, rate, layout):
+    samples = np.tile(tone(rate), (av.AudioLayout(layout).nb_channels, 1))
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+    frame.sample_rate = rate
+    with av.open(str(tmp_path / name), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        container.mux(stream.encode(frame) + stream.encode(None))
+    audio = read_audio(tmp_path / name)
+    assert abs(len(audio) - 16_000) < 800  # Lossy codecs pad.
+    spectrum = np.abs(np.fft.rfft(audio[4000:12000])) / 4000
+    assert spectrum.argmax() == 220
+    assert spectrum.max() == pytest.approx(0.4, rel=0.05)
+    assert np.array_equal(read_audio(tmp_path / name, 5000, 7001), audio[5000:7001])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("a", "b é"):
+        write_wav(tmp_path / f"{name}.wav", tone(16_000))
+    return tmp_path
+
+
+FIRST, SECOND = '"Go", he said; now', "Ça va"
+LISTINGS = {
+    "m.jsonl": '{"audio": "a.wav", "text": "\\"Go\\", he said; now"}\n\n{"audio": "b é.wav", "text": "Ça va"}\n',
+    "nemo.json": '{"audio_filepath": "a.wav", "duration": 1, "text": "\\"Go\\", he said; now"}\n'
+    '{"audio_filepath": ".\\\\b é.wav", "duration": 1, "text": "Ça va"}',
+    "voice.tsv": f"client_id\tpath\tsentence\tage\n1\ta.wav\t{FIRST}\t\n2\tb é.wav\t{SECOND}\t\n",
+    "excel.txt": 'File\tText\na.wav\t"""Go"", he said; now"\nb é.wav\tÇa va\n',
+    "hub.csv": 'file_name,transcription\na.wav,"""Go"", he said; now"\nb é.wav,Ça va\n',
+    "excel.csv": 'Recordings;\n;\nFile Name;TEXT\na.wav;"""Go"", he said; now"\n;\nb é.wav; Ça  va\n',
+    "lj.csv": f"a|raw|{FIRST}\nb é|{SECOND}\n",
+    "1.trans.txt": f"a {FIRST}\n",
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", LISTINGS)
+def test_every_listing_gives_the_same_entries(folder, name, encoding):
+    text = (
+        LISTINGS[name]
+        if encoding == "utf-8"
+        else unicodedata.normalize("NFD", LISTINGS[name]).replace("\n", "\r\n")
+    )
+    (folder / name).write_bytes(text.encode(encoding))
+    problems = Problems()
+    entries = [(entry.path.name, entry.text) for entry in read_listing(folder / name, problems)]
+    assert problems.messages == []
+    assert entries == [("a.wav", FIRST), ("b é.wav", SECOND)][: 1 if "trans" in name else 2]
+
+
+def test_a_folder_of_audio_has_no_transcripts_and_a_listing_leaves_nothing_out(folder):
+    assert [(entry.path.stem, entry.text) for entry in read_listing(folder, Problems())] == [
+        ("a", None),
+        ("b é", None),
+    ]
+    (folder / "metadata.csv").write_text("file_name,text\na.wav,one\n")
+    problems = Problems()
+    assert [entry.text for entry in read_listing(folder, problems)] == ["one"]
+    assert "b é.wav: is in no listing" in problems.messages[0]
+
+
+def test_all_bad_rows_are_reported_together_or_counted(folder):
+    (folder / "junk.wav").write_text("not audio at all")
+    (folder / "empty.wav").touch()
+    (folder / "lfs.wav").write_text("version https://git-lfs.github.com/spec/v1\n")
+    rows = [
+        "a.wav,fine,",
+        "gone.wav,x,",
+        "junk.wav,x,",
+        "empty.wav,x,",
+        "lfs.wav,x,",
+        "a.wav,one, two,3",
+        "a.wav,x,7",
+    ]
+    (folder / "m.csv").write_text("\n".join(["path,text,offset", *rows]))
+    problems = Problems()
+    assert [clip.text for clip in read_recordings(folder / "m.csv", problems)] == ["fine"]
+    with pytest.raises(InputError, match="6 bad rows") as raised:
+        problems.settle(skip=False)
+    causes = ["no such file", "not audio", "empty", "Git LFS", "in quotes", "ends at 1.00 s"]
+    for line, cause in enumerate(causes, start=3):
+        assert any(f"m.csv, line {line}:" in row and cause in row for row in str(raised.value).splitlines())
+    assert problems.settle(skip=True) == 6
+
+
+def test_an_offset_selects_part_of_a_file_and_pieces_cover_it(folder):
+    (folder / "m.json").write_text(
+        '{"audio_filepath": "a.wav", "offset": 0.25, "duration": 0.5, "text": "x"}'
+    )
+    (clip,) = read_recordings(folder / "m.json", Problems())
+    pieces = clip.split(3000)
+    assert [piece.continues for piece in pieces] == [False, True, True]
+    assert np.array_equal(
+        np.concatenate([piece.audio() for piece in pieces]), read_audio(folder / "a.wav")[4000:12000]
+    )
+
+
+def test_word_errors_ignore_case_and_punctuation_and_pool_over_the_set():
+    assert (
+        word_error_rate(["IT'S A WELL KNOWN CAT", "NO"], ["'It\u2019s a well-known hat!'", "no, no"]) == 2 / 6
+    )
+
+
+def test_spec_augment_masks_only_the_speech_and_follows_its_seed():
+    features = np.random.default_rng(0).normal(size=(300, 80)).astype(np.float32)
+    masked, again, other = (spec_augment(features, 200, np.random.default_rng(seed)) for seed in (1, 1, 2))
+    assert np.array_equal(masked, again)
+    assert not np.array_equal(masked, other)
+    assert np.array_equal(masked[200:], features[200:])
+    assert 0 < (masked != features)[:200].mean() < 0.45

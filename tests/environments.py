@@ -1,0 +1,29 @@
+"""Virtual environments for vendors' tools whose pins conflict with ours. They are kept between test runs."""
+
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+CACHE = Path.home() / ".cache" / "samebits-tests"
+
+
+def environment(name, packages, *, bare=(), without=()):
+    """The `bin` folder of an environment with PyTorch and `packages`, and `bare` without its dependencies."""
+    key = hashlib.sha256(repr((sys.version, packages, bare, without)).encode()).hexdigest()[:8]
+    folder = CACHE / f"{name}-{key}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "ready").exists():
+            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+            install = ["install", "--no-compile"]
+            steps = [[*install, "torch==2.13.0"], [*install, *packages]]
+            steps += [[*install, "--no-deps", *bare]] * bool(bare) + [
+                ["uninstall", "--yes", *without]
+            ] * bool(without)
+            for step in steps:
+                subprocess.run([folder / "bin" / "python", "-m", "pip", "--quiet", *step], check=True)
+            (folder / "ready").touch()
+    return folder / "bin"

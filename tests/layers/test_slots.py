@@ -1,0 +1,77 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import samebits
+from samebits.layers.attention import attend, causal_mask
+from samebits.layers.slots import slots
+from samebits.quant import NNCFInt
+from samebits.quant.format import Encoded, same_bits
+from tests.whispers import INT4, tiny_whisper
+
+PATH = "encoder.layers.0.fc1.weight"
+
+
+def test_an_adopted_tensor_keeps_codes_that_rounding_would_not_choose():
+    slot = slots(tiny_whisper(INT4))[PATH]
+    generator = np.random.default_rng(0)
+    scale = generator.uniform(-1, 1, (64, 2)).astype(np.float16).astype(np.float32)
+    scale[0] = [0.0, -0.0]  # Any code gives zero here.
+    given = Encoded(slot.format, generator.integers(-3, 4, slot.shape).astype(np.int8), {"scale": scale})
+    slot.adopt(given)
+    assert same_bits((slot.encoded().codes, slot.encoded().state), (given.codes, given.state))
+
+
+def test_stored_codes_win_over_this_devices_rounding():
+    slot = slots(tiny_whisper(INT4))[PATH]
+    latent, here = np.array(slot.weight.unquantized()), slot.encoded()
+    elsewhere = here.codes.copy()
+    elsewhere[3, 5] += 1 if elsewhere[3, 5] < 7 else -1
+    slot.pin(Encoded(here.format, elsewhere, here.state))
+    assert same_bits(slot.encoded().codes, elsewhere)
+    assert np.argwhere(slot.weight.unquantized() != latent).tolist() == [[3, 5]]
+
+
+def test_quantizing_again_keeps_the_state_of_unchanged_formats_only():
+    model = tiny_whisper(INT4)
+    for path in (PATH, "encoder.conv1.weight"):
+        slots(model)[path].quantizer.offsets["0"][...] += 0.25
+    before = {path: slot.encoded() for path, slot in slots(model).items()}
+    samebits.quantize(
+        model, samebits.Recipe([("*.conv1", NNCFInt(bits=8)), ("*.fc1", NNCFInt(group_size=16))])
+    )
+    after = {path: slot.encoded() for path, slot in slots(model).items()}
+    assert same_bits((before[PATH].codes, before[PATH].state), (after[PATH].codes, after[PATH].state))
+    assert np.abs(after["encoder.conv1.weight"].codes.astype(int)).max(axis=(1, 2)).min() == 128
+
+
+def test_a_tied_head_shares_its_tables_codes_unless_it_has_a_format():
+    table = ("decoder.embed_tokens", NNCFInt(group_size=16))
+    shared, apart = (
+        tiny_whisper(samebits.Recipe(rules)) for rules in ([table], [table, ("proj_out", NNCFInt(bits=8))])
+    )
+    weight = shared.decoder.embed_tokens.weight
+    assert same_bits(weight.as_head(), weight())
+    weight = apart.decoder.embed_tokens.weight
+    latent = weight.unquantized()
+    assert np.abs(weight.as_head() - latent).max() < np.abs(weight() - latent).max() / 4
+    assert samebits.inspect(apart).bytes - samebits.inspect(shared).bytes == 40 * (32 + 2)
+
+
+def test_frozen_weights_are_no_parameters():
+    paths = [path for path, _ in nnx.to_flat_state(nnx.state(tiny_whisper(INT4), nnx.Param))]
+    assert {path[0] for path in paths} == {"encoder"}
+    assert not any("embed_positions" in path for path in paths)
+
+
+@pytest.mark.parametrize("time", [9, 730], ids=["all heads at once", "head by head"])
+def test_attention_equals_jaxs_own_in_values_and_gradients(time):
+    generator = np.random.default_rng(0)
+    q, k, v = (generator.normal(size=(2, time, heads, 8)).astype(np.float32) for heads in (4, 2, 2))
+    mask = causal_mask(time, np.arange(time) // np.array([[5], [time]]))
+    ours = jax.jit(jax.value_and_grad(lambda *x: (attend(*x, mask) * q).sum(), (0, 1, 2)))(q, k, v)
+    reference = lambda *x: (jax.nn.dot_product_attention(*x, mask=mask[:, None]) * q).sum()  # noqa: E731
+    theirs = jax.jit(jax.value_and_grad(reference, (0, 1, 2)))(q, k, v)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert np.linalg.norm(a - b) < 1e-5 * np.linalg.norm(b)

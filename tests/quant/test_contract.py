@@ -1,0 +1,65 @@
+"""What every format promises."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from samebits import quant
+from samebits.quant import Format
+from samebits.quant.format import same_bits
+
+FORMATS = [
+    quant.Float16(),
+    quant.BFloat16(),
+    quant.NNCFInt(group_size=16),
+    quant.NNCFInt(bits=8, symmetric=False),
+    quant.ORTInt(bits=4, block_size=32, symmetric=False),
+    quant.ORTGatherInt(block_size=32),
+    quant.Palette(bits=4),
+    quant.Sliced(quant.Outliers(quant.Palette(bits=3), fraction=0.01), parts=2),
+    quant.parse_format("BFP[4|8]{16}(SN)"),
+    quant.parse_format("MXFP8[E4M3]{16}"),
+    quant.parse_format("FP[1|5|10,15](FN)"),
+    quant.parse_format("XP[8,+4](CSN)"),
+]
+
+
+@pytest.fixture(scope="module")
+def w():
+    w = np.random.default_rng(0).normal(0, 0.5, (12, 48)).astype(np.float32)
+    w[0], w[1], w[2], w[3] = 0, 0.25, w[2] * 1e-7, (np.arange(48) % 15 - 7.5) / 8
+    return w
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_contract(format, w):
+    format.check(w.shape)
+    state = format.fit(jnp.asarray(w))
+
+    @jax.jit
+    def everything(w, state):
+        value = format.decode(format.encode(w, state), state)
+        trained, pull = jax.vjp(lambda w: format.apply(w, state), w)
+        columns = jax.vmap(lambda j: format.round_column(w[:, j], j, state, w.shape), out_axes=1)(
+            jnp.arange(48)
+        )
+        return (
+            value,
+            trained,
+            pull(jnp.ones_like(w))[0],
+            format.decode(format.encode(value, state), state),
+            columns,
+        )
+
+    value, trained, gradient, again, columns = everything(w, state)
+    assert np.isfinite(value).all()
+    assert np.abs(value - w).mean() < 0.15
+    assert same_bits(trained, value), "training sees other values than export writes"
+    np.testing.assert_array_equal(again, value, "encoding again changes values")
+    np.testing.assert_array_equal(columns, value, "calibration rounds another way")
+    assert set(np.unique(gradient)) <= {0, 1}
+    assert gradient.mean() > 0.95
+    shapes = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)  # noqa: E731
+    assert shapes(format.abstract_state(w.shape)) == shapes(state)
+    assert Format.from_data(format.to_data()) == format

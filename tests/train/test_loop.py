@@ -1,0 +1,193 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import samebits
+from samebits import InputError, RunError, TrainConfig
+from samebits.api import run_record, store
+from samebits.train import folder
+from samebits.train.speech import SpeechTask
+from samebits.train.step import Stepper
+from samebits.train.task import Objective
+from tests.conftest import ROOT
+from tests.whispers import INT4, write_wav
+
+
+@pytest.fixture(scope="module")
+def settings(whisper_checkpoint, speech, tmp_path_factory):
+    INT4.write(recipe := tmp_path_factory.mktemp("recipe") / "int4.yaml")
+    return {
+        "model": str(whisper_checkpoint),
+        "recipe": str(recipe),
+        "data": str(speech),
+        "distill": 0.5,
+        "augment": True,
+        "calibrate": False,
+        "learning_rate": 1e-3,
+        "steps": 12,
+        "save_every": 2,
+    }
+
+
+@pytest.fixture(scope="module")
+def run(settings, tmp_path_factory):
+    samebits.finetune(
+        **settings,
+        eval_data=settings["data"],
+        eval_every=6,
+        out=(out := tmp_path_factory.mktemp("run") / "run"),
+    )
+    return out
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def test_a_run_learns_logs_and_keeps_its_best_step(run, whisper_checkpoint):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    data = record(run)
+    assert (data["step"], data["finished"], data["devices"], data["resumed_at"]) == (12, True, 1, [])
+    scores = {entry["step"]: entry["loss"] + entry["kl"] for entry in data["evaluations"]}
+    assert list(scores) == [0, 6, 12]
+    assert data["best_step"] == min(scores, key=scores.get) == 12
+    assert store.fingerprint(samebits.load(run / "best")) == store.fingerprint(samebits.load(run))
+    events = EventAccumulator(str(run / "logs")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 13))
+    assert [event.step for event in events.Scalars("eval/wer")] == [6, 12]
+
+    trained, start = samebits.load(run), samebits.load(whisper_checkpoint)
+    assert not trained.head_has_changed()
+    assert not np.array_equal(trained.encoder.layer_norm.bias(), start.encoder.layer_norm.bias())
+    assert trained.encoder.layers[0].fc1.weight.quantizer.offsets["0"][...].any()
+
+
+def test_a_trained_run_is_what_openvino_runs(run, speech, tmp_path, cli):
+    assert cli("export", run, "--to", "openvino", "--out", tmp_path / "ir")[0] == 0
+    assert cli("verify", tmp_path / "ir", "--against", run, "--data", speech)[0] == 0
+    in_jax, in_openvino = (
+        json.loads(cli("eval", model, "--data", speech, "--json")[1]) for model in (run, tmp_path / "ir")
+    )
+    assert in_openvino["runtime"].startswith("OpenVINO")
+    assert in_openvino["wer"] == in_jax["wer"]
+    assert in_openvino["kl"] == pytest.approx(in_jax["kl"], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, tmp_path):
+    """Six examples in twos: step 4 is in the second epoch."""
+    out = tmp_path / "run"
+    (tmp_path / "c.json").write_text(json.dumps({**settings, "out": "run"}))
+    # Steps take milliseconds, so each waits a little for its signal.
+    slowed = (
+        "import sys, time; from samebits.train import step; from samebits.cli import main; rate = step.rate_factor;"
+        "step.rate_factor = lambda *a: time.sleep(0.3) or rate(*a); sys.exit(main())"
+    )
+    for sent, after, status in ((signal.SIGKILL, 4, -9), (signal.SIGTERM, 6, 1)):
+        with subprocess.Popen(
+            [sys.executable, "-c", slowed, "train", "--config", tmp_path / "c.json"], cwd=ROOT
+        ) as process:
+            while process.poll() is None and max(folder.checkpoint_steps(out), default=0) < after:
+                time.sleep(0.01)
+            process.send_signal(sent)
+        assert process.returncode == status
+    (out / "checkpoints" / ".12.partial-x").mkdir()
+    samebits.finetune(tmp_path / "c.json")
+    assert len(record(out)["resumed_at"]) == 2
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["12"]
+    assert store.fingerprint(samebits.load(out)) == store.fingerprint(samebits.load(run))
+
+
+def test_a_finished_run_is_left_alone_and_other_settings_are_refused(run, settings, speech, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    same = {**settings, "eval_data": speech, "out": copy}
+    moved = shutil.copytree(speech.parent, tmp_path / "moved")
+    samebits.finetune(**same | {"data": moved})
+    assert record(copy)["resumed_at"] == []
+    write_wav(moved / "0.wav", np.full(8000, 0.1))
+    with pytest.raises(
+        InputError,
+        match=r"(?s)seed: was 0, is now 1.*recipe: was .*, is now 'none'.*data: .*moved' has changed",
+    ):
+        samebits.finetune(**same | {"data": moved, "seed": 1, "recipe": "none"})
+    with run_record.locked(copy), pytest.raises(InputError, match="another process"):
+        samebits.finetune(**same)
+
+
+def test_a_streak_of_bad_steps_stops_the_run_with_its_last_good_checkpoint(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        SpeechTask,
+        "loss",
+        staticmethod(lambda model, *_: (model.encoder.layer_norm.bias().sum() * jnp.nan, 1)),
+    )
+    with pytest.raises(RunError, match=r"10 steps in a row were not finite.*keeps step 0"):
+        samebits.finetune(**settings | {"distill": 0}, out=tmp_path / "run")
+    assert np.isfinite(samebits.load(tmp_path / "run").encoder.layer_norm.bias()).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": "nowhere"}, "nowhere: no such file"),
+        ({"recipe": "none", "distill": 1}, "nothing to learn"),
+        ({"freeze": ["encoder"]}, "nothing to train"),
+        ({"learning_rat": 1}, "did you mean 'learning_rate'"),
+        ({"steps": -1}, "zero or more"),
+        ({"sequence_length": 8}, "means nothing for a speech model"),
+    ],
+)
+def test_bad_settings_leave_no_run(settings, tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        samebits.finetune(**settings | change, out=tmp_path / "run")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_long_recording_is_split_for_distillation_but_never_cut_against_its_text(
+    whisper_checkpoint, tmp_path
+):
+    write_wav(tmp_path / "long.wav", np.random.default_rng(0).normal(0, 0.1, 80_000))
+    model = samebits.load(whisper_checkpoint)
+    task = SpeechTask(model, model, samebits.DataOptions())
+    with pytest.raises(InputError, match="has no transcripts"):
+        task.read(tmp_path, need_labels=True)
+    (tmp_path / "metadata.csv").write_text("path,text\nlong.wav,a ferry\n")
+    assert [clip.stop for clip in task.read(tmp_path).examples] == [26_666, 53_333, 80_000]
+    with pytest.raises(InputError, match=r"line 2: is 5\.0 s long"):
+        task.read(tmp_path, need_labels=True)
+
+
+def squared_error(model, teacher, batch, objective):
+    return (jnp.square(model(batch["x"]) - 1).sum(1) * batch["counts"]).sum(), batch["counts"].sum()
+
+
+def test_accumulated_steps_equal_optax_on_the_joined_batch_and_skip_what_is_not_finite():
+    config = TrainConfig(steps=5, learning_rate=0.1, weight_decay=0.1, warmup=0.2, clip_norm=0.5)
+    ours, theirs = (nnx.Linear(3, 2, rngs=nnx.Rngs(0)) for _ in range(2))
+    stepper = Stepper(ours, None, squared_error, Objective(distill=0), config)
+    schedule = optax.warmup_cosine_decay_schedule(0, 0.1, 2, 7)
+    adamw = optax.adamw(
+        lambda n: schedule(n + 1), weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
+    )
+    optimizer = nnx.Optimizer(theirs, optax.chain(optax.clip_by_global_norm(0.5), adamw), wrt=nnx.Param)
+    whole = {
+        "x": np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32),
+        "counts": np.float32([1, 2, 5, 9]),
+    }
+    halves = [{key: value[part] for key, value in whole.items()} for part in (slice(2), slice(2, 4))]
+    for step in range(5):
+        assert not stepper(step, [{**halves[0], "x": halves[0]["x"] * np.inf}]).applied
+        assert stepper(step, halves).applied
+        optimizer.update(theirs, nnx.grad(lambda m: jnp.divide(*squared_error(m, None, whole, None)))(theirs))
+    np.testing.assert_allclose(ours.kernel[...], theirs.kernel[...], rtol=1e-4)
+    np.testing.assert_allclose(ours.bias[...], theirs.bias[...], rtol=1e-4)
