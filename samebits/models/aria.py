@@ -111,7 +111,7 @@ class Aria(LanguageModel):
         heads, size = self.config.num_attention_heads, self.config.head_dim
         return [KVCache.empty(batch, capacity, heads, size) for _ in self.encode_layers]
 
-    def extend(self, ids: Array, cache: list[KVCache]) -> tuple[Array, list[KVCache]]:
+    def extend(self, ids: Array, cache: list[KVCache]) -> tuple[Array, list[KVCache | None]]:
         positions = cache[0].length + jnp.arange(ids.shape[1])[None]
         x, extended = self.tok_embeddings(ids), []
         for block, past in zip(self.encode_layers, cache, strict=True):

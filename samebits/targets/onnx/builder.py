@@ -33,6 +33,10 @@ def rotary_tables(size: int, base: float, positions: int) -> tuple[np.ndarray, n
     return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 
+def _operator(path: str, format: ORTInt) -> dict[str, Any]:
+    return {"name": path, "domain": MICROSOFT, "bits": format.bits, "block_size": format.block_size}
+
+
 class Builder:
     """Methods take and give the names of values. A node that uses one weight is named by its path."""
 
@@ -115,7 +119,7 @@ class Builder:
         format, (entries, width) = slot.format, slot.shape
         if not isinstance(format, ORTInt):
             return self.op("Gather", self.weight(path), ids, name=path)
-        options = {"name": path, "domain": MICROSOFT, "block_size": format.block_size, "bits": format.bits}
+        options = _operator(path, format)
         serves_head = slot.weight.tied_as is not None and self.slots[slot.weight.tied_as].is_alias
         if isinstance(format, ORTGatherInt) and not serves_head:
             codes, *state = self._parts(path, four_bit_types=True)
@@ -134,12 +138,10 @@ class Builder:
             slot = next(owner for owner in self.slots.values() if owner.weight is slot.weight)
         if isinstance(format := slot.format, ORTInt):
             site = self.sites.get(input_site(path))
-            options = {"bits": format.bits, "block_size": format.block_size}
-            options |= {"N": slot.shape[0], "K": slot.shape[1]} | (
-                {"accuracy_level": 4} if site and site.format else {}
-            )
-            parts = self._parts(slot.path)
-            y = self.op("MatMulNBits", x, *parts, name=path, outputs=outputs, domain=MICROSOFT, **options)
+            options = _operator(path, format) | {"N": slot.shape[0], "K": slot.shape[1]}
+            if site is not None and site.format is not None:
+                options["accuracy_level"] = 4
+            y = self.op("MatMulNBits", x, *self._parts(slot.path), outputs=outputs, **options)
         else:
             y = self.op("MatMul", x, self._columns(slot.path), name=path, outputs=outputs)
         bias = f"{module}.bias"
@@ -158,7 +160,7 @@ class Builder:
         if added is None:
             return self.op("LayerNormalization", x, *weights, name=module, epsilon=eps), x
         outputs = [f"{module}/output", "", "", f"{module}/sum"]
-        options = {"name": module, "outputs": outputs, "domain": MICROSOFT, "epsilon": eps}
+        options: dict[str, Any] = {"name": module, "outputs": outputs, "domain": MICROSOFT, "epsilon": eps}
         return self.op("SkipLayerNormalization", x, added, *weights, **options), outputs[3]
 
     def rms_norm(self, module: str, x: str, eps: float) -> str:

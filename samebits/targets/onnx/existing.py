@@ -144,7 +144,9 @@ def _check_config(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
             "gelu_new" if value in ("gelu_fast", "gelu_pytorch_tanh") else value
             for value in (theirs[name], ours[name])
         )
-        if not (math.isclose(a, b, rel_tol=1e-4) if isinstance(a, float) else a == b):
+        if not (
+            math.isclose(a, b, rel_tol=1e-4) if isinstance(a, float) and isinstance(b, float) else a == b
+        ):
             raise InputError(
                 f"{name} is {theirs[name]} here and {ours[name]} in the model; give this model's own graph, "
                 "or leave out --like"

@@ -61,7 +61,7 @@ def _by_name(graph: Graph, config: dict[str, Any]) -> Iterator[tuple[str, Stored
     # ONNX Runtime's quantizer adds a suffix to the nodes that it replaces.
     nodes = {re.sub(r"_Q\d$", "", node.name): node for node in graph.nodes}
     family = models.family("deltanet")
-    sizes = schema.build(family.config_type, config)
+    sizes: Any = schema.build(family.config_type, config)
     for path, slot in slots(family(sizes)).items():
         node = nodes.get(path, NodeProto())
         if slot.kind == "embedding":
