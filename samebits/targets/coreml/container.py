@@ -26,7 +26,7 @@ _SMALLEST_BLOB = 10
 
 def recognizes(path: Path) -> bool:
     if path.is_file():
-        return path.name.endswith((".mil", ".mil.xz", ".mlmodel"))
+        return path.name.lower().endswith((".mil", ".mil.xz", ".mlmodel"))
     markers = (_TEXT, f"{_TEXT}.xz", "Data/com.apple.CoreML")
     return path.suffix in (PACKAGE, COMPILED) or any((path / name).exists() for name in markers)
 

@@ -193,6 +193,12 @@ def test_verify_finds_another_model_and_a_wrong_table(folder, package, model, tm
     assert failures(out, model).keys() == {"n50, float32", "t50, float32"}
 
 
+def test_verify_tells_the_rounding_of_tables_from_a_fault(folder, tmp_path):
+    sharp = hybrid(factors={"layers.1.self_attn.o_proj.weight": 100, "embed_tokens.weight": 30})
+    found = checks(export(sharp, tmp_path / folder.name, like=folder, data=DATA), sharp)["t50, float32"]
+    assert found.passed and found.error > 2e-3 and "unrounded" in found.detail
+
+
 @pytest.mark.parametrize(
     "factors", [{"layers.0.mlp.down_proj.weight": 3e4}, {"layers.0.linear_attn.in_proj_qkv.weight": 300}]
 )

@@ -59,6 +59,7 @@ class Graph:
         """The learned tensors, by their names in the layout."""
         self.norms: dict[str, Norm] = {}
         self.rotary: dict[str, list[Use]] = {"cos": [], "sin": []}
+        self.score_scales: list[Use] = []
         self.biases: list[Use] = []
         """Those that the model lacks, and which have to be zeros."""
         self.sizes: dict[str, Any] = {}
@@ -248,6 +249,8 @@ class Graph:
         for use in tables:
             self.rotary["sin" if self._before(use.op, ["concat"]) else "cos"].append(use)
             self._size(rotary_dim=self.constant(use).shape[1])
+        scalars = (self._with_constant(op, "mul", 0) for op in body if self._before(op, ["matmul"]))
+        self.score_scales += [use for use in scalars if use is not None]
         *_, heads, size = self._shape(q.source, 4)
         self._size(num_attention_heads=heads, num_key_value_heads=self._shape(k.source, 4)[2], head_dim=size)
         self._size(attention_bias=f"{prefix}qkv_bias" in self.tensors)

@@ -47,9 +47,13 @@ def _set_number(graph: Graph, use: Use, value: float) -> None:
     graph.constant(use).set(np.array(value, np.float16))
 
 
+def scaled_eps(graph: Graph, norm: Norm, eps: float) -> float:
+    """What the norm's constant stands for, given the config's `eps`."""
+    return (norm.true_eps or eps) * _scale(graph, norm) ** 2
+
+
 def set_eps(graph: Graph, norm: Norm, eps: float) -> None:
-    scaled = (norm.true_eps or eps) * _scale(graph, norm) ** 2
-    _set_number(graph, norm.eps, max(scaled, _SMALLEST_EPS))
+    _set_number(graph, norm.eps, max(scaled_eps(graph, norm, eps), _SMALLEST_EPS))
 
 
 def _insert_multiplier(function: Function, norm: Norm) -> Use:
@@ -129,11 +133,8 @@ def choose_scales(
     changes = []
     for name, seen in ranges.items():
         norm = measured.norms[name]
-        before, scaled_eps = (
-            measured.number(norm.multiplier),
-            (norm.true_eps or eps) * _scale(measured, norm) ** 2,
-        )
-        shift = _choose_shift(seen, before, scaled_eps, afresh)
+        before = measured.number(norm.multiplier)
+        shift = _choose_shift(seen, before, scaled_eps(measured, norm, eps), afresh)
         if not shift and not afresh:
             continue
         changes.append(f"{name} from {before:g} to {before * 2.0**shift:g}")

@@ -48,8 +48,8 @@ def _angles(shape: Shape, theta: float) -> np.ndarray:
 
 
 def rotary(kind: str, shape: Shape, theta: float) -> np.ndarray:
-    """The `cos` or `sin` table `[length, rotary_dim]`, in fp16."""
-    return {"cos": np.cos, "sin": np.sin}[kind](_angles(shape, theta)).astype(np.float16)
+    """The `cos` or `sin` table `[length, rotary_dim]`, before rounding."""
+    return {"cos": np.cos, "sin": np.sin}[kind](_angles(shape, theta))
 
 
 def rotary_base(cos: np.ndarray, sin: np.ndarray) -> tuple[float, float]:

@@ -157,9 +157,8 @@ def _fill_tables(like: Container, graphs: Sequence[Graph], config: DeltaNetConfi
         if not math.isclose(theta, config.rope_theta, rel_tol=1e-4) or error > reading.LARGEST_TABLE_ERROR:
             for graph in graphs:
                 for kind, uses in graph.rotary.items():
-                    _assign(
-                        graph, uses, tables.rotary(kind, graph.constant(uses[0]).shape, config.rope_theta)
-                    )
+                    exact = tables.rotary(kind, graph.constant(uses[0]).shape, config.rope_theta)
+                    _assign(graph, uses, exact.astype(np.float16))
             if like.has_weights:
                 notes.append(
                     f"The rotary tables were written again, for the model's base {config.rope_theta:g}."
