@@ -1,5 +1,6 @@
 """`generate`: continuing text, a conversation, token ids or a MIDI file."""
 
+import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -59,17 +60,20 @@ def generate(
         return _continue_midi(model, Path(prompt), out, max_tokens, sampling, stop)
     if out is not None:
         raise InputError("`out` is for a MIDI prompt to Aria; other results are returned, so leave it out")
-    has_messages = not isinstance(prompt, str) and any(isinstance(item, Mapping) for item in prompt)
+    has_messages = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
     if isinstance(prompt, str) or has_messages:
         return _continue_text(model, prompt, chat or has_messages, max_tokens, sampling, stop)
-    ids = np.asarray(prompt)
-    if chat or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        wanted = "text or messages" if chat else "text, or one list of token ids"
-        raise InputError(f"the prompt is {ids.dtype} {list(ids.shape)}; it has to be {wanted}")
+    if chat:
+        raise InputError("`chat` needs text or messages as the prompt, not token ids")
+    try:
+        ids = [operator.index(item) for item in prompt]  # type: ignore[arg-type]
+    except TypeError:
+        raise InputError(f"the prompt has to be text or one list of token ids, not {prompt!r:.60}") from None
     with at("the prompt"):
-        check_ids(ids, model.vocab_size)
-    stop = _end_ids(model) if stop is None else stop
-    return list(continuation(model, ids.tolist(), max_tokens, sampling, stop=stop))
+        check_ids(np.array(ids), model.vocab_size)
+    return list(
+        continuation(model, ids, max_tokens, sampling, stop=_end_ids(model) if stop is None else stop)
+    )
 
 
 def _plays_music(model: LanguageModel) -> bool:

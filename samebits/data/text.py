@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +51,21 @@ class _ModelError(Exception):
 
 
 def read_windows(
-    path: Path, length: int, vocab_size: int, codec: Callable[[], TextCodec], *, skip_bad_rows: bool = False
+    path: Path,
+    length: int,
+    vocab_size: int,
+    codec: Callable[[], TextCodec],
+    *,
+    limit: int | None = None,
+    skip_bad_rows: bool = False,
 ) -> tuple[Windows, int]:
     """The data of a file or folder in windows of `length` tokens, and the number of rows that were skipped.
 
-    `codec` is called only if there is text.
+    `codec` is called only if there is text. Reading stops when there are `limit` windows.
     """
-    reader = _Reader(Packer(length), vocab_size, codec)
+    reader = _Reader(Packer(length, limit), vocab_size, codec)
     try:
-        for file in data_files(path):
+        for file in reader.until_full(data_files(path)):
             with reader.problems.row():
                 reader.read(file)
     except _ModelError as error:
@@ -153,8 +159,13 @@ def _read_tokens(listed: Any, row: dict[str, Any]) -> _Tokens:
     return _Tokens(ids[mask], scored[mask])
 
 
+def _is_whole(item: Any) -> bool:
+    """Data frames save whole numbers as `7.0`."""
+    return type(item) in (int, float) and abs(item) < 1 << 62 and item == int(item)
+
+
 def _integers(value: Any, name: str) -> np.ndarray:
-    if not isinstance(value, list) or not all(type(item) is int and abs(item) < 1 << 62 for item in value):
+    if not isinstance(value, list) or not all(map(_is_whole, value)):
         raise InputError(f"{name} have to be a list of whole numbers, not {value!r:.60}")
     return np.array(value, np.int64)
 
@@ -182,6 +193,12 @@ class _Reader:
             raise _ModelError(error) from None
         return codec
 
+    def until_full(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            yield item
+            if self.packer.full:
+                return
+
     def read(self, path: Path) -> None:
         kind = kind_of(path)
         if kind == "text":
@@ -195,7 +212,7 @@ class _Reader:
             with at(path):
                 self._read_array(path)
         else:
-            for place, value in json_rows(path, self.problems):
+            for place, value in self.until_full(json_rows(path, self.problems)):
                 with self.problems.row(place):
                     tokens = self._tokenize(_read_row(value))
                     self.packer.add_document(
@@ -217,7 +234,7 @@ class _Reader:
                 ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE)
             )
             return
-        for row in ids:
+        for row in self.until_full(ids):
             self.packer.add_document(row)
 
     def _tokenize(self, row: _Tokens | _Text | _Conversation) -> _Tokens:

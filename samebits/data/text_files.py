@@ -77,7 +77,8 @@ def _opened(path: Path) -> Iterator[TextIO]:
 def _check_text(text: str, path: Path, first_line: int) -> None:
     if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise InputError(f"{path}, line {line}: is not UTF-8 or UTF-16 text; save it as UTF-8, uncompressed")
+        cause = "has a NUL byte" if found.group() == "\0" else "is not UTF-8 or UTF-16 text"
+        raise InputError(f"{path}, line {line}: {cause}; save it as plain UTF-8, uncompressed")
 
 
 def text_blocks(path: Path) -> Iterator[str]:

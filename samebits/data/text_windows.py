@@ -1,6 +1,7 @@
 """Token ids cut and packed into windows of one length, which are kept in a temporary file."""
 
 import hashlib
+import math
 import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -32,10 +33,10 @@ class Windows(Sequence[np.void]):
 
 
 class Packer:
-    """Puts each piece into the fullest window that has room for it."""
+    """Puts each piece into the fullest window that has room for it. It keeps the first `limit` windows."""
 
-    def __init__(self, length: int) -> None:
-        self.length = length
+    def __init__(self, length: int, limit: int | None = None) -> None:
+        self.length, self._wanted = length, math.inf if limit is None else limit
         self.split_answers = 0
         """The documents with an unscored prompt that were longer than a window."""
         self._dtype = np.dtype(
@@ -46,6 +47,10 @@ class Packer:
         self._open: list[tuple[int, np.ndarray]] = []
         """The room that is left in each, and its record."""
 
+    @property
+    def full(self) -> bool:
+        return self._wanted <= 0
+
     def add_stream(self, parts: Iterable[Sequence[int] | np.ndarray]) -> None:
         """Running text: consecutive windows that do not overlap."""
         rest = np.zeros(0, np.int32)
@@ -55,10 +60,12 @@ class Packer:
             for ids in rest[:whole].reshape(-1, self.length):
                 self._add(ids, np.ones(self.length, bool))
             rest = rest[whole:]
+            if self.full:
+                return
         self._add(rest, np.ones(len(rest), bool))
 
     def add_document(self, ids: Sequence[int] | np.ndarray, scored: np.ndarray | None = None) -> None:
-        """A long document is cut into pieces that overlap by one token, so that every token is scored once."""
+        """A long document is cut into pieces that overlap by one token, so every token is scored once."""
         ids, step = np.asarray(ids, np.int32), self.length - 1
         scored = np.ones(len(ids), bool) if scored is None else scored
         starts = range(0, len(ids) - 1, step)
@@ -93,8 +100,10 @@ class Packer:
         return self._open[index][0]
 
     def _write(self, record: np.ndarray) -> None:
-        self._file.write(data := record.tobytes())
-        self._digest.update(data)
+        if not self.full:
+            self._file.write(data := record.tobytes())
+            self._digest.update(data)
+            self._wanted -= 1
 
     def finish(self) -> Windows:
         for _, record in self._open:

@@ -14,6 +14,8 @@ Both forms take the same arguments, compute in float32, and return the outputs a
               zero. 0 marks padding, on either side, which leaves the state as it is.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,6 +100,8 @@ def _prepare(
     return (q, k, v, g, beta), jnp.asarray(state, jnp.float32)
 
 
+# Computing a chunk again from its state is faster than storing its matrices, and takes half the memory.
+@functools.partial(jax.checkpoint, prevent_cse=False)
 def _one_chunk(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
     """`state: [heads, key_size, value_size]` through inputs `[heads, chunk, ...]`."""
     q, k, v, g, beta = inputs
@@ -147,7 +151,7 @@ def _inverse(lower: Array) -> Array:
     index = np.arange(lower.shape[-1])
     # Two indices first fall in one block when blocks grow to 2 ** level.
     level = np.frexp(index[:, None] ^ index)[1]
-    inverse = np.eye(len(index), dtype=np.float32) - jnp.where(level == 1, lower, 0)
+    inverse = jnp.eye(len(index), dtype=lower.dtype) - jnp.where(level == 1, lower, 0)
     for joined in range(2, level.max() + 1):
         corner = jnp.matmul(jnp.where(level == joined, lower, 0), inverse, precision=_EXACT)
         inverse = inverse - jnp.matmul(inverse, corner, precision=_EXACT)
@@ -160,7 +164,7 @@ def causal_convolution(
     """Filters each channel of `x: [batch, time, channels]` with `taps: [channels, kernel]`, newest tap last.
 
     `earlier: [batch, kernel - 1, channels]` holds the inputs before `x`, zero by default, and the second
-    result holds them for the next call. No tap reaches past the start of a run of equal `segments`.
+    result holds them for the next call. No tap reaches into another run of equal `segments`.
     """
     time, reach = x.shape[1], taps.shape[1] - 1
     if earlier is None:
@@ -168,10 +172,12 @@ def causal_convolution(
     else:
         padded = jnp.concatenate([earlier.astype(x.dtype), x], axis=1)
     taps = taps.T.astype(x.dtype)
+    if segments is not None:
+        depth = positions_in(jnp.pad(segments, ((0, 0), (reach, 0)), mode="edge"))[:, reach:]
     y = x * taps[reach]
     for back in range(1, reach + 1):
         shifted = padded[:, reach - back : reach - back + time]
         if segments is not None:
-            shifted = jnp.where(positions_in(segments)[..., None] >= back, shifted, 0)
+            shifted = jnp.where(depth[..., None] >= back, shifted, 0)
         y = y + shifted * taps[reach - back]
     return y, padded[:, time:]

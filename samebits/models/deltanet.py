@@ -21,6 +21,8 @@ from samebits.quant.format import Shape
 
 LayerType = Literal["linear_attention", "full_attention"]
 
+_MAX_LAYERS = 1024
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeltaNetConfig:
@@ -50,6 +52,8 @@ class DeltaNetConfig:
 
     def __post_init__(self) -> None:
         schema.check_positive(self, *(f.name for f in dataclasses.fields(self) if f.type in (int, float)))
+        if self.num_hidden_layers > _MAX_LAYERS:
+            raise InputError(f"num_hidden_layers is {self.num_hidden_layers}; the limit is {_MAX_LAYERS}")
         types = tuple(self.layer_types) or tuple(
             "linear_attention" if number % self.full_attention_interval else "full_attention"
             for number in range(1, self.num_hidden_layers + 1)
@@ -92,7 +96,13 @@ def _negative_exp(a_log: Array) -> Array:
 
 
 def _log_of_negative(rate: Array) -> Array:
-    return jnp.log(-rate)
+    """The `A_log` that gives back this very rate. The plain logarithm misses about one in a hundred."""
+    guess = jnp.log(-rate)[..., None]
+    step = jnp.maximum(jnp.spacing(jnp.abs(guess)) / 2, 2.0**-26)
+    nearby = guess + step * np.array(sorted(range(-8, 9), key=abs), np.float32)
+    # Where none does, as for a rate that was rounded to float16, argmax gives the guess.
+    exact = jnp.argmax(_negative_exp(nearby) == rate[..., None], axis=-1, keepdims=True)
+    return jnp.where(exact == 0, guess, jnp.take_along_axis(nearby, exact, axis=-1))[..., 0]
 
 
 def _init_a_log(generator: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -288,8 +298,9 @@ class DeltaNet(LanguageModel):
         return self.embed_tokens.weight.as_head() if self.lm_head is None else self.lm_head.weight()
 
     def project(self, hidden: Array, head: Array) -> Array:
-        if self.lm_head is not None:
-            self.lm_head.weight.observe(hidden)
+        matrix = (self.embed_tokens if self.lm_head is None else self.lm_head).weight
+        if matrix.head_quantizer is None:  # Otherwise, calibrating for the head would move the table too.
+            matrix.observe(hidden)
         return super().project(hidden, head)
 
     def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:

@@ -19,7 +19,9 @@ from samebits.models.base import LanguageModel
 _log = logging.getLogger(__name__)
 
 _PIECE = 256
-"""A prompt is read in pieces of this length, and caches grow by it, so that compiled steps are used again."""
+"""A prompt is read in pieces of this length, which bounds the logits that are computed and thrown away."""
+_CAPACITY_STEP = 256
+"""Caches come in few sizes, so that compiled steps are used again."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +81,7 @@ def continuation(
     if not 0 < len(ids) < limit:
         raise InputError(f"the prompt has {len(ids)} tokens; the model takes from 1 to {limit - 1}")
     end = len(ids) + max_tokens
-    cache = model.new_cache(1, min(-(-end // _PIECE) * _PIECE, limit))
+    cache = model.new_cache(1, min(-(-end // _CAPACITY_STEP) * _CAPACITY_STEP, limit))
     # Taking the model apart at every token would cost more than a small model's step.
     graph, state = nnx.split(settled(model))
     leaves, tree = jax.tree.flatten(state)

@@ -16,6 +16,7 @@ from samebits.data.text import new_tokenizer, read_windows
 from samebits.data.text_tokens import TextCodec
 from samebits.errors import InputError
 from samebits.layers.apply import recipe_of
+from samebits.layers.compiled import compiled
 from samebits.layers.settled import settled
 from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime, Runtime
@@ -31,10 +32,10 @@ _RUNTIME_LOGITS = 1 << 25
 _DECODED_WINDOWS = 16
 _FIELDS = ("ids", "segments", "scored")
 
-_scores = nnx.jit(language_losses.summed_scores)
-_scores_of = nnx.jit(language_losses.summed_scores_of)
-_decoding_loss = nnx.jit(language_losses.summed_decoding_loss)
-_hidden = nnx.jit(lambda model, ids: model.hidden(ids))
+_scores = compiled(language_losses.summed_scores)
+_scores_of = jax.jit(language_losses.summed_scores_of)
+_decoding_loss = compiled(language_losses.summed_decoding_loss)
+_hidden = compiled(lambda model, ids: model.hidden(ids))
 
 
 def codec_of(model: LanguageModel) -> TextCodec:
@@ -43,7 +44,7 @@ def codec_of(model: LanguageModel) -> TextCodec:
     if codec.size > model.vocab_size:
         raise InputError(
             f"the tokenizer has {codec.size} tokens, and the model has only {model.vocab_size}; give "
-            f"--tokenizer the model's own or, for a new model, set vocab_size to {codec.size} in `architecture`"
+            f"--tokenizer the model's own or, for a new model, set its vocab_size to {codec.size}"
         )
     return codec
 
@@ -94,6 +95,7 @@ class LanguageTask(Task):
             self._length(runtime),
             self.model.vocab_size,
             codec,
+            limit=self.options.max_examples,
             skip_bad_rows=self.options.skip_bad_rows,
         )
         return Dataset(windows, windows.fingerprint, skipped=skipped)
@@ -200,9 +202,8 @@ def _looks_ahead(model: LanguageModel, ids: np.ndarray) -> bool:
     """Whether later tokens change earlier states, as when activations share a scale across positions."""
     cut = ids.shape[1] // 2 | 1  # Odd, so that it falls inside a block.
     changed = np.concatenate([ids[:, :cut], (ids[:, cut:] + 1) % model.vocab_size], axis=1)
-    return not np.array_equal(
-        *(np.asarray(_hidden(model, x))[:, :cut] for x in (ids, changed)), equal_nan=True
-    )
+    before, after = (np.asarray(_hidden(model, x))[:, :cut] for x in (ids, changed))
+    return not np.array_equal(before, after, equal_nan=True)
 
 
 def _token_by_token(model: LanguageModel, windows: Sequence[Any]) -> Metrics:

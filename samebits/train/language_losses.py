@@ -66,12 +66,13 @@ def summed_loss(
 
     held_hidden, held_head = lax.stop_gradient((hidden, head))
 
-    def add_chunk(head_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(head_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         loss, (to_hidden, to_head) = jax.value_and_grad(chunk_loss, (0, 1))(chunk[0], held_head, *chunk[1:])
         return head_gradient + to_head, (loss, to_hidden)
 
     chunks = _in_chunks((held_hidden, wanted, targets, counted), head)
-    to_head, (losses, to_hidden) = lax.scan(add_chunk, jnp.zeros_like(held_head), chunks)
+    to_head, stacked = lax.scan(add_chunk, jnp.zeros_like(held_head), chunks)
+    losses, to_hidden = stacked
     to_hidden = to_hidden.swapaxes(0, 1).reshape(len(hidden), -1, hidden.shape[-1])[:, : hidden.shape[1]]
     total, count = _with_gradients(losses.sum(), (hidden, head), (to_hidden, to_head)), counted.sum()
     if teacher is not None and objective.hidden_weight:

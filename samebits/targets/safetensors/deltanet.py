@@ -1,5 +1,6 @@
 """Dense Qwen3.5 and Qwen3-Next checkpoints, as transformers keeps them."""
 
+import dataclasses
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -40,6 +41,16 @@ _QWEN3_NEXT = _QWEN3_5 | {
 }
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Experts:
+    num_experts: int = 0
+    decoder_sparse_step: int = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        schema.check_positive(self, "decoder_sparse_step")
+
+
 def read_config(data: dict[str, Any], names: Collection[str]) -> DeltaNetConfig:
     defaults = _QWEN3_NEXT if _is_next(data) else _QWEN3_5
     text = defaults | {
@@ -55,7 +66,7 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> DeltaNetConfig:
     flags = [bool(part.get("tie_word_embeddings")) for part in (data, text)]
     tied = all(flags) or (any(flags) and _HEAD not in names)
     config = config_from(DeltaNetConfig, text | rotary, tie_word_embeddings=tied)
-    _refuse_experts(str(data.get("model_type")), text, config.num_hidden_layers)
+    _refuse_experts(str(data.get("model_type")), config_from(_Experts, text), config.num_hidden_layers)
     return config
 
 
@@ -69,11 +80,10 @@ def _is_next(data: dict[str, Any]) -> bool:
     return data.get("model_type") == "qwen3_next"
 
 
-def _refuse_experts(model_type: str, text: dict[str, Any], layers: int) -> None:
-    experts, step = text.get("num_experts", 0), text.get("decoder_sparse_step") or 1
-    sparse = any(n not in text.get("mlp_only_layers", ()) and (n + 1) % step == 0 for n in range(layers))
-    if "moe" in model_type or (experts and sparse):
-        count = f" with num_experts = {experts}" if experts else ""
+def _refuse_experts(model_type: str, experts: _Experts, layers: int) -> None:
+    routed = range(experts.decoder_sparse_step - 1, layers, experts.decoder_sparse_step)
+    if "moe" in model_type or (experts.num_experts and set(routed) - set(experts.mlp_only_layers)):
+        count = f" with num_experts = {experts.num_experts}" if experts.num_experts else ""
         raise InputError(
             f"this is a mixture-of-experts (MoE) model, {model_type}{count}; only dense ones are supported"
         )
@@ -110,7 +120,7 @@ def layout(model: DeltaNet, names: Collection[str] | None) -> Layout:
     placed = {_HEAD, *(path for row in rows for path in row.paths)}
     rows += [Row(prefix + path, path) for path in by_path if path not in placed]
     if by_path[_HEAD].is_alias:
-        return Layout(rows, ignored=(*_NOT_TEXT, _HEAD))
+        return Layout(rows, ignored=_NOT_TEXT, copies={_HEAD: prefix + _TABLE})
     return Layout([*rows, Row(_HEAD, _HEAD)], ignored=_NOT_TEXT)
 
 
