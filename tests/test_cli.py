@@ -28,7 +28,7 @@ def test_flags_override_a_config_whose_paths_are_relative_to_it(cli, tmp_path, m
         "model: a/b\nrecipe: r.yaml\ndata: d\nlearning_rate: 1e-4\nsteps: 7\naugment: true\narchitecture: {x: 1}"
     )
     assert cli("train", "--config", tmp_path / "c.yaml", "--steps", 9, "--no-augment", "--out", "run")[0] == 0
-    assert cli("train", "c/d", "--config", tmp_path / "c.yaml", "--calibrate", "False")[0] == 0
+    assert cli("train", "c/d", "--config", tmp_path / "c.yaml", "--no-calibrate")[0] == 0
     first, second = seen
     assert (first.model, first.recipe, first.data) == ("a/b", str(tmp_path / "r.yaml"), tmp_path / "d")
     assert (first.learning_rate, first.steps, first.augment, first.architecture) == (1e-4, 9, False, {"x": 1})
@@ -36,8 +36,10 @@ def test_flags_override_a_config_whose_paths_are_relative_to_it(cli, tmp_path, m
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_example_is_a_config_that_names_its_model(path):
-    assert training.read_config(path).model
+def test_every_example_is_a_recipe_or_a_config_that_names_its_model(path):
+    assert (
+        samebits.Recipe.read(path).rules if ".recipe" in path.suffixes else training.read_config(path).model
+    )
 
 
 @pytest.mark.parametrize(

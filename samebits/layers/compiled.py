@@ -8,10 +8,31 @@ import jax
 from flax import nnx
 
 
+def lean_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, scheduled for the least memory. It cannot be called inside another `jit`.
+
+    XLA's default schedule on a CPU starts everything that is ready. It would decode every layer's weights at
+    once, and undo rematerialization.
+    """
+    made: dict[str, Any] = {}
+
+    def call(*arguments: Any) -> Any:
+        if (backend := jax.default_backend()) not in made:  # Asking earlier would start JAX on import.
+            lean = (
+                {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+                if backend == "cpu"
+                else None
+            )
+            made[backend] = jax.jit(function, compiler_options=lean, **options)
+        return made[backend](*arguments)
+
+    return call
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function(model, *arrays)` under `jax.jit`, at full matmul precision. The model is left unchanged."""
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(lean_jit, static_argnums=0)
     def pure(graph: Any, variables: Any, *arrays: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return function(nnx.merge(graph, variables, copy=True), *arrays)

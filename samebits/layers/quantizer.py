@@ -66,7 +66,7 @@ class Quantizer(nnx.Module):
         codes = formats.encode(self.format, w, state)
         if self.kept is not None:
             kept = jax.tree.unflatten(jax.tree.structure(codes), [buffer[...] for buffer in self.kept])
-            if formats.same_bits(*(formats.decode(self.format, c, state) for c in (kept, codes))):
+            if np.array_equal(*(formats.decode(self.format, c, state) for c in (kept, codes))):
                 codes = kept
         return Encoded(self.format, *jax.tree.map(np.asarray, (codes, state)))
 

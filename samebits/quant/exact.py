@@ -31,7 +31,7 @@ def divide(a: Array, b: ArrayLike) -> Array:
 
 def fp16_bits(x: Array) -> Array:
     """The uint16 pattern of the nearest float16: ties to even, subnormals kept."""
-    return lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float16), jnp.uint16)
+    return lax.bitcast_convert_type(jnp.asarray(lax.stop_gradient(x)).astype(jnp.float16), jnp.uint16)
 
 
 def from_fp16_bits(bits: Array) -> Array:

@@ -11,6 +11,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from samebits.layers.compiled import lean_jit
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import reseed
 from samebits.train.config import TrainConfig
@@ -53,8 +54,8 @@ class Stepper:
         for parameter in self.parameters:
             parameter.set_value(jnp.copy(parameter.get_value()))
         self.teacher = None if teacher is None or not objective.distill else nnx.split(teacher)
-        self._gradient = jax.jit(functools.partial(self._trace_gradient, loss, objective))
-        self._update = jax.jit(self._trace_update, donate_argnums=(0, 1))
+        self._gradient = lean_jit(functools.partial(self._trace_gradient, loss, objective))
+        self._update = lean_jit(self._trace_update, donate_argnums=(0, 1))
         self._adam = optax.scale_by_adam()
         self.optimizer_state = jax.jit(self._adam.init)(_values(self.parameters))
 
