@@ -7,7 +7,7 @@ from flax import nnx
 from samebits import files
 from samebits.api import hub
 from samebits.api.loading import load
-from samebits.errors import InputError, at
+from samebits.errors import InputError
 from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model, SpeechModel
 from samebits.train.config import DataOptions
@@ -25,17 +25,6 @@ def as_model(source: ModelLike) -> Model:
     if not isinstance(model, Model):
         raise InputError(f"{type(model).__name__} is not one of the five families; use it in your own loop")
     return model
-
-
-def original_of(model: Model) -> Model | None:
-    """The float checkpoint that the model began as, if it records one."""
-    if model.origin.source is None:
-        return None
-    with at("the float model that this one began as (name another with --teacher)"):
-        original = as_model(model.origin.source)
-        if original.origin.sha256 != model.origin.sha256:
-            raise InputError(f"{model.origin.source}: its weights have changed since")
-    return original
 
 
 def task_for(

@@ -32,8 +32,10 @@ _FILE_SUFFIXES = (
 
 
 def is_hub_id(source: PathLike) -> bool:
-    """Whether `source` is to be looked for on the hub. A path that exists has precedence."""
-    return isinstance(source, str) and not Path(source).exists() and looks_like_hub_id(source)
+    """Whether `source` is to be looked for on the hub. A local folder of its first name has precedence."""
+    return (
+        isinstance(source, str) and looks_like_hub_id(source) and not Path(source.partition("/")[0]).exists()
+    )
 
 
 def looks_like_hub_id(name: str) -> bool:

@@ -24,7 +24,7 @@ from samebits.train.calibration import calibrate
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
 from samebits.train.loop import Loop
-from samebits.train.task import Objective
+from samebits.train.task import Dataset, Objective, Task
 
 _log = logging.getLogger(__name__)
 
@@ -73,14 +73,27 @@ def finetune(config: TrainConfig | files.PathLike | None = None, **settings: Any
     run_record.check_place(config.out)
     if Path(config.model).resolve().is_relative_to(config.out.resolve()):
         raise InputError(f"{config.out}: holds the model to start from; choose another --out")
-    return _train(config, config.data, config.out)
+    job = _prepare(config, config.data)
+    with run_record.locked(config.out):
+        return _run(config, job, config.out)
 
 
-def _train(config: TrainConfig, data_path: Path, run: Path) -> Model:
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """A run's checked inputs. Making it writes nothing."""
+
+    task: Task
+    objective: Objective
+    data: Dataset
+    eval_data: Dataset | None
+    to_calibrate: Collection[str]
+    contents: dict[str, Any]
+
+
+def _prepare(config: TrainConfig, data_path: Path) -> _Job:
     is_new = str(config.model).startswith(NEW)
     model = _starting_model(config)
-    contents: dict[str, Any] = {"model": store.fingerprint(model)}
-    as_loaded = nnx.clone(model)
+    start, as_loaded = store.fingerprint(model), nnx.clone(model)
     apply_recipe(model, _recipe(model, config), state="keep")
     if config.steps and all(slot.weight.frozen for slot in slots(model).values()):
         raise InputError("every weight is frozen, so there is nothing to train")
@@ -88,16 +101,19 @@ def _train(config: TrainConfig, data_path: Path, run: Path) -> Model:
     teacher = as_model(config.teacher) if config.teacher else None
     if teacher is None and not is_new and (newly_quantized or config.distill):
         teacher = as_loaded
-    del as_loaded
     task = task_for(model, teacher, config, train_batch_norm=config.train_batch_norm)
     objective = _objective(config, model, teacher, bool(newly_quantized))
+    task.check(objective, augment=config.augment)
     if is_new:
         task.prepare_new_model(data_path)
     data = task.read(data_path, need_labels=objective.distill < 1)
     eval_data = None if config.eval_data is None else task.read(config.eval_data)
     if eval_data is not None and not eval_data.labelled and not objective.distill:
         raise InputError(f"{config.eval_data}: has no transcripts, so it cannot choose the best checkpoint")
-    contents |= {
+    by_default = config.calibrate is None and not is_new
+    to_calibrate = set(slots(model)) if config.calibrate else newly_quantized if by_default else ()
+    contents = {
+        "model": start,
         "teacher": store.fingerprint(teacher) if config.teacher and teacher else None,
         "head_from": model.origin.head_sha256 if config.head_from else None,
         "tokenizer": model.assets.sha256("tokenizer.json") if config.tokenizer else None,
@@ -105,40 +121,42 @@ def _train(config: TrainConfig, data_path: Path, run: Path) -> Model:
         "data": data.fingerprint,
         "eval_data": eval_data and eval_data.fingerprint,
     }
+    return _Job(task, objective, data, eval_data, to_calibrate, contents)
 
-    with run_record.locked(run):
-        record = run_record.RunRecord(run, config, contents, data.skipped)
-        progress = checkpoints.read_progress(run)
-        if progress is not None:
-            task.model = model = as_model(run)
-            if isinstance(model, SpeechModel):
-                model.set_options(language=None, task=None, train_batch_norm=config.train_batch_norm)
-            if progress.step >= config.steps:
-                _log.info("%s has finished already, at step %d.", run, progress.step)
-                record.write(progress)
-                return model
-            record.note_resumption(progress.step)
-            _log.info("Resuming at step %d.", progress.step)
-        record.write(progress)
-        _log.info("Training on %d examples by %s.", len(data.examples), _describe(objective))
-        loop = Loop(
-            run=run,
-            config=config,
-            task=task,
-            objective=objective,
-            data=data,
-            eval_data=eval_data,
-            progress=progress or Progress(),
-            write_model=functools.partial(store.write, model),
-            on_checkpoint=record.write,
-        )
-        if progress is None:
-            if config.calibrate or (config.calibrate is None and newly_quantized and not is_new):
-                only = None if config.calibrate else newly_quantized
-                calibrate(model, task.calibration_inputs(data, config.calibration_batches), only=only)
-            loop.start()
-        loop.finish()
-    return model
+
+def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
+    task, record = job.task, run_record.RunRecord(run, config, job.contents, job.data.skipped)
+    progress = checkpoints.read_progress(run)
+    if progress is not None:
+        task.model = as_model(run)
+        if isinstance(task.model, SpeechModel):
+            task.model.set_options(language=None, task=None, train_batch_norm=config.train_batch_norm)
+        if progress.step >= config.steps:
+            _log.info("%s has finished already, at step %d.", run, progress.step)
+            record.write(progress)
+            return task.model
+        record.note_resumption(progress.step)
+        _log.info("Resuming at step %d.", progress.step)
+    record.write(progress)
+    _log.info("Training on %d examples by %s.", len(job.data.examples), _describe(job.objective))
+    loop = Loop(
+        run=run,
+        config=config,
+        task=task,
+        objective=job.objective,
+        data=job.data,
+        eval_data=job.eval_data,
+        progress=progress or Progress(),
+        write_model=functools.partial(store.write, task.model),
+        on_checkpoint=record.write,
+    )
+    if progress is None:
+        if job.to_calibrate:
+            batches = task.calibration_inputs(job.data, config.calibration_batches)
+            calibrate(task.model, batches, only=job.to_calibrate)
+        loop.start()
+    loop.finish()
+    return task.model
 
 
 def _starting_model(config: TrainConfig) -> Model:

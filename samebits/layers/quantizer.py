@@ -27,6 +27,9 @@ class Quantizer(nnx.Module):
     Learned state is `start + unit * offset`, and only the offset is a parameter. It starts at zero, so
     imported state stays exact; any learning rate is a relative one; and weight decay pulls it back to the
     start. The unit is a power of two, so the sum is the same with and without a fused multiply-add.
+
+    In the mode `tuned`, codes are chosen under the start and decoded under the learned state. A scale can then
+    move without flipping a code, and its gradient is exact.
     """
 
     def __init__(self, format: Format, mode: StateMode, state: State, *, trainable: bool = True) -> None:
@@ -35,7 +38,7 @@ class Quantizer(nnx.Module):
         leaves, self.structure = jax.tree.flatten(state)
         self.start = nnx.List([Buffer(_on_device(leaf)) for leaf in leaves])
         self.offsets = nnx.Dict()
-        if mode == "learned" and trainable:
+        if mode in ("learned", "tuned") and trainable:
             units = jax.eval_shape(format.learning_units, state)
             for index, unit in enumerate(self.structure.flatten_up_to(units)):
                 if unit is not None:
@@ -46,8 +49,15 @@ class Quantizer(nnx.Module):
 
     def state(self, w: Array) -> State:
         """The state that the forward pass uses for `w`."""
-        state = self.format.fit(lax.stop_gradient(w)) if self.mode == "refit" else self._held_state()
+        return self._keyed(
+            self.format.fit(lax.stop_gradient(w)) if self.mode == "refit" else self._held_state()
+        )
+
+    def _keyed(self, state: State) -> State:
         return state if self.key is None else {**state, "key": self.key[...]}
+
+    def _start_state(self) -> State:
+        return self._keyed(self.structure.unflatten([buffer[...] for buffer in self.start]))
 
     def _held_state(self) -> State:
         leaves = [buffer[...] for buffer in self.start]
@@ -59,11 +69,15 @@ class Quantizer(nnx.Module):
         return self.structure.unflatten(leaves)
 
     def __call__(self, w: Array) -> Array:
-        return self.format.apply(w, self.state(w))
+        if self.mode != "tuned":
+            return self.format.apply(w, self.state(w))
+        start = self._start_state()
+        value = self.format.decode(self.format.encode(lax.stop_gradient(w), start), self.state(w))
+        return straight_through(value, value + self.format.apply(w, start))
 
     def encoded(self, w: Array) -> Encoded:
         state = self.state(w)
-        codes = formats.encode(self.format, w, state)
+        codes = formats.encode(self.format, w, self._start_state() if self.mode == "tuned" else state)
         if self.kept is not None:
             kept = jax.tree.unflatten(jax.tree.structure(codes), [buffer[...] for buffer in self.kept])
             if np.array_equal(*(formats.decode(self.format, c, state) for c in (kept, codes))):

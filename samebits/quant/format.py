@@ -23,7 +23,7 @@ State = Any
 """Scales, zero points, tables or masks: a pytree of arrays whose shapes follow from the weight's shape."""
 Codes = Any
 """What is stored for each weight: an array, or a pytree of arrays."""
-StateMode = Literal["fixed", "learned", "refit"]
+StateMode = Literal["fixed", "learned", "tuned", "refit"]
 
 
 class Format(abc.ABC):

@@ -162,7 +162,8 @@ def _round(slot: Slot, problem: rounding.Problem) -> None:
     assert quantizer is not None
     state, latent, rounded = problem.solve(quantizer.format, slot.weight.unquantized())
     quantizer.restart(state)
-    slot.set_unquantized(latent)
+    # From the middle of its cell, a code changes only when many steps agree, and not through their noise.
+    slot.set_unquantized(rounded if quantizer.mode == "tuned" else latent)
     # A format that fits its state at each call may fit another one to these latent values.
     if (wrong := (slot.value() != rounded).reshape(len(latent), -1).any(axis=1)).any():
         latent[wrong] = rounded[wrong]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from samebits.data import mel, speech
@@ -33,6 +34,18 @@ class SpeechTask(Task):
     def __init__(self, model: SpeechModel, teacher: SpeechModel | None, options: DataOptions) -> None:
         super().__init__(model, teacher, options)
         self._teacher_tokens = functools.lru_cache(maxsize=100_000)(self._transcribe_with_teacher)
+
+    def check(self, objective: Objective, *, augment: bool) -> None:
+        if self.teacher is None or not objective.distill:
+            return
+        batch = self.random_inputs()
+        shapes = [nnx.eval_shape(lambda m: m.encode(**batch), m).shape for m in (self.model, self.teacher)]
+        if self.model.has_head and self.model.config.vocab_size != self.teacher.config.vocab_size:
+            raise InputError("the teacher has another vocabulary than the model; choose another teacher")
+        if shapes[0] != shapes[1] and (objective.hidden_weight or not self.model.has_head):
+            raise InputError(
+                f"the teacher's states are {shapes[1][-1]} wide, and the model's {shapes[0][-1]}; they cannot be compared"
+            )
 
     def prepare_new_model(self, data: Path) -> None:
         if not self.model.has_head or "tokenizer.json" in self.model.assets:

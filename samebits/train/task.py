@@ -44,6 +44,9 @@ class Task(abc.ABC):
         self.model, self.teacher, self.options = model, teacher, options
         self.batch_size = options.batch_size or self.default_batch_size
 
+    def check(self, objective: Objective, *, augment: bool) -> None:  # noqa: B027
+        """Refuses settings that `batch` or `loss` could not honour, before a run is started."""
+
     def prepare_new_model(self, data: Path) -> None:  # noqa: B027
         """Gives a model that starts from random weights a tokenizer, trained on `data`, if it has none."""
 
