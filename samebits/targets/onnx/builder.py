@@ -17,7 +17,7 @@ from samebits.targets.onnx import nbits
 from samebits.targets.onnx.datafile import DataFile
 from samebits.targets.onnx.names import METADATA_KEY
 from samebits.targets.onnx.presets import input_site
-from samebits.targets.onnx.stored import HALF_TYPES, shipped
+from samebits.targets.onnx.stored import HALF_TYPES, are_copies, shipped
 
 MICROSOFT = "com.microsoft"
 TOKENS, LAST_INDEX, TOTAL_LENGTH = "tokens", "seqlens_k", "total_sequence_length"
@@ -48,6 +48,14 @@ class Builder:
         self.states: list[ValueInfoProto] = []
         self._tensors: dict[str, list[str]] = {}
         self._positions: str | None = None
+        # A tied head is stored apart only if its own format has given it other bits than the table's.
+        self._owners = {
+            head: slot
+            for slot in self.slots.values()
+            if (head := slot.weight.tied_as)
+            and not slot.is_head
+            and (self.slots[head].is_alias or are_copies(slot.encoded(), self.slots[head].encoded()))
+        }
 
     def op(
         self, kind: str, *inputs: str, name: str = "", outputs: Sequence[str] = (), **attributes: Any
@@ -120,8 +128,7 @@ class Builder:
         if not isinstance(format, ORTInt):
             return self.op("Gather", self.weight(path), ids, name=path)
         options = _operator(path, format)
-        serves_head = slot.weight.tied_as is not None and self.slots[slot.weight.tied_as].is_alias
-        if isinstance(format, ORTGatherInt) and not serves_head:
+        if isinstance(format, ORTGatherInt) and slot.weight.tied_as not in self._owners:
             codes, *state = self._parts(path, four_bit_types=True)
             return self.op("GatherBlockQuantized", codes, ids, *state, **options)
         codes, *state = self._parts(path)
@@ -133,9 +140,7 @@ class Builder:
 
     def linear(self, module: str, x: str, output: str | None = None) -> str:
         path, outputs = f"{module}.weight", [output] if output else []
-        slot = self.slots[path]
-        if slot.is_alias:
-            slot = next(owner for owner in self.slots.values() if owner.weight is slot.weight)
+        slot = self._owners.get(path, self.slots[path])
         if isinstance(format := slot.format, ORTInt):
             site = self.sites.get(input_site(path))
             options = _operator(path, format) | {"N": slot.shape[0], "K": slot.shape[1]}

@@ -25,6 +25,7 @@ from samebits.targets.onnx.datafile import rewrite
 from samebits.targets.onnx.graph import Constant, Graph
 from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, METADATA_KEY
 from samebits.targets.onnx.presets import input_site
+from samebits.targets.onnx.stored import are_copies
 from samebits.targets.onnx.survey import HEAD, Survey, survey
 from samebits.targets.safetensors.target import config_from
 from samebits.targets.safetensors.tensors import Tensors
@@ -75,9 +76,7 @@ def read(graph: Graph) -> Model:
 def _tie(tensors: dict[str, Encoded], path: str) -> bool:
     """Whether one latent array gives both the table and the head. A head that is a copy is removed."""
     table, head = tensors[path], tensors[HEAD]
-    if table.format == head.format and formats.same_bits(
-        (table.codes, table.state), (head.codes, head.state)
-    ):
+    if are_copies(table, head):
         del tensors[HEAD]
         return True
     if head.format is None or table.codes.shape != head.codes.shape:

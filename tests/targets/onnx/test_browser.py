@@ -14,6 +14,7 @@ import samebits
 from samebits import Recipe
 from samebits.quant.ort import ORTGatherInt, ORTInt
 from samebits.targets.base import relative_l2
+from tests.environments import CACHE
 from tests.targets.onnx import tiny, traced, vendor
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,7 @@ PLACED = re.compile(r"placed on \[(\w+)ExecutionProvider\]\. Number of nodes: (\
 def packages():
     missing = [program for program in ("chromium", "node", "npm") if not shutil.which(program)]
     assert not missing, f"{missing} not found; on Debian: apt-get install chromium nodejs npm"
-    folder = Path.home() / ".cache/samebits-tests" / "+".join(PACKAGES)
+    folder = CACHE / "+".join(PACKAGES)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "installed").exists():
@@ -36,13 +37,13 @@ def packages():
     return folder
 
 
-def run_in_chromium(packages, folder):
-    """The logits of `tiny.PIECES`, the number of nodes on each provider, and the number of copy nodes."""
+def run_in_chromium(packages, folder, pieces=tiny.PIECES):
+    """The flat logits, the number of nodes on each provider, and the number of copy nodes."""
     job = {
         "chromium": shutil.which("chromium"),
         "packages": str(packages),
         "folder": str(folder),
-        "pieces": [piece.tolist() for piece in tiny.PIECES],
+        "pieces": [piece.tolist() for piece in pieces],
         "result": str(folder.parent / "result.json"),
     }
     (folder.parent / "job.json").write_text(json.dumps(job))
@@ -51,7 +52,7 @@ def run_in_chromium(packages, folder):
     result = json.loads(Path(job["result"]).read_text())
     placed = {provider: int(count) for provider, count in PLACED.findall(result["log"])}
     copies = len(re.findall(r"Memcpy(?:From|To)Host \(", result["log"]))
-    return np.reshape(result["logits"], (len(tiny.IDS), -1)), placed, copies
+    return np.array(result["logits"]), placed, copies
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def run_in_chromium(packages, folder):
 def test_the_aria_graph_stays_on_the_gpu_and_gives_the_training_logits(packages, recipe, layers, tmp_path):
     model = tiny.model("aria", recipe, num_hidden_layers=layers)
     logits, placed, copies = run_in_chromium(packages, samebits.export(model, tmp_path / "out", to="onnx"))
-    error = relative_l2(logits, tiny.logits(model))
+    error = relative_l2(logits, tiny.logits(model).ravel())
     print(f"{placed}, {copies} copies, relative L2 error {error:.1e}")
     assert placed == {"WebGpu": 10 * layers + 3}
     assert copies == 0
@@ -75,5 +76,7 @@ def test_the_aria_graph_stays_on_the_gpu_and_gives_the_training_logits(packages,
 def test_a_traced_graph_falls_back_to_the_cpu(packages, tmp_path):
     """The same harness sees the fallbacks and copies that the fused graph is built to avoid."""
     graph = traced.export_aria(tiny.model("aria").config, tmp_path / "float.onnx")
-    _, placed, copies = run_in_chromium(packages, vendor.quantize_file(graph, tmp_path / "deployed"))
+    _, placed, copies = run_in_chromium(
+        packages, vendor.quantize_file(graph, tmp_path / "deployed"), pieces=()
+    )
     assert placed["CPU"] > 0 and copies > 0

@@ -74,6 +74,15 @@ def test_the_data_file_holds_each_weight_once(trained):
     assert slots(model)["lm_head.weight"].is_alias == (model.family != "aria")
 
 
+def test_a_head_that_has_the_bits_of_its_table_is_not_stored_again(tmp_path):
+    out = samebits.export(
+        tiny.model("gpt2", Recipe({"*.wpe": None, "*": ORTInt()})), tmp_path / "a", to="onnx"
+    )
+    assert files_of(out) == files_of(
+        samebits.export(tiny.model("gpt2", "onnx-int4"), tmp_path / "b", to="onnx")
+    )
+
+
 def test_aria_keeps_the_deployed_names_and_recipe(tmp_path):
     samebits.export(tiny.model("aria", "onnx-int4"), tmp_path / "out", to="onnx")
     graph = onnx.load(tmp_path / "out/model.onnx").graph
