@@ -42,6 +42,9 @@ class Outliers(Format):
             raise InputError(f"fraction is {self.fraction}; it must be above 0 and at most 1")
         object.__setattr__(self, "default_state", self.dense.default_state)
 
+    def __str__(self) -> str:
+        return f"{self.dense} + {100 * self.fraction:g}% outliers"
+
     def count(self, shape: Shape) -> int:
         """How many outliers a fit picks."""
         # In floats, 0.07 * 100 is above 7.

@@ -42,6 +42,9 @@ class Palette(Format):
             raise InputError(f"bits is {self.bits}; a palette has 1, 2, 3, 4, 6 or 8, as Core ML allows")
         schema.check_positive(self, "group_size")
 
+    def __str__(self) -> str:
+        return f"palette{self.bits}" + (f" per {self.group_size} channels" if self.group_size else "")
+
     def check(self, shape: Shape) -> None:
         if self.group_size and shape[0] % self.group_size:
             raise InputError(

@@ -24,6 +24,9 @@ class PrunedFloat16(Float16):
 
     round_column = Format.round_column
 
+    def __str__(self) -> str:
+        return f"float16, {len(self.zeros)} pruned"
+
     def check(self, shape: Shape) -> None:
         if outside := [position for position in self.zeros if not 0 <= position < math.prod(shape)]:
             raise InputError(f"zeros has the position {outside[0]}, outside a tensor of shape {list(shape)}")

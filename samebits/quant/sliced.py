@@ -34,6 +34,9 @@ class Sliced(Format):
         schema.check_positive(self, "parts")
         object.__setattr__(self, "default_state", self.format.default_state)
 
+    def __str__(self) -> str:
+        return f"{self.format}, in {self.parts} slices"
+
     def slice_shape(self, shape: Shape) -> Shape:
         return (shape[0] // self.parts, *shape[1:])
 

@@ -100,7 +100,10 @@ def test_transducers_decode_as_transformers_does(tmp_path, head):
     theirs = upstream(head, num_hidden_layers=1)
     with torch.no_grad():
         theirs.decoder.decoder_projector.weight.mul_(8)
+        theirs.joint.head.weight.sub_(theirs.joint.head.weight.mean(1, keepdim=True))
         theirs.joint.head.weight[BLANK].abs_().mul_(0.5)
+        if head == "TDT":  # transformers has no limit on the tokens of one frame, so it must not get stuck.
+            theirs.joint.head.weight[VOCAB].mul_(0.3)
     # A random encoder says the same at every frame, so both heads get states that vary.
     states = np.random.default_rng(0).normal(0, 2, (2, 9, 24)).astype(np.float32)
     model, wanted = loaded(theirs, tmp_path), []

@@ -28,7 +28,7 @@ def linear(inputs: int, outputs: int, *, bias: bool = True) -> Linear:
 
 
 def relative_positions(frames: int, width: int) -> np.ndarray:
-    """Interleaved sines and cosines `[2 * frames - 1, width]` of the distances `frames - 1` to `1 - frames`."""
+    """Interleaved sines and cosines `[2 * frames - 1, width]` of the distances from `frames - 1` down."""
     rates = (10_000.0 ** -(np.arange(0, width, 2) / width)).astype(np.float32)
     angles = np.arange(frames - 1, -frames, -1, dtype=np.float32)[:, None] * rates
     return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(-1, width)

@@ -80,8 +80,8 @@ class Conformer(SpeechModel):
             token for token in tokens if token >= self.config.vocab_size or token == self.config.blank
         ]:
             raise InputError(
-                f"the tokenizer gives the id {foreign[0]}, which a head with {self.config.vocab_size} classes "
-                f"and the blank at {self.config.blank} cannot emit; use the model's own tokenizer"
+                f"the tokenizer gives the id {foreign[0]}, which a head with {self.config.vocab_size} "
+                f"classes and the blank at {self.config.blank} cannot emit; use the model's tokenizer"
             )
         return tokens
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from samebits import schema
 from samebits.errors import InputError, at, suggest
 from samebits.layers.slots import slots
@@ -68,4 +70,14 @@ def layout(model: Conformer, names: Collection[str] | None) -> Layout:
     """A bare encoder's tensors have no prefix."""
     bare = not model.has_head and not any(name.startswith("encoder.") for name in names or ())
     rows = [Row(path.removeprefix("encoder.") if bare else path, path) for path in slots(model)]
+    if names is None:
+        variances = [row.theirs for row in rows if row.theirs.endswith(".running_var")]
+        rows += [
+            Row(name.replace("running_var", "num_batches_tracked"), (), _no_batches) for name in variances
+        ]
     return Layout(rows, ignored=("*.num_batches_tracked", "*encode_positions.inv_freq"))
+
+
+def _no_batches() -> np.ndarray:
+    """PyTorch's counter, which a fixed momentum never reads but which transformers reports as missing."""
+    return np.zeros((), np.int64)

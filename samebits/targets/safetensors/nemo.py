@@ -148,7 +148,7 @@ class _StateDict(Mapping[str, np.ndarray]):
             if not (
                 isinstance(name, str) and isinstance(value, torch.Tensor) and value.layout == torch.strided
             ):
-                raise InputError(f"{name} is a {type(value).__name__}; only named tensors are read")
+                raise InputError(f"{name} is of type {type(value).__name__}; only named tensors are read")
         self._tensors = dict(loaded)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in loaded.items()}
 

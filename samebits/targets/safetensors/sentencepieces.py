@@ -30,7 +30,7 @@ def tokenizer_json(data: bytes) -> bytes:
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip()]
     tokenizer.normalizer = normalizers.Sequence(steps)
-    prefix = "first" if spec.add_dummy_prefix else "never"
+    prefix = "always" if spec.add_dummy_prefix else "never"
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
         prepend_scheme=prefix, split=trainer.split_by_whitespace
     )

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from flax import nnx
@@ -15,6 +17,7 @@ from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.protobuf import coremltools
 from tests.models.parakeets import FEATURES, shake, tiny
 
+WEIGHTS = Path("Data/com.apple.CoreML/weights/weight.bin")
 HALF = Rule("encoder", Float16(), kinds=ALL_KINDS)
 
 
@@ -161,7 +164,7 @@ def test_presets_go_by_kind_on_other_models():
         (lambda: tiny("coreml-fp16"), r"subsampling.linear.bias: --like has only a table"),
         (
             lambda: tiny(Recipe([("encoder.subsampling.linear", NNCFInt(bits=8))])),
-            "NNCFInt.* would be rounded",
+            "int8.* would be rounded",
         ),
         (
             lambda: tiny(conv_kernel_size=3, scale_input=True),
@@ -218,3 +221,38 @@ def test_a_program_that_is_not_this_encoder_is_refused(shipped, tmp_path, edit, 
     container.save(tmp_path / "bad.mlpackage")
     with pytest.raises(InputError, match=message):
         samebits.load(tmp_path / "bad.mlpackage")
+
+
+@pytest.mark.slow
+def test_a_deployed_encoder_trains_by_distillation_or_with_a_borrowed_head(shipped, tmp_path):
+    data = Path(samebits.__file__).parent / "synthetic_speech/train.jsonl"
+    settings = {"data": data, "max_examples": 2, "steps": 3}
+    with pytest.raises(InputError, match="nothing to learn"):
+        samebits.finetune(model=shipped[1], out=tmp_path / "idle", **settings)
+
+    narrowed = samebits.finetune(
+        model=shipped[1], recipe="coreml-palette4", out=tmp_path / "narrow", **settings
+    )
+    rounded = samebits.load(shipped[1])
+    samebits.quantize(rounded, "coreml-palette4")
+    options = samebits.DataOptions(max_examples=2)
+    before, after = (
+        samebits.evaluate(m, data, teacher=shipped[1], options=options) for m in (rounded, narrowed)
+    )
+    assert after["state_error"] < before["state_error"]
+
+    donor = tiny(head="tdt", decoder_hidden_size=8, vocab_size=40)
+    donor.assets = donor.assets.updated(
+        {"tokenizer.json": donor.new_tokenizer(["abcdefghijklmnopqrstuvwxyz"])}
+    )
+    lender = str(samebits.export(donor, tmp_path / "donor", "safetensors"))
+    tuned = samebits.finetune(
+        model=shipped[1], head_from=lender, learning_rate=3e-3, out=tmp_path / "tuned", **settings
+    )
+    assert tuned.head_sha256() == donor.head_sha256()
+    out = export(samebits.load(tmp_path / "tuned"), tmp_path / "tuned.mlpackage", shipped[1])
+    assert contents(out)[WEIGHTS] != contents(shipped[1])[WEIGHTS]
+    scores = samebits.evaluate(out, data, options=samebits.DataOptions(max_examples=2, head_from=lender))
+    assert "evaluator" in scores["runtime"] or scores["runtime"] == "Core ML"
+    assert scores["wer"] > 0
+    assert scores["loss"] > 0

@@ -66,7 +66,7 @@ class Constants:
     def write(self, slot: Slot, pieces: Sequence[Piece]) -> None:
         with at(slot.path):
             places = self._places(slot, pieces)
-        # A palette has a nearest entry for any weight, even one that training has ruined.
+        # A palette has a nearest entry for any weight, even one that is far outside float16's range.
         with np.errstate(over="ignore"):
             check_finite(slot, np.abs(np.asarray(slot.weight.unquantized())).max().astype(np.float16))
         with at(slot.path):
@@ -143,8 +143,8 @@ class Constants:
             or place.shape[0] % groups
         ):
             raise InputError(
-                f"its table has shape {list(lut.shape)}, for {indices.dtype} indices of shape {list(indices.shape)}; "
-                "only scalar entries, for the tensor or for groups of output channels, are read"
+                f"its table has shape {list(lut.shape)}, for {indices.dtype} indices of shape "
+                f"{list(indices.shape)}; only tables of scalars, for groups of output channels, are read"
             )
         sparse = () if place.sparse is None else self._read_sparse(place.sparse, place)
         return Palettized(
@@ -185,7 +185,8 @@ class Constants:
         assert place.table is not None
         if place.sparse is None and part.values.size:
             raise InputError(
-                f"--like has only a table for it, which cannot hold {slot.format}; give it a Palette, {_NEW_PROGRAM}"
+                f"--like has only a table for it, which cannot hold {slot.format}; "
+                f"give it a Palette, {_NEW_PROGRAM}"
             )
         indices, lut = part.indices.reshape(place.stored_shape), _finite(part.tables)
         lut = lut.reshape(_table_shape(place, *lut.shape))
@@ -222,7 +223,7 @@ class Constants:
         )
 
     def _set(self, use: Use, content: object, **arguments: tuple[Data, str]) -> None:
-        """Weights that coremltools merged go on sharing their op for as long as their `content` is the same."""
+        """Weights that coremltools merged go on sharing their op while their `content` is the same."""
         function, source = self._function, self._source(use)
         if source is None:
             self._argument(use, None, "fp16").set(*arguments["val"])

@@ -28,9 +28,9 @@ def _has_head(container: Container) -> bool:
 def check_place(model: Conformer, like: Container) -> None:
     if model.head_has_changed() and not _has_head(like):
         raise InputError(
-            f"the model's head has been trained or quantized, and {like.path.name} has only an encoder, for an app "
-            "with a head of its own. Train with the head frozen, as the coreml presets do, or export without "
-            "--like, which writes the head beside the program"
+            f"the model's head has been trained or quantized, and {like.path.name} has only an encoder, "
+            "for an app with a head of its own. Train with the head frozen, as the coreml presets do, or "
+            "export without --like, which writes the head beside the program"
         )
 
 
