@@ -72,6 +72,14 @@ class LanguageTask(Task):
                 "the teacher's tokenizer has other tokens than the model's; choose another teacher"
             )
 
+    def check(self, objective: Objective, *, augment: bool) -> None:
+        if augment:
+            raise InputError("augment means nothing for a language model; leave it out")
+        if objective.distill and objective.hidden_weight and self.teacher is not None:
+            ours, theirs = (nnx.eval_shape(lambda m: m.head_matrix(), m) for m in (self.model, self.teacher))
+            if ours.shape != theirs.shape:
+                raise InputError("hidden_weight needs a teacher as wide as the model; set it to 0")
+
     def prepare_new_model(self, data: Path) -> None:
         if "tokenizer.json" not in self.model.assets:
             self.model.assets = self.model.assets.updated(new_tokenizer(data, self.model.vocab_size))
@@ -111,16 +119,7 @@ class LanguageTask(Task):
     def batch(
         self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
-        if augment is not None:
-            raise InputError("augment means nothing for a language model; leave it out")
-        if objective.distill and objective.hidden_weight and self._widths_differ:
-            raise InputError("hidden_weight needs a teacher as wide as the model; set it to 0")
         return _stacked(examples, len(examples))
-
-    @functools.cached_property
-    def _widths_differ(self) -> bool:
-        models = [model for model in (self.model, self.teacher) if model is not None]
-        return len({nnx.eval_shape(lambda m: m.head_matrix(), model).shape for model in models}) > 1
 
     @staticmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:

@@ -213,7 +213,9 @@ def test_options_that_do_not_fit_the_model_are_named(tmp_path, rows, caplog):
     teacher = samebits.create("gpt2", SHAPE | {"n_embd": 8})
     task = LanguageTask(model, teacher, DataOptions())
     with pytest.raises(InputError, match="hidden_weight needs a teacher as wide"):
-        task.batch(task.read(rows).examples[:1], Objective(distill=1, hidden_weight=1), None)
+        task.check(Objective(distill=1, hidden_weight=1), augment=False)
+    with pytest.raises(InputError, match="augment means nothing"):
+        task.check(Objective(distill=0), augment=True)
     teacher.assets = Assets(train_tokenizer(["other words"], VOCAB, chat=False))
     with pytest.raises(InputError, match="the teacher's tokenizer has other tokens"):
         LanguageTask(model, teacher, DataOptions())
