@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -72,6 +73,7 @@ class Blocked(Cast):
         if not -len(shape) <= self.axis < len(shape):
             raise InputError(f"{self} has blocks along axis {self.axis}, which shape {list(shape)} lacks")
 
+    @functools.partial(jax.jit, static_argnums=0)
     def fit(self, w: Array) -> State:
         self.check(w.shape)
         # Magnitudes order as their bit patterns do, and a NaN then wins on every device.

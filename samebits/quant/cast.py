@@ -1,6 +1,7 @@
 """What d-Matrix's formats share. They are casts: a runtime applies them to float32 tensors at each call."""
 
 import dataclasses
+import functools
 import math
 import typing
 from typing import ClassVar, Literal
@@ -39,6 +40,7 @@ class Cast(Format):
     def fit(self, w: Array) -> State:
         return {"key": jnp.zeros(2, jnp.uint32)} if self.stochastic else {}
 
+    @functools.partial(jax.jit, static_argnums=0)
     def apply(self, w: Array, state: State) -> Array:
         held, state = lax.stop_gradient((w, state))
         return straight_through(self.decode(self.encode(held, state), state).astype(w.dtype), w)

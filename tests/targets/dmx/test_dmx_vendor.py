@@ -86,6 +86,6 @@ for name in ("before", "after"):
     python = interpreter()
     environment = checking.environment_for(python, tmp_path)
     printed = subprocess.check_output([python, "-c", script], cwd=tmp_path, env=environment, text=True)
-    print(ours, printed)
+    print("perplexity before and after training, here and in dmx-compressor:", ours, printed.split()[-2:])
     assert abs(ours[1] / ours[0] - 1) > 0.02
     np.testing.assert_allclose(ours, [float(line) for line in printed.split()[-2:]], rtol=0.005)
