@@ -8,7 +8,7 @@ from flax import nnx
 import samebits
 from samebits import InputError
 from samebits.api.quantizing import resolve
-from samebits.layers.apply import recipe_of
+from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.slots import sites, slots
 from samebits.models.gpt2 import GPT2, GPT2Config
 from samebits.quant.block import BlockFloat
@@ -55,7 +55,7 @@ def test_presets_keep_the_head_at_eight_bits(bits, tied):
     assert "transformer.wte.weight" not in found
 
 
-def test_presets_fit_other_models():
+def test_presets_fit_a_users_own_model():
     layer = nnx.Sequential(nnx.Linear(8, 4, rngs=nnx.Rngs(0)))
     kernel = np.asarray(layer.layers[0].kernel[...])
     samebits.quantize(layer, "dmx-bfp4")
@@ -167,3 +167,12 @@ def test_known_differences_from_the_vendor_are_said(tmp_path, caplog, text, warn
 def test_a_plain_recipe_file_is_not_taken_for_a_config(tmp_path):
     text = "# no !Format here\nrules:\n- {match: '*.c_fc', format: {type: BlockFloat, bits: 4}}\n"
     assert names(gpt2(saved(tmp_path, text))) == {"transformer.h.0.mlp.c_fc.weight": "BFP[4|8]{128}(SN)"}
+
+
+@pytest.mark.parametrize("family", ["aria", "deltanet", "whisper", "conformer"])
+def test_presets_reach_the_weights_and_sites_of_every_family(family):
+    kind = samebits.models.family(family)
+    model = kind(kind.config_type())
+    apply_recipe(model, resolve("dmx-bfp4", model), state="abstract")
+    assert all(slot.format for slot in slots(model).values() if slot.kind == "linear")
+    assert {"BFP[4|8]{128}(SN)", "BFP[8|8]{128}(SN)", "FP[1|5|10,15](FN)"} <= set(names(model).values())

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import importlib.metadata
+import json
 import shutil
 import threading
 
@@ -262,3 +263,22 @@ def test_download_urls():
     assert download_url("file:///blob/d.pth") == "file:///blob/d.pth"
     with pytest.raises(InputError, match="not an https, http or file URL"):
         download_url("d.pth")
+
+
+@pytest.mark.slow
+def test_a_run_under_a_config_exports_what_it_trained(tmp_path, cli):
+    samebits.export(gpt2(), tmp_path / "float", to="safetensors")
+    np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(0, 50, 800))
+    config, run, out = saved(tmp_path, MIXED), tmp_path / "run", tmp_path / "out"
+    data = ("--data", tmp_path / "ids.npy")
+    for command in (
+        ("train", tmp_path / "float", "--recipe", config, *data, "--steps", "2", "--out", run),
+        ("export", run, "--to", "dmx", "--like", config, "--out", out),
+        ("verify", out, "--against", run),
+    ):
+        status, _, errors = cli(*command)
+        assert status == 0, errors
+    assert (values(samebits.load(out))[FC_WEIGHT] != values(gpt2(config))[FC_WEIGHT]).any()
+    metrics = json.loads(cli("eval", out, *data, "--json")[1])
+    assert metrics["kl"] > 0
+    assert metrics["token_by_token_perplexity"] != metrics["token_by_token_window_perplexity"]
