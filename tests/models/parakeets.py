@@ -2,9 +2,11 @@
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import samebits
 from samebits.layers.slots import slots
+from samebits.models.base import Origin
 
 ENCODER = {
     "hidden_size": 24,
@@ -65,7 +67,7 @@ def tiny(recipe=None, **changes):
     for slot in slots(model).values():
         if slot.kind == "vector":
             slot.set_latent(slot.value() + generator.uniform(-0.2, 0.2, slot.shape))
-    model.origin = type(model.origin)()
+    model.origin = Origin()
     model.mark_head_untrained()
     if recipe is not None:
         samebits.quantize(model, recipe)
@@ -74,8 +76,6 @@ def tiny(recipe=None, **changes):
 
 def shake(model, size=0.01):
     """Moves every parameter, learned tables included, as training would."""
-    from flax import nnx
-
     generator = np.random.default_rng(2)
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param):

@@ -180,6 +180,7 @@ def test_padding_changes_neither_frames_nor_statistics(tmp_path, training):
         np.testing.assert_allclose(ours, getattr(theirs.layers[0].conv.norm, name), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_recomputing_layers_changes_no_gradient(monkeypatch):
     model = tiny(head="ctc")
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -158,7 +158,7 @@ def _log_likelihood(
 class _Search(NamedTuple):
     frame: Array
     emitted_here: Array
-    count: Array
+    emitted: Array
     tokens: Array
     predicted: Array
     memory: Array
@@ -181,16 +181,16 @@ def transducer_greedy(
         return _Search(
             frame=now.frame + skip,
             emitted_here=jnp.where(skip > 0, 0, now.emitted_here + 1),
-            count=now.count + emits,
-            tokens=now.tokens.at[rows, now.count].set(token, mode="drop"),
+            emitted=now.emitted + emits,
+            tokens=now.tokens.at[rows, now.emitted].set(token, mode="drop"),
             predicted=jnp.where(emits[:, None, None], predicted, now.predicted),
             memory=jnp.where(emits[:, None], memory, now.memory),
         )
 
-    def unfinished(now: Any) -> Array:
+    def unfinished(now: _Search) -> Array:
         return (now.frame < lengths).any()
 
     room = jnp.zeros((batch, frames * most_per_frame), jnp.int32)
     start = _Search(zeros, zeros, zeros, room, *decoder(jnp.full((batch, 1), decoder.blank)))
     end = lax.while_loop(unfinished, step, start)
-    return end.tokens, end.count
+    return end.tokens, end.emitted

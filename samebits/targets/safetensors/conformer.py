@@ -55,7 +55,7 @@ def write_config(model: Conformer) -> dict[str, Any]:
         return {**original, **encoder, "architectures": ["ParakeetEncoder"]}
     # transformers makes the encoder in the dtype of its own config.
     encoder = {**(original.get("encoder_config") or {}), **encoder, "dtype": "float32"}
-    data = {"model_type": model_type, "architectures": [f"ParakeetFor{config.head.upper()}"]}
+    data: dict[str, Any] = {"model_type": model_type, "architectures": [f"ParakeetFor{config.head.upper()}"]}
     data |= {"encoder_config": encoder, "vocab_size": config.vocab_size}
     if config.head == "ctc":
         return {**original, **data, "pad_token_id": config.blank}

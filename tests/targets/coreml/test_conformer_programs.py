@@ -84,6 +84,7 @@ def test_a_trained_narrower_model_fills_the_same_ops_and_coremltools_decodes_it(
     )
 
 
+@pytest.mark.slow
 def test_biases_scaling_groups_and_mixed_formats_are_written(tmp_path):
     rules = [
         ("*.linear1", Outliers(Palette(3, group_size=8), fraction=0.05)),

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -90,7 +91,8 @@ def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> l
     model.eval()
     for batch in batches:
         inputs = _inputs(found, batch["features"][0])
-        cases.append(Case(found.function.name, inputs, np.asarray(model.encode(inputs[found.features.name]))))
+        states = model.encode(jnp.asarray(inputs[found.features.name]))
+        cases.append(Case(found.function.name, inputs, np.asarray(states)))
     return check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
 
 

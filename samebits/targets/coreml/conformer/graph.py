@@ -71,7 +71,7 @@ class _Graph:
 
     def subsampling(self, module: str, x: Any) -> Any:
         mb, config = self.mb, self.config
-        strided = {
+        strided: dict[str, Any] = {
             "strides": [config.subsampling_conv_stride] * 2,
             "pad": [config.subsampling_conv_kernel_size // 2] * 4,
             "pad_type": "custom",

@@ -30,6 +30,7 @@ class Use(NamedTuple):
 
 Piece = tuple[Use, ...]
 """Some output channels of a weight: one tensor, or a dense and a sparse one whose results are added."""
+Weights = dict[str, list[Piece]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Match:
     config: ConformerConfig
     features: Var
     positions: Var
-    weights: dict[str, list[Piece]]
+    weights: Weights
     """By the model's paths. Attention has a piece for each head."""
 
     @property
@@ -63,14 +64,15 @@ class _Matcher:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.order = {op: index for index, op in enumerate(function.ops)}
-        self.found: dict[str, list[Piece]] = {}
+        self.found: Weights = {}
         self.settings: dict[str, Any] = {}
 
     def match(self) -> Match:
         function = self.function
         if len(function.inputs) != 2 or len(function.outputs) != 1:
             raise InputError("a FastConformer program takes features and positions, and returns states")
-        x, layers = self.origin(function.outputs[0]), []
+        x = self.origin(function.outputs[0])
+        layers: list[Weights] = []
         while not layers or self.kind(x) == "layer_norm":
             self.found = {}
             x = self.block(x)
@@ -166,7 +168,8 @@ class _Matcher:
         if self.settings["scale_input"]:
             x = self.scaled(x, math.sqrt(self.settings["hidden_size"]))
         x = self.conv("linear", x)[0]
-        outer, stages = self.found, []
+        outer = self.found
+        stages: list[Weights] = []
         while not stages or self.function.producer(x) is not None:
             self.found = {}
             x, conv = self.conv("last", self.activation(x, "subsampler_hidden_act"))
