@@ -3,6 +3,9 @@
 model: openai/whisper-tiny
 recipe: openvino-int4
 distill: 1
+hidden_weight: 0.3
 calibration_batches: 32
-steps: 100
-learning_rate: 1e-5
+state: tuned
+steps: 60
+learning_rate: 6e-5
+state_learning_rate: 1e-3

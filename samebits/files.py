@@ -88,8 +88,10 @@ def parse_json_line(line: str) -> dict[str, Any]:
     """One row of a JSON Lines file. The caller gives the place."""
     try:
         value = json.loads(line)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"is not valid JSON ({getattr(error, 'msg', 'it is nested too deeply, or a number is too long')})"
+        ) from None
     if not isinstance(value, dict):
         raise InputError(f"should be a JSON object, not a {type(value).__name__}")
     return value

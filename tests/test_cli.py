@@ -105,3 +105,15 @@ def test_usage_errors_have_status_2(cli):
         cli(*words.split())[0]
         for words in ("", "trian", "export x", "eval x --data y --batch-size 0", "--help")
     ] == [2, 2, 2, 2, 0]
+
+
+def test_generate_continues_ids(cli, tmp_path):
+    model = samebits.create(
+        "gpt2", {"vocab_size": 50, "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    )
+    samebits.save(model, tmp_path / "model")
+    expected = samebits.generate(model, [3, 4], max_tokens=5)
+    assert cli("generate", tmp_path / "model", "--ids", 3, 4, "--max-tokens", 5)[1].split() == list(
+        map(str, expected)
+    )
+    assert cli("generate", tmp_path / "model")[0] == 2

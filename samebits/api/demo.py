@@ -42,7 +42,7 @@ def demo(out: Path | None = None) -> DemoResult:
             out=out / "run",
             calibration_batches=8,
             steps=12,
-            learning_rate=1e-5,
+            state="tuned",
         )
         scores = {}
         for name, model in {"float": original, "rounded": rounded, "trained": trained}.items():

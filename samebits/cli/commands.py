@@ -139,8 +139,10 @@ class Generate:
 
     model: Model
     """A hub id, checkpoint, run or export."""
-    prompt: str
+    prompt: str | None = None
     """Text, or for Aria the path of a MIDI file."""
+    ids: tuple[int, ...] | None = None
+    """Token ids, in place of a prompt. The new ids are printed."""
     out: Path | None = None
     """For Aria, the MIDI file to write."""
     max_tokens: int = 64
@@ -155,7 +157,11 @@ class Generate:
     """Put the prompt through the chat template."""
 
     def run(self) -> int:
-        print(generating.generate(**vars(self)))
+        if (self.prompt is None) == (self.ids is None):
+            raise InputError("give either --prompt or --ids")
+        flags = {name: value for name, value in vars(self).items() if name not in ("prompt", "ids")}
+        result = generating.generate(prompt=self.prompt if self.ids is None else self.ids, **flags)  # type: ignore[arg-type]
+        print(*(result if isinstance(result, list) else [result]))
         return 0
 
 

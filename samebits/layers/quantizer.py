@@ -75,9 +75,16 @@ class Quantizer(nnx.Module):
         value = self.format.decode(self.format.encode(lax.stop_gradient(w), start), self.state(w))
         return straight_through(value, value + self.format.apply(w, start))
 
-    def encoded(self, w: Array) -> Encoded:
+    def _encode(self, w: Array) -> tuple[Codes, State]:
         state = self.state(w)
-        codes = formats.encode(self.format, w, self._start_state() if self.mode == "tuned" else state)
+        return formats.encode(self.format, w, self._start_state() if self.mode == "tuned" else state), state
+
+    def decoded(self, w: Array) -> Array:
+        """The value of a call, without its gradient, and as fast outside `jit` as inside."""
+        return formats.decode(self.format, *self._encode(w))
+
+    def encoded(self, w: Array) -> Encoded:
+        codes, state = self._encode(w)
         if self.kept is not None:
             kept = jax.tree.unflatten(jax.tree.structure(codes), [buffer[...] for buffer in self.kept])
             if np.array_equal(*(formats.decode(self.format, c, state) for c in (kept, codes))):

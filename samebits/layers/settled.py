@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -28,5 +27,5 @@ def settled(model: M) -> M:
     for slot in slots(copy).values():
         if slot.quantizer is not None:
             name = "head_quantizer" if slot.is_head else "quantizer"
-            setattr(slot.weight, name, _Decoded(jnp.asarray(slot.value())))
+            setattr(slot.weight, name, _Decoded(slot.quantizer.decoded(slot.weight.unquantized())))
     return copy

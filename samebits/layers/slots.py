@@ -13,7 +13,7 @@ from jax import Array
 
 from samebits.errors import InputError
 from samebits.layers.foreign import FlaxWeight
-from samebits.layers.quantizer import Buffer, Quantizer
+from samebits.layers.quantizer import Quantizer
 from samebits.layers.weight import Site, Weight
 from samebits.quant.format import Encoded, Format, Shape, State, StateMode, same_bits
 from samebits.quant.recipe import Kind
@@ -160,11 +160,3 @@ def reseed(model: nnx.Module, key: Array) -> None:
         if isinstance(module, Site | Quantizer) and module.key is not None:
             own = jax.random.fold_in(key, zlib.crc32(_dotted(parts).encode()) >> 1)
             module.key.set_value(jax.random.key_data(own))
-
-
-def bake(model: nnx.Module) -> None:
-    """Replaces each weight by its quantized value, in place. For a traced copy that is about to loop."""
-    for _, weight in list(nnx.iter_modules(model)):
-        if isinstance(weight, Weight) and weight.head_quantizer is None:
-            weight.latent = Buffer(weight())
-            weight.fold, weight.gain, weight.quantizer = None, nnx.data(None), nnx.data(None)

@@ -18,7 +18,7 @@ from samebits.data.speech import train_transcript_tokenizer
 from samebits.errors import InputError
 from samebits.layers.attention import KVCache, attend, causal_mask
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
-from samebits.layers.slots import bake
+from samebits.layers.settled import settled
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel
 from samebits.models.whisper_prompt import Prompt, prompt_for
@@ -280,8 +280,7 @@ class Whisper(SpeechModel):
 @functools.partial(jax.jit, static_argnames=("graph", "prompt", "limit"))
 def _greedy(graph: Any, variables: Any, states: Array, *, prompt: Prompt, limit: int) -> Array:
     """`[batch, limit]`: the prefix, the best token at each step, and then end tokens."""
-    decoder: Decoder = nnx.merge(graph, variables, copy=True)
-    bake(decoder)
+    decoder: Decoder = settled(nnx.merge(graph, variables, copy=True))
     batch, first, vocab = len(states), len(prompt.prefix), decoder.embed_tokens.weight.shape[0]
     memory = decoder.remember(states)
     caches = [KVCache.empty(batch, limit, *keys.shape[2:]) for keys, _ in memory]

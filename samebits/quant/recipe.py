@@ -27,7 +27,8 @@ class Rule:
 
     `match` is a path, or a shell pattern in which `*` also crosses dots. It is tried on a weight's path and
     on its module's. It takes only weights of the given `kinds`, unless it is a weight's exact path.
-    `state` says whether scales and tables stay as fitted, are learned, or are fitted again at each call.
+    `state` says what training does to scales and tables. `fixed` keeps them as
+    fitted, `learned` and `tuned` train them, and `refit` fits them again at each call.
     """
 
     match: str

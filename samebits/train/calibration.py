@@ -14,7 +14,8 @@ from jax import Array
 from samebits.errors import InputError
 from samebits.layers.foreign import watch_inputs
 from samebits.layers.quantizer import Buffer
-from samebits.layers.slots import Slot, bake, sites, slots
+from samebits.layers.settled import settled
+from samebits.layers.slots import Slot, sites, slots
 from samebits.models.base import SpeechModel
 from samebits.quant.half import Float16
 from samebits.train import rounding
@@ -92,11 +93,14 @@ class _Passes:
         model.eval()
         for path, slot in slots(model).items():
             if path in paths:
-                # These wait for their turn, so the values that they have now are never used.
-                slot.weight.quantizer = nnx.data(None)
-        bake(model)
-        self.weights = {path: slot.weight() for path, slot in slots(model).items() if path in paths}
-        self._graph, variables = nnx.split(model)
+                # The passes take these from `weights`, where each is replaced once it is rounded.
+                self.weights[path] = slot.weight.unquantized()
+                slot.weight.fold, slot.weight.gain, slot.weight.quantizer = (
+                    None,
+                    nnx.data(None),
+                    nnx.data(None),
+                )
+        self._graph, variables = nnx.split(settled(model))
         plans: dict[str, Plan] = {}
         for batch in batches:
             shapes = str(jax.tree.map(jax.typeof, batch))

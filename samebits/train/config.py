@@ -43,7 +43,7 @@ class TrainConfig(DataOptions):
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
     state: StateMode | None = None
-    """Overrides every rule's setting: scales and tables stay fixed, are learned, or are fitted at each step."""
+    """What training does to scales and tables, in place of every rule's own setting."""
     freeze: tuple[str, ...] = ()
     """Patterns of weights that do not train, besides the recipe's."""
     train_batch_norm: bool = False

@@ -37,10 +37,10 @@ class Plan:
         steps = [self._equations_for(self.outputs.get(name, []), done) for name in names]
         later: set[Any] = set()
         for name, equations in zip(reversed(names), reversed(steps), strict=True):
-            made = [v for equation in equations for v in equation.outvars]
+            made = dict.fromkeys(v for equation in equations for v in equation.outvars)
             used = [v for equation in equations for v in equation.invars if isinstance(v, core.Var)]
             wanted = later | set(self.outputs.get(name, []))
-            inputs = list(dict.fromkeys(v for v in used if v not in set(made)))
+            inputs = list(dict.fromkeys(v for v in used if v not in made))
             piece = self._jaxpr.replace(
                 constvars=[], invars=inputs, outvars=[v for v in made if v in wanted], eqns=equations
             )

@@ -44,7 +44,7 @@ class Net(nnx.Module):
 IDS = np.random.default_rng(0).integers(10, size=(16, 12))
 
 
-@pytest.mark.parametrize("state", ["fixed", "learned", "refit"])
+@pytest.mark.parametrize("state", ["fixed", "learned", "tuned", "refit"])
 def test_a_users_model_and_format_train_save_and_load(tmp_path, state):
     model = Net(0)
     samebits.quantize(model, Recipe([("embed", NNCFInt(bits=8)), samebits.Rule("*", Ternary(), state)]))

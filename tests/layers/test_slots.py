@@ -75,3 +75,18 @@ def test_attention_equals_jaxs_own_in_values_and_gradients(time):
     theirs = jax.jit(jax.value_and_grad(reference, (0, 1, 2)))(q, k, v)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert np.linalg.norm(a - b) < 1e-5 * np.linalg.norm(b)
+
+
+def test_a_tuned_scale_moves_without_flipping_a_code_and_has_the_exact_gradient():
+    slot = slots(tiny_whisper(samebits.Recipe([samebits.Rule(PATH, NNCFInt(), "tuned")])))[PATH]
+    before = slot.encoded()
+    gradients = nnx.jit(nnx.grad(lambda weight: weight().sum()))(slot.weight)
+    unit = 2 ** np.floor(np.log2(np.abs(before.state["scale"])))
+    np.testing.assert_allclose(
+        gradients.quantizer.offsets["0"][...], unit * before.codes.sum(1, keepdims=True)
+    )
+    slot.quantizer.offsets["0"][...] += 0.25
+    after = slot.encoded()
+    assert same_bits(after.codes, before.codes)
+    assert same_bits(after.state["scale"], (before.state["scale"] + 0.25 * unit).astype(np.float32))
+    assert same_bits(nnx.jit(lambda weight: weight())(slot.weight), after.decode())
