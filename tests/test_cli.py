@@ -6,6 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 import samebits
 from samebits.api import training
+from samebits.api.quantizing import is_preset
 from samebits.targets.openvino import target
 from tests.conftest import ROOT
 from tests.whispers import INT4, tiny_whisper
@@ -36,10 +37,11 @@ def test_flags_override_a_config_whose_paths_are_relative_to_it(cli, tmp_path, m
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_example_is_a_recipe_or_a_config_that_names_its_model(path):
-    assert (
-        samebits.Recipe.read(path).rules if ".recipe" in path.suffixes else training.read_config(path).model
-    )
+def test_every_example_is_a_recipe_or_a_config_whose_recipe_exists(path):
+    if ".recipe" in path.suffixes:
+        assert samebits.Recipe.read(path).rules
+    elif (recipe := training.read_config(path).recipe) is not None:
+        assert is_preset(recipe) or samebits.Recipe.read(recipe).rules
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,10 @@ SUFFIXES = frozenset(
 _DEMUXERS = "aac,aiff,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
 
 
-def read_audio(path: Path, start: int = 0, stop: int | None = None) -> np.ndarray:
+def read_audio(path: files.PathLike, start: int = 0, stop: int | None = None) -> np.ndarray:
     """Float32 samples `start` to `stop`. Channels are averaged."""
     pieces, position = [np.zeros(0, np.float32)], 0
-    for piece in _decode(path):
+    for piece in _decode(Path(path)):
         if position + len(piece) > start:
             pieces.append(piece[max(start - position, 0) : None if stop is None else stop - position])
         position += len(piece)

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Iterator
-from pathlib import Path
 
 from samebits.errors import InputError, suggest
 from samebits.targets.base import Target
@@ -19,4 +18,4 @@ def target(name: str) -> Target:
 
 
 def all_targets() -> Iterator[Target]:
-    return (target(name) for name in NAMES if (Path(__file__).parent / name / "__init__.py").exists())
+    return map(target, NAMES)
