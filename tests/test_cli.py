@@ -26,7 +26,8 @@ def test_flags_override_a_config_whose_paths_are_relative_to_it(cli, tmp_path, m
     seen = []
     monkeypatch.setattr(training, "finetune", seen.append)
     (tmp_path / "c.yaml").write_text(
-        "model: a/b\nrecipe: r.yaml\ndata: d\nlearning_rate: 1e-4\nsteps: 7\naugment: true\narchitecture: {x: 1}"
+        "model: a/b\nrecipe: r.yaml\ndata: d\nlearning_rate: 1e-4\nsteps: 7\n"
+        "augment: true\narchitecture: {x: 1}"
     )
     assert cli("train", "--config", tmp_path / "c.yaml", "--steps", 9, "--no-augment", "--out", "run")[0] == 0
     assert cli("train", "c/d", "--config", tmp_path / "c.yaml", "--no-calibrate")[0] == 0

@@ -28,7 +28,7 @@ def versions() -> dict[str, str]:
 
 
 def write(folder: Path, kind: Kind, model: nnx.Module, **more: Any) -> None:
-    data = {"format_version": FORMAT_VERSION, "kind": kind, "versions": versions()}
+    data: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "versions": versions()}
     if isinstance(model, Model):
         data |= {
             "family": model.family,

@@ -22,11 +22,11 @@ _FREE = ("out", "steps", "eval_every", "save_every")
 
 
 def check_place(run: Path) -> None:
-    if run.exists() and not (run / folder.RECORD).is_file():
-        if not run.is_dir() or any(
-            not path.name.startswith((_LOCK, f".{folder.RECORD}")) for path in run.iterdir()
-        ):
-            raise InputError(f"{run}: exists and is not a run; choose another --out")
+    if not run.exists() or (run / folder.RECORD).is_file():
+        return
+    ours = _LOCK, f".{folder.RECORD}"
+    if not run.is_dir() or any(not path.name.startswith(ours) for path in run.iterdir()):
+        raise InputError(f"{run}: exists and is not a run; choose another --out")
 
 
 @contextlib.contextmanager
@@ -88,7 +88,8 @@ class RunRecord:
         if changes:
             listing = "".join(f"\n  {change}" for change in changes)
             raise InputError(
-                f"{self.path.parent}: holds a run with other settings; restore them, or choose another --out:{listing}"
+                f"{self.path.parent}: holds a run with other settings; "
+                f"restore them, or choose another --out:{listing}"
             )
 
     def note_resumption(self, step: int) -> None:

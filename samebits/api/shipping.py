@@ -71,7 +71,7 @@ def check_source(out: Path, source: Path) -> None:
 
 def _check_place(out: Path, like: Path | None, model: Model) -> None:
     for source in filter(None, (like, model.origin.source)):
-        check_source(out, Path(source))
+        check_source(out, Path(str(source)))
     if like is not None and out.resolve().is_relative_to(like.resolve()):
         raise InputError(f"{out}: lies inside --like; choose a place outside it")
     manifest.check_replaceable(out, "export")

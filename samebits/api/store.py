@@ -36,7 +36,7 @@ def save(model: nnx.Module, folder: files.PathLike) -> None:
 
 def write(model: nnx.Module, folder: Path) -> None:
     write_tensors(folder / _VARIABLES, {name: _to_numpy(v.get_value()) for name, v in _variables(model)})
-    codes = {}
+    codes: dict[str, np.ndarray] = {}
     for path, slot in slots(model).items():
         if slot.format is not None:
             encoded = slot.encoded()
@@ -91,7 +91,7 @@ def _restore(model: nnx.Module, recipe: Recipe, variables: Tensors, codes: Tenso
         if (quantizer := slot.quantizer) is not None:
             w = jax.ShapeDtypeStruct(slot.shape, jnp.float32)
             state = jax.eval_shape(quantizer.state, w)
-            structure = jax.tree.structure((jax.eval_shape(quantizer.format.encode, w, state), state))
+            structure: Any = jax.tree.structure((jax.eval_shape(quantizer.format.encode, w, state), state))
             leaves = [codes[f"{path}/{i}"] for i in range(structure.num_leaves)]
             slot.pin(Encoded(quantizer.format, *jax.tree.unflatten(structure, leaves)))
 
@@ -114,7 +114,7 @@ def _to_numpy(value: Any) -> np.ndarray:
 
 
 def _like(current: Any, stored: np.ndarray, name: str) -> jax.Array:
-    value = jax.random.wrap_key_data(stored) if _is_key(current) else jnp.asarray(stored)
+    value = jax.random.wrap_key_data(jnp.asarray(stored)) if _is_key(current) else jnp.asarray(stored)
     if value.shape != np.shape(current):
         raise InputError(f"{name} was saved with shape {list(value.shape)}, not {list(np.shape(current))}")
     return value

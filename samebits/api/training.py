@@ -18,6 +18,7 @@ from samebits.errors import InputError, at
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.slots import sites, slots
 from samebits.models.base import Model, SpeechModel
+from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.train import checkpoints
 from samebits.train.calibration import calibrate
@@ -180,16 +181,21 @@ def _recipe(model: Model, config: TrainConfig) -> Recipe:
 
 def _newly_quantized(before: Model, after: Model) -> Collection[str]:
     """The weights and sites that have a format which they did not have."""
-    old, new = ({path: x.format for path, x in {**slots(m), **sites(m)}.items()} for m in (before, after))
-    return {path for path, format in new.items() if format not in (None, old[path])}
+    old = _formats(before)
+    return {path for path, format in _formats(after).items() if format not in (None, old[path])}
+
+
+def _formats(model: Model) -> dict[str, Format | None]:
+    weights = {path: slot.format for path, slot in slots(model).items()}
+    return weights | {path: site.format for path, site in sites(model).items()}
 
 
 def _objective(config: TrainConfig, model: Model, teacher: Model | None, newly_quantized: bool) -> Objective:
     distill = float(teacher is not None) if config.distill is None else config.distill
     if isinstance(model, SpeechModel) and not model.has_head and distill < 1:
         raise InputError(
-            "there is nothing to learn: a bare encoder has no task loss. Give --teacher, or a narrower --recipe "
-            "to distil from the encoder as loaded, or --head-from CHECKPOINT to train on transcripts"
+            "there is nothing to learn: a bare encoder has no task loss. Give --teacher, or a narrower "
+            "--recipe to distil from the encoder as loaded, or --head-from CHECKPOINT to train on transcripts"
         )
     if distill == 1 and config.teacher is None and teacher is not None and not newly_quantized:
         raise InputError(

@@ -15,7 +15,7 @@ from samebits.api.loading import target_of
 from samebits.api.shipping import sample_inputs
 from samebits.errors import InputError, some
 from samebits.layers.slots import Slot, slots
-from samebits.models.base import Model
+from samebits.models.base import Model, SpeechModel
 from samebits.quant.format import same_bits
 from samebits.quant.recipe import matches
 from samebits.targets.base import Check
@@ -116,7 +116,7 @@ def _check_tensors(stored: Model, model: Model, untouched: Sequence[str], with_c
     # Only a speech model's head may be left behind, and only as it came.
     absent = [path for path in ours if path not in theirs or path not in compared]
     left_behind = (
-        set(model.head_paths()) if hasattr(model, "head_paths") and not model.head_has_changed() else set()
+        set(model.head_paths()) if isinstance(model, SpeechModel) and not model.head_has_changed() else set()
     )
     faults += [f"{path} is not in the export" for path in absent if path not in left_behind]
     if faults:

@@ -55,16 +55,18 @@ def _decode(path: Path) -> Iterator[np.ndarray]:
     import av
 
     try:
-        with files.check_file(path).open("rb") as file:
-            with av.open(file, mode="r", options={"format_whitelist": _DEMUXERS}) as container:
-                if not container.streams.audio:
-                    raise InputError(f"{path}: has no audio stream")
-                resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
-                for frame in itertools.chain(container.decode(audio=0), [None]):
-                    for part in resampler.resample(frame):
-                        samples = part.to_ndarray().reshape(part.samples, -1).mean(axis=1)
-                        if not np.isfinite(samples).all():
-                            raise InputError(f"{path}: holds samples that are not numbers")
-                        yield samples
+        with (
+            files.check_file(path).open("rb") as file,
+            av.open(file, mode="r", options={"format_whitelist": _DEMUXERS}) as container,
+        ):
+            if not container.streams.audio:
+                raise InputError(f"{path}: has no audio stream")
+            resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
+            for frame in itertools.chain(container.decode(audio=0), [None]):
+                for part in resampler.resample(frame):
+                    samples = part.to_ndarray().reshape(part.samples, -1).mean(axis=1)
+                    if not np.isfinite(samples).all():
+                        raise InputError(f"{path}: holds samples that are not numbers")
+                    yield samples
     except av.FFmpegError as error:
         raise InputError(f"{path}: is damaged, or is not audio ({error.strerror})") from None

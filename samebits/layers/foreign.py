@@ -22,7 +22,7 @@ _LAYERS: tuple[tuple[type, str, Kind], ...] = (
 class FlaxWeight(nnx.Module):
     """Stands in for a Flax parameter. The layer reads it with `[...]`, and gets the quantized value.
 
-    Flax keeps kernels as `[*window, in, out]`. The `Weight` inside is `[out, in, *window]`, as formats expect.
+    Flax keeps kernels as `[*window, in, out]`. The `Weight` inside is `[out, in, *window]`.
     """
 
     def __init__(self, parameter: nnx.Variable[Any], kind: Kind) -> None:

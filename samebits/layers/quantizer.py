@@ -28,24 +28,25 @@ class Quantizer(nnx.Module):
     imported state stays exact; any learning rate is a relative one; and weight decay pulls it back to the
     start. The unit is a power of two, so the sum is the same with and without a fused multiply-add.
 
-    In the mode `tuned`, codes are chosen under the start and decoded under the learned state. A scale can then
-    move without flipping a code, and its gradient is exact.
+    In the mode `tuned`, codes are chosen under the start and decoded under the learned state. A scale can
+    then move without flipping a code, and its gradient is exact.
     """
 
     def __init__(self, format: Format, mode: StateMode, state: State, *, trainable: bool = True) -> None:
         self.format = format
         self.mode = mode
-        leaves, self.structure = jax.tree.flatten(state)
+        leaves = jax.tree.leaves(state)
+        self.structure: Any = jax.tree.structure(state)
         self.start = nnx.List([Buffer(_on_device(leaf)) for leaf in leaves])
-        self.offsets = nnx.Dict()
+        self.offsets: nnx.Dict[StateOffset] = nnx.Dict()
         if mode in ("learned", "tuned") and trainable:
             units = jax.eval_shape(format.learning_units, state)
-            for index, unit in enumerate(self.structure.flatten_up_to(units)):
+            for index, unit in enumerate(self.structure.flatten_up_to(units)):  # type: ignore[attr-defined]
                 if unit is not None:
                     self.offsets[str(index)] = StateOffset(jnp.asarray(np.zeros(leaves[index].shape, "f4")))
         self.key = nnx.data(Buffer(jnp.zeros(2, jnp.uint32)) if format.stochastic else None)
         # A file's codes, where other codes with the same values would be chosen. They last until training.
-        self.kept = nnx.data(None)
+        self.kept: nnx.List[Buffer] | None = nnx.data(None)
 
     def state(self, w: Array) -> State:
         """The state that the forward pass uses for `w`."""

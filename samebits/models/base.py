@@ -87,7 +87,7 @@ class LanguageModel(Model):
         raise NotImplementedError
 
     def extend(self, ids: Array, cache: Any) -> tuple[Array, Any]:
-        """Logits `[batch, time, vocab]` of `ids: [batch, time]` after the cached tokens, and the new cache."""
+        """Logits `[batch, time, vocab]` of `ids: [batch, time]` after those cached, and the new cache."""
         raise NotImplementedError
 
 
@@ -116,7 +116,7 @@ class SpeechModel(Model):
         return None
 
     def features(self, audio: np.ndarray) -> np.ndarray:
-        """Mono float32 samples to `[frames, mels]`, at 100 frames a second; padded to `window` if it is set."""
+        """Mono float32 samples to `[frames, mels]`, 100 frames a second, padded to `window` if set."""
         raise NotImplementedError
 
     def encode(self, features: Array, lengths: Array | None = None) -> Array:
@@ -154,7 +154,7 @@ class SpeechModel(Model):
         raise NotImplementedError
 
     def logits(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
-        """The head's distributions `[batch, ..., classes]` on these transcripts, and the mask of real ones."""
+        """The head's logits `[batch, ..., classes]` on these transcripts, and the mask of real ones."""
         raise NotImplementedError
 
     def attach_head(self, donor: Self) -> None:

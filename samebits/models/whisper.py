@@ -181,7 +181,7 @@ class Whisper(SpeechModel):
         self.decoder: Decoder | None = nnx.data(Decoder(config) if config.decoder_layers else None)
 
     def encode(self, features: Array, lengths: Array | None = None) -> Array:
-        """`[batch, 3000, mels] -> [batch, 1500, width]`. Whisper hears its padding, so `lengths` is unused."""
+        """`[batch, 3000, mels] -> [batch, 1500, width]`. Whisper hears its padding: `lengths` is unused."""
         if features.shape[1:] != (self.window, self.config.num_mel_bins):
             wanted = f"[batch, {self.window}, {self.config.num_mel_bins}]"
             raise InputError(f"Whisper takes features of shape {wanted}, not {list(features.shape)}")

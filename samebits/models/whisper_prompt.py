@@ -18,7 +18,7 @@ class Prompt:
     suppressed_first: tuple[int, ...]
 
     def banned(self, vocab: int, *, first: bool) -> np.ndarray:
-        """`[vocab]`: true for the tokens that decoding may not choose at the first step, or at a later one."""
+        """`[vocab]`: true for tokens that decoding may not choose at the first step, or at a later one."""
         return np.isin(np.arange(vocab), self.suppressed + self.suppressed_first * first)
 
     def cut(self, tokens: list[int]) -> list[int]:

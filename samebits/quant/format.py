@@ -103,7 +103,7 @@ class Format(abc.ABC):
 
     @classmethod
     def from_data(cls, data: Any) -> "Format":
-        """Reads `{"type": name, **fields}`. A user's class is found only if it is defined: no file imports."""
+        """Reads `{"type": name, **fields}`. It finds a user's class if that is defined, and imports none."""
         fields = dict(data) if isinstance(data, Mapping) else {"type": data}
         if "type" not in fields:
             raise InputError("a format needs a `type`, as in {type: NNCFInt, bits: 4}")
@@ -125,7 +125,7 @@ def _descendants(kind: type[Format]) -> Iterator[type[Format]]:
 def _find(name: str) -> type[Format]:
     for module in pkgutil.iter_modules(importlib.import_module("samebits.quant").__path__):
         importlib.import_module(f"samebits.quant.{module.name}")
-    known = {_name(kind): kind for kind in _descendants(Format)}
+    known = {_name(kind): kind for kind in _descendants(Format)}  # type: ignore[type-abstract]
     # A script is `__main__` when it is run and has another name when it is imported.
     outside = {kind.__name__: kind for full, kind in known.items() if "." in full}
     if kind := known.get(name) or outside.get(name.rpartition(".")[2]):

@@ -93,7 +93,7 @@ class Target(abc.ABC):
         """Runs the export and compares its outputs with the model's, fitting the batches to its shapes."""
 
     def runtime(self, path: Path, model: Model) -> Runtime | None:
-        """The export under the runtime's exact settings, or None if it runs in JAX. `model` is `read(path)`."""
+        """The export under exact settings, or None if it runs in JAX. `model` is `read(path)`."""
         return None
 
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:

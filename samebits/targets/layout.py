@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -110,7 +111,7 @@ def _trace(
     """For each of the row's paths: the flat places that the tensor fills, and their values."""
     # Elements are numbered from 1, so that padding shows as 0.
     bounds = np.cumsum([1, *(math.prod(shapes[path]) for path in row.paths)]).tolist()
-    spans = dict(zip(row.paths, zip(bounds, bounds[1:], strict=False), strict=True))
+    spans = dict(zip(row.paths, itertools.pairwise(bounds), strict=True))
     dtype = np.min_scalar_type(bounds[-1])
     index = row.write(lambda path: np.arange(*spans[path], dtype=dtype).reshape(shapes[path]))
     _check_shape(row, tensor, index.shape)

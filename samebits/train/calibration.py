@@ -74,7 +74,7 @@ def _forward(model: Any, batch: Any) -> Any:
 
 
 class _Passes:
-    """One paused forward pass for each batch. `stages` lists the matrices that share an input, as they run."""
+    """One paused forward pass for each batch. A stage is the matrices that share an input."""
 
     def __init__(
         self,

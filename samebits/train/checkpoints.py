@@ -60,7 +60,7 @@ def read_optimizer(run: Path, step: int, like: Any) -> Any:
         leaf.delete()
     try:
         with _checkpointer() as checkpointer:
-            return structure.unflatten(checkpointer.restore(path, shapes))
+            return jax.tree.unflatten(structure, checkpointer.restore(path, shapes))
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise InputError(
             f"{path}: cannot be restored ({error}); start a new run from this one's model"

@@ -65,7 +65,7 @@ class Plan:
     def advance(
         self, live: dict[Any, Any], index: int, weights: Mapping[str, Array], programs: dict[str, Any]
     ) -> list[Array]:
-        """Runs piece `index` on `live`, and returns its name's arrays. Equal pieces share their `programs`."""
+        """Runs piece `index` on `live`, and returns its name's arrays. Equal pieces share `programs`."""
         piece, keep = self._pieces[index]
         arguments = [weights[self._weight_of[v]] if v in self._weight_of else live[v] for v in piece.invars]
         if index not in self._compiled:

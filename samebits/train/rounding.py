@@ -17,7 +17,7 @@ _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.5)
 
 
 class Problem:
-    """Least `||Q x - W x'||^2`, where `x` are a layer's inputs in the quantized model and `x'` in the float one.
+    """Least `||Q x - W x'||^2`, for a layer's inputs `x` in the quantized model and `x'` in the float one.
 
     `gram` is the sum of `x x^T`, and `drift` that of `(x' - x) x^T`. First `W` moves to the real-valued
     optimum, which takes up the earlier layers' errors. Then it is rounded by GPTQ (Frantar et al., 2022) in
@@ -69,7 +69,7 @@ def _fit_clipped(format: Format, w: Array, importance: np.ndarray) -> State:
     if size is None:
         return format.fit(w)
     errors = [_group_errors(format, size, w, format.fit(w * shrink), importance) for shrink in _SHRINKS]
-    best = np.float32(_SHRINKS)[np.argmin(errors, axis=0)]
+    best = np.array(_SHRINKS, np.float32)[np.argmin(errors, axis=0)]
     return format.fit(w * np.repeat(best, size, axis=1)[:, : len(importance)].reshape(w.shape))
 
 

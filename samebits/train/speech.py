@@ -44,7 +44,8 @@ class SpeechTask(Task):
             raise InputError("the teacher has another vocabulary than the model; choose another teacher")
         if shapes[0] != shapes[1] and (objective.hidden_weight or not self.model.has_head):
             raise InputError(
-                f"the teacher's states are {shapes[1][-1]} wide, and the model's {shapes[0][-1]}; they cannot be compared"
+                f"the teacher's states are {shapes[1][-1]} wide, and the model's {shapes[0][-1]}; "
+                "choose a teacher as wide as the model"
             )
 
     def prepare_new_model(self, data: Path) -> None:
@@ -83,14 +84,14 @@ class SpeechTask(Task):
             raise InputError("has no transcript")
         if self.model.window and clip.stop - clip.start > self.model.window * mel.HOP:
             raise InputError(
-                f"is {clip.seconds:.1f} s long, and a transcript cannot be split to fit {self.model.window / 100:g} s; "
+                f"is {clip.seconds:.1f} s long, and a transcript cannot be split "
+                f"to fit {self.model.window / 100:g} s; "
                 "cut the recording and its text, or give --distill 1"
             )
         tokens = self.model.tokenize(clip.text)
         count, frames = len(tokens), self.model.window or (clip.stop - clip.start) // mel.HOP
-        if (needed := self.model.min_frames(tokens)) and needed > self.model.encoded_lengths(
-            np.array([frames])
-        )[0]:  # type: ignore[arg-type]
+        needed = self.model.min_frames(tokens)
+        if needed and needed > self.model.encoded_lengths(jnp.asarray(frames)):
             raise InputError(
                 f"its transcript of {count} tokens is too long for {clip.seconds:.1f} s of sound"
             )

@@ -25,7 +25,7 @@ _task_loss = compiled(lambda model, *arrays: model.task_loss(*arrays))
 
 
 def score(task: Task, dataset: Dataset, runtime: SpeechRuntime | None) -> Metrics:
-    """`kl` is per token, on the teacher's own transcripts; `state_error` is the encoder's relative L2 error."""
+    """`kl` is per token, on the teacher's own transcripts; `state_error` is a relative L2 error."""
     clips, size = dataset.examples, task.batch_size
     scorer = _Scorer(task.model, task.teacher, runtime)
     # A piece of a split recording has no transcript of its own.
@@ -138,10 +138,8 @@ class _Scorer:
             total, count = _task_loss(self.model, *encoded, tokens, counts)
         else:
             mask = _logits(self.model, *encoded, tokens, counts)[1]
-            total, count = (
-                jnp.where(mask, losses.cross_entropy(jnp.asarray(logits), tokens[:, 1:]), 0).sum(1),
-                mask.sum(1),
-            )  # type: ignore[arg-type]
+            each = losses.cross_entropy(jnp.asarray(logits), jnp.asarray(tokens[:, 1:]))
+            total, count = jnp.where(mask, each, 0).sum(1), mask.sum(1)
         self.sums["loss"] += [np.asarray(total)[scored].sum(), np.asarray(count)[scored].sum()]
 
 

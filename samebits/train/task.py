@@ -52,7 +52,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def read(self, data: Path, *, need_labels: bool = False, runtime: Runtime | None = None) -> Dataset:
-        """Checks all the data and reports every bad row together. Examples fit the runtime, if one is given."""
+        """Checks all the data and reports every bad row together. Examples fit the runtime, if any."""
 
     @abc.abstractmethod
     def inputs(self, examples: Sequence[Any]) -> Batch:

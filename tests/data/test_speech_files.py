@@ -56,7 +56,8 @@ def folder(tmp_path):
 
 FIRST, SECOND = '"Go", he said; now', "Ça va"
 LISTINGS = {
-    "m.jsonl": '{"audio": "a.wav", "text": "\\"Go\\", he said; now"}\n\n{"audio": "b é.wav", "text": "Ça va"}\n',
+    "m.jsonl": '{"audio": "a.wav", "text": "\\"Go\\", he said; now"}\n\n'
+    '{"audio": "b é.wav", "text": "Ça va"}\n',
     "nemo.json": '{"audio_filepath": "a.wav", "duration": 1, "text": "\\"Go\\", he said; now"}\n'
     '{"audio_filepath": ".\\\\b é.wav", "duration": 1, "text": "Ça va"}',
     "voice.tsv": f"client_id\tpath\tsentence\tage\n1\ta.wav\t{FIRST}\t\n2\tb é.wav\t{SECOND}\t\n",

@@ -25,7 +25,8 @@ def optimum():
         scripts = environment(
             "optimum", ["optimum-intel==2.2.0", "transformers==5.5.4"], without=["torchvision"]
         )
-        flags = "--task automatic-speech-recognition-with-past --weight-format int4 --sym --group-size 128 --ratio 1.0 --all-layers"
+        flags = "--task automatic-speech-recognition-with-past --weight-format int4"
+        flags += " --sym --group-size 128 --ratio 1.0 --all-layers"
         partial = folder.with_suffix(".partial")
         subprocess.run(
             [scripts / "optimum-cli", "export", "openvino", "-m", MODEL, *flags.split(), partial], check=True

@@ -18,7 +18,7 @@ def test_the_blocked_sweep_equals_the_textbook_recurrence():
     w, gram = generator.normal(size=(6, 150)).astype(np.float32), (x.T @ x).astype(np.float32)
     state, latent, rounded = rounding.Problem(gram, np.zeros_like(gram)).solve(format, jnp.asarray(w))
 
-    # Optimal brain quantization: round a column, move the rest along the inverse Hessian, and drop the column.
+    # Optimal brain quantization: round a column, move the rest along the inverse Hessian, and drop it.
     inverse = np.linalg.inv(gram + 0.01 * np.diag(gram).mean() * np.eye(150))
     moving, expected = w.astype(float), np.zeros_like(w)
     for j in np.argsort(-np.diag(gram)):

@@ -91,7 +91,8 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     (tmp_path / "c.json").write_text(json.dumps({**settings, "out": "run"}))
     # Steps take milliseconds, so each waits a little for its signal.
     slowed = (
-        "import sys, time; from samebits.train import step; from samebits.cli import main; rate = step.rate_factor;"
+        "import sys, time; from samebits.train import step; from samebits.cli import main;"
+        "rate = step.rate_factor;"
         "step.rate_factor = lambda *a: time.sleep(0.3) or rate(*a); sys.exit(main())"
     )
     for sent, after, status in ((signal.SIGKILL, 4, -9), (signal.SIGTERM, 6, 1)):

@@ -127,7 +127,7 @@ class Builder:
         format, (entries, width) = slot.format, slot.shape
         if not isinstance(format, ORTInt):
             return self.op("Gather", self.weight(path), ids, name=path)
-        options = _operator(path, format)
+        options: dict[str, Any] = _operator(path, format)
         if isinstance(format, ORTGatherInt) and slot.weight.tied_as not in self._owners:
             codes, *state = self._parts(path, four_bit_types=True)
             return self.op("GatherBlockQuantized", codes, ids, *state, **options)
@@ -143,7 +143,7 @@ class Builder:
         slot = self._owners.get(path, self.slots[path])
         if isinstance(format := slot.format, ORTInt):
             site = self.sites.get(input_site(path))
-            options = _operator(path, format) | {"N": slot.shape[0], "K": slot.shape[1]}
+            options: dict[str, Any] = _operator(path, format) | {"N": slot.shape[0], "K": slot.shape[1]}
             if site is not None and site.format is not None:
                 options["accuracy_level"] = 4
             y = self.op("MatMulNBits", x, *self._parts(slot.path), outputs=outputs, **options)

@@ -92,7 +92,8 @@ class Binding:
             if encoded.format == self.format:  # The factor has taken some values below the type's range.
                 return {self.values: Blob.of(values, "f32")}
         raise InputError(
-            f"the graph holds it as {self.format or 'float32'}, and the model as {encoded.format or 'float32'}; "
+            f"the graph holds it as {self.format or 'float32'}, "
+            f"and the model as {encoded.format or 'float32'}; "
             "to use the graph's own formats, give the graph as --recipe too"
         )
 
@@ -118,7 +119,8 @@ def bind(ir: Ir, part: Part) -> dict[str, Binding]:
     ]
     if unknown:
         raise InputError(
-            f"unknown tensor {some(unknown)}; Whisper has no place for it. Export the graph again without AWQ or LoRA"
+            f"unknown tensor {some(unknown)}; Whisper has no place for it. "
+            "Export the graph again without AWQ or LoRA"
         )
     return bindings
 
@@ -127,7 +129,8 @@ def _check_tied(bindings: dict[str, Binding]) -> None:
     head, table = bindings.pop("decoder.proj_out.weight", None), bindings.get("decoder.embed_tokens.weight")
     if head is None or table is None or head.values is not table.values:
         raise InputError(
-            "the decoder's output projection is not its embedding table; export it again with a current optimum-intel"
+            "the decoder's output projection is not its embedding table; "
+            "export it again with a current optimum-intel"
         )
 
 

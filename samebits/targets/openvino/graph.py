@@ -11,7 +11,7 @@ from samebits.models.whisper import Whisper
 from samebits.quant.format import Encoded
 from samebits.targets.openvino import bindings
 from samebits.targets.openvino.bindings import Part
-from samebits.targets.openvino.ir import Ir, dtype_of
+from samebits.targets.openvino.ir import Blob, Ir, Layer, dtype_of
 from samebits.targets.openvino.structure import structural_blobs
 
 ENCODER, DECODER = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
@@ -57,7 +57,8 @@ class Graph:
     def write(self, model: Whisper, xml: Path) -> None:
         """Writes this graph with the model's weights."""
         self.check_fits(model)
-        by_path, blobs = slots(model), {}
+        by_path = slots(model)
+        blobs: dict[Layer, Blob] = {}
         for path, binding in self.bindings.items():
             encoded = by_path[path].encoded()
             check_finite(by_path[path], encoded.decode())

@@ -67,7 +67,8 @@ def dtype_of(element_type: str) -> np.dtype:
     """The NumPy type that holds one element."""
     if element_type not in _DTYPES:
         raise InputError(
-            f"constants of type {element_type} are not supported; export with int4, int8, fp16 or fp32 weights"
+            f"constants of type {element_type} are not supported; "
+            "export with int4, int8, fp16 or fp32 weights"
         )
     return _DTYPES[element_type]
 
@@ -94,7 +95,8 @@ class Ir:
             if len(self._weights) != self.size:
                 fault = "is truncated" if len(self._weights) < self.size else "belongs to another graph"
                 raise InputError(
-                    f"{self.bin}: {fault}: it has {len(self._weights):,} bytes, and {xml.name} has places for {self.size:,}"
+                    f"{self.bin}: {fault}: it has {len(self._weights):,} bytes, "
+                    f"and {xml.name} has places for {self.size:,}"
                 )
         elif self.size > sum(constant.span[1] for constant in self.constants) + 64 * len(self.constants):
             raise InputError(f"{xml}: places constants far beyond their total size, so it is damaged")

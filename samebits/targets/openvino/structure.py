@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
 from samebits.targets.openvino.bindings import head_size
@@ -31,7 +32,7 @@ def _use(constant: Layer) -> tuple[Layer, int]:
     return user.consumers[0] if user.type == "Convert" and user.consumers else (user, port)
 
 
-def _value(user: Layer, port: int, scale: float, prescaled: bool) -> object:
+def _value(user: Layer, port: int, scale: float, prescaled: bool) -> ArrayLike | None:
     match user.type, port:
         case "Reshape", 1 if min(user.shape[1:], default=1) > 0:
             dynamic = 0 if user.data.get("special_zero") == "true" else -1

@@ -87,8 +87,9 @@ class OpenVinoTarget(Target):
         quantized_head = any(by_path[path].format is not None for path in model.head_paths())
         if len(graphs) < 2 and (quantized_head or model.head_has_changed()):
             raise InputError(
-                "the model's decoder is trained or quantized, and only an encoder would be written; give --like "
-                "a whole folder from `optimum-cli export openvino`, or keep the decoder frozen with openvino-int4"
+                "the model's decoder is trained or quantized, and only an encoder would be written; "
+                "give --like a whole folder from `optimum-cli export openvino`, "
+                "or keep the decoder frozen with openvino-int4"
             )
         if like is None:
             build_encoder(model, out / ENCODER)
@@ -124,11 +125,8 @@ class OpenVinoTarget(Target):
                 compare_outputs(f"encoder in {label}", runtime.encode(features, np.zeros(0)), states, limit)
             )
             if tokens is not None and logits is not None:
-                checks.append(
-                    compare_outputs(
-                        f"decoder in {label}", runtime.decoder_logits(states, tokens), logits, limit
-                    )
-                )  # type: ignore[arg-type]
+                found = np.asarray(runtime.decoder_logits(states, tokens))
+                checks.append(compare_outputs(f"decoder in {label}", found, logits, limit))
         return checks
 
 
@@ -149,10 +147,11 @@ def _write_decoder(model: Whisper, graph: Graph, out: Path, quantized_head: bool
         if quantized_head or not compressed or model.head_has_changed() or not graph.came_from(model):
             if (out / _DECODER_WITH_PAST).exists():
                 raise InputError(
-                    f"--like has a second decoder, {_DECODER_WITH_PAST}; export it again with optimum-intel 1.22 or later"
+                    f"--like has a second decoder, {_DECODER_WITH_PAST}; "
+                    "export it again with a current optimum-intel"
                 )
             graph.write(model, out / DECODER)
             return Written()
     lossy = model.has_head and any(isinstance(format, NNCFInt) for format in graph.formats.values())
-    note = "The decoder is as --like had it, compressed by plain rounding. To train that too, use openvino-int4-full."
+    note = "The decoder is compressed as --like had it. To train that too, use openvino-int4-full."
     return Written(untouched=("decoder", "proj_out"), notes=(note,) * lossy)
