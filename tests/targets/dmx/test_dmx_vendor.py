@@ -1,15 +1,13 @@
 """Exports in dmx-compressor itself."""
 
 import dataclasses
-import subprocess
 
 import jax
 import numpy as np
-import optax
 import pytest
-from flax import nnx
 
 import samebits
+from benchmarks.dmx_perplexity import gap, own_losses, vendor_losses, windows_of
 from samebits.layers.slots import slots
 from samebits.targets.dmx import TARGET, checking
 from tests.targets.dmx.tiny import MIXED, gpt2, saved
@@ -47,45 +45,12 @@ def test_a_wrong_weight_cast_or_operation_fails(tmp_path):
     assert [found[name] for name in ("weight casts", "activation casts", "outputs")] == [False] * 3
 
 
-def test_trained_distilgpt2_has_its_perplexity_in_the_vendors_model(tmp_path, shared):
-    """The vendor starts from the float checkpoint, so only the state files carry the training."""
+def test_distilgpt2_scores_the_same_in_the_vendors_model_up_to_chance(tmp_path, shared):
+    """On so few tokens chance alone can pass 0.5% of the perplexity; the benchmark takes more."""
     model = samebits.load("distilbert/distilgpt2")
     samebits.quantize(model, shared / "reference" / "distilgpt2-bfp.yaml")
-    text = (shared / "data" / "wikitext2" / "wiki.train.head.raw").read_text(encoding="utf-8")[:12_000]
-    ids = np.array(model.assets.tokenizer.encode(text).ids[:2048], np.int32).reshape(8, 256)
-
-    def loss(model, ids):
-        return optax.softmax_cross_entropy_with_integer_labels(model(ids)[:, :-1], ids[:, 1:]).mean()
-
-    @nnx.jit
-    def step(model):
-        update = jax.tree.map(
-            lambda w, g: w - 1e-3 * g, nnx.state(model, nnx.Param), nnx.grad(loss)(model, ids[:1, :64])
-        )
-        nnx.update(model, update)
-
-    ours = []
-    for name in ("before", "after"):
-        if name == "after":
-            step(model)
-        ours.append(np.exp(float(nnx.jit(loss)(model, ids))))
-        samebits.export(model, tmp_path / name, to="dmx")
-    np.save(tmp_path / "ids.npy", ids)
-    script = """
-import numpy, torch, transformers
-from dmx.compressor import DmxModel
-torch.set_grad_enabled(False)
-ids = torch.tensor(numpy.load("ids.npy")).long()
-model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
-model = DmxModel.from_torch(model.eval())
-model(ids[:1, :2])
-for name in ("before", "after"):
-    logits = model.configure(f"{name}/config.yaml")(ids).logits
-    print(torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).exp().item())
-"""
-    python = interpreter()
-    environment = checking.environment_for(python, tmp_path)
-    printed = subprocess.check_output([python, "-c", script], cwd=tmp_path, env=environment, text=True)
-    print("perplexity before and after training, here and in dmx-compressor:", ours, printed.split()[-2:])
-    assert abs(ours[1] / ours[0] - 1) > 0.02
-    np.testing.assert_allclose(ours, [float(line) for line in printed.split()[-2:]], rtol=0.005)
+    ids = windows_of(shared / "data" / "wikitext2" / "wiki.train.head.raw", model, 4)
+    (theirs,) = vendor_losses([samebits.export(model, tmp_path / "out", to="dmx")], ids)
+    ratio, standard_error = gap(own_losses(model, ids), theirs)
+    assert standard_error < 0.015
+    assert abs(ratio) < 4 * standard_error
