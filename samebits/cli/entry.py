@@ -1,6 +1,7 @@
 """Parsing the arguments, and turning errors into messages and exit statuses."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments == ["--version"]:
         print(f"samebits {manifest.versions()['samebits']}")
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Paths and generated text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("samebits"), _Handler()
     level, propagate = log.level, log.propagate
     log.addHandler(handler)

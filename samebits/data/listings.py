@@ -163,7 +163,8 @@ def _records(
             ):
                 raise InputError("a quote is left open, and takes in the next row; close or double it")
             if [_key(cell) for cell in cells] != header:
-                yield _entry(path, place, dict(zip(header, cells + [""] * len(header), strict=False)))
+                # An empty cell is a missing transcript, not a transcript of silence.
+                yield _entry(path, place, {k: v for k, v in zip(header, cells, strict=False) if v.strip()})
 
 
 def _ljspeech(path: Path, lines: list[tuple[str, str]], problems: Problems) -> Iterator[Entry]:

@@ -144,3 +144,8 @@ def test_spec_augment_masks_only_the_speech_and_follows_its_seed():
     assert not np.array_equal(masked, other)
     assert np.array_equal(masked[200:], features[200:])
     assert 0 < (masked != features)[:200].mean() < 0.45
+
+
+def test_an_empty_cell_is_a_missing_transcript(folder):
+    (folder / "m.csv").write_text("path,text\na.wav,\na.wav\na.wav,one\n")
+    assert [entry.text for entry in read_listing(folder / "m.csv", Problems())] == [None, None, "one"]
