@@ -1,13 +1,11 @@
 """Training and scoring any language model on text, token ids or MIDI."""
 
-import collections
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -15,27 +13,15 @@ from jax import Array
 from samebits.data.text import new_tokenizer, read_windows
 from samebits.data.text_tokens import TextCodec
 from samebits.errors import InputError
-from samebits.layers.apply import recipe_of
-from samebits.layers.compiled import compiled
-from samebits.layers.settled import settled
 from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime, Runtime
-from samebits.train import language_losses
+from samebits.train import language_losses, language_scores
 from samebits.train.config import DataOptions
 from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
 
 _log = logging.getLogger(__name__)
 
 _DEFAULT_LENGTH = 256
-_RUNTIME_LOGITS = 1 << 25
-"""A runtime returns all its logits, so it is given fewer windows at once when they would pass this number."""
-_DECODED_WINDOWS = 16
-_FIELDS = ("ids", "segments", "scored")
-
-_scores = compiled(language_losses.summed_scores)
-_scores_of = jax.jit(language_losses.summed_scores_of)
-_decoding_loss = compiled(language_losses.summed_decoding_loss)
-_hidden = compiled(lambda model, ids: model.hidden(ids))
 
 
 def codec_of(model: LanguageModel) -> TextCodec:
@@ -119,45 +105,15 @@ class LanguageTask(Task):
     def batch(
         self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
-        return _stacked(examples, len(examples))
+        return language_scores.stacked(examples, len(examples))
 
     @staticmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
         return language_losses.summed_loss(model, teacher, batch, objective)
 
     def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:
-        """`perplexity`, `loss` and `tokens`; with a teacher, `kl` and `top1_agreement`."""
-        windows, own_teacher = dataset.examples, self.teacher is self.model and runtime is None
-        teacher = None if self.teacher is None or own_teacher else settled(self.teacher)
-        with jax.default_matmul_precision("highest"):
-            if runtime is not None:
-                assert isinstance(runtime, LanguageRuntime)
-                return _means(self._runtime_scores(runtime, teacher, windows))
-            model = settled(self.model)
-            metrics = _means(_scores(model, teacher, batch) for batch in _batches(windows, self.batch_size))
-            if own_teacher:
-                metrics |= {"kl": 0.0, "top1_agreement": 1.0}
-            if recipe_of(model).activations and _looks_ahead(model, self.inputs([windows[0]])["ids"]):
-                metrics |= _token_by_token(model, windows)
-        return metrics
-
-    def _runtime_scores(
-        self, runtime: LanguageRuntime, teacher: LanguageModel | None, windows: Sequence[Any]
-    ) -> Iterator[dict[str, Array]]:
-        vocab = self.model.vocab_size
-        size = min(self.batch_size, max(_RUNTIME_LOGITS // (len(windows[0]["ids"]) * vocab), 1))
-        for batch in _batches(windows, size):
-            # A runtime knows nothing of packing. It gets the documents apart, those of one length together.
-            places = collections.defaultdict(list)
-            for row, segments in enumerate(batch["segments"]):
-                for segment in range(1, segments.max() + 1):
-                    columns = np.flatnonzero(segments == segment)
-                    places[len(columns)].append((np.full_like(columns, row), columns))
-            logits = np.zeros((*batch["ids"].shape, vocab), np.float32)
-            for documents in places.values():
-                index = tuple(np.stack(documents, axis=1))
-                logits[index] = runtime.logits(batch["ids"][index])
-            yield _scores_of(logits, teacher, batch)
+        assert runtime is None or isinstance(runtime, LanguageRuntime)
+        return language_scores.score(self, dataset, runtime)
 
 
 def _have_different_tokens(model: LanguageModel, teacher: LanguageModel) -> bool:
@@ -167,53 +123,3 @@ def _have_different_tokens(model: LanguageModel, teacher: LanguageModel) -> bool
         return False
     tokens, other = model.assets.tokenizer.get_vocab(), teacher.assets.tokenizer
     return any(other.id_to_token(index) not in (token, None) for token, index in tokens.items())
-
-
-def _stacked(windows: Sequence[Any], rows: int) -> Batch:
-    """Rows beyond the windows are all padding."""
-    return {
-        name: np.pad(np.stack([w[name] for w in windows]), ((0, rows - len(windows)), (0, 0)))
-        for name in _FIELDS
-    }
-
-
-def _batches(windows: Sequence[Any], size: int) -> Iterator[Batch]:
-    for start in range(0, len(windows), size):
-        yield _stacked(windows[start : start + size], size)
-
-
-def _means(batches: Iterable[dict[str, Array]]) -> Metrics:
-    totals: dict[str, float] = collections.defaultdict(float)
-    for sums in batches:
-        for name, value in sums.items():
-            totals[name] += float(value)
-    tokens = totals.pop("tokens")
-    means = {name: total / tokens for name, total in totals.items()}
-    return {"perplexity": _perplexity(means["loss"]), "loss": means["loss"], **means, "tokens": int(tokens)}
-
-
-def _perplexity(loss: float) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.exp(loss))
-
-
-def _looks_ahead(model: LanguageModel, ids: np.ndarray) -> bool:
-    """Whether later tokens change earlier states, as when activations share a scale across positions."""
-    cut = ids.shape[1] // 2 | 1  # Odd, so that it falls inside a block.
-    changed = np.concatenate([ids[:, :cut], (ids[:, cut:] + 1) % model.vocab_size], axis=1)
-    before, after = (np.asarray(_hidden(model, x))[:, :cut] for x in (ids, changed))
-    return not np.array_equal(before, after, equal_nan=True)
-
-
-def _token_by_token(model: LanguageModel, windows: Sequence[Any]) -> Metrics:
-    """The perplexity that generation has, beside that of whole windows, on a sample of the data."""
-    count = min(len(windows), _DECODED_WINDOWS)
-    batch = _stacked([windows[index] for index in np.linspace(0, len(windows) - 1, count).astype(int)], count)
-    first = batch["segments"] == 1  # A cache holds one document.
-    batch = {name: np.where(first, values, np.zeros_like(values)) for name, values in batch.items()}
-    whole = _means([_scores(model, None, batch)])
-    return {
-        "token_by_token_perplexity": _perplexity(float(_decoding_loss(model, batch)) / whole["tokens"]),
-        "token_by_token_window_perplexity": whole["perplexity"],
-        "token_by_token_tokens": whole["tokens"],
-    }

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from samebits.data.speech import Clip, word_error_rate
+from samebits.data.speech import normalize, word_error_rate
 from samebits.layers.compiled import compiled
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import SpeechRuntime
 from samebits.train import losses
 from samebits.train.progress import track
+from samebits.train.scores import Scores
 from samebits.train.speech_arrays import encode, pad_features, pad_tokens
 from samebits.train.task import Batch, Dataset, Metrics, Task
 
@@ -26,8 +27,15 @@ _task_loss = compiled(lambda model, *arrays: model.task_loss(*arrays))
 
 def score(task: Task, dataset: Dataset, runtime: SpeechRuntime | None) -> Metrics:
     """`kl` is per token, on the teacher's own transcripts; `state_error` is a relative L2 error."""
+    scores = example_scores(task, dataset, runtime)
+    recordings = sum(not clip.continues for clip in dataset.examples)
+    return {"recordings": recordings} | {name: scores.mean(name) for name in scores.sums}
+
+
+def example_scores(task: Task, dataset: Dataset, runtime: SpeechRuntime | None = None) -> Scores:
+    """Each recording's `wer`, `state_error`, `kl` and `loss`, as far as they exist, and its transcript."""
     clips, size = dataset.examples, task.batch_size
-    scorer = _Scorer(task.model, task.teacher, runtime)
+    scorer = _Scorer(task.model, task.teacher, runtime, len(clips))
     # A piece of a split recording has no transcript of its own.
     alone = [not (a.continues or (b and b.continues)) for a, b in itertools.zip_longest(clips, clips[1:])]
     pieces: list[str] = []
@@ -36,49 +44,48 @@ def score(task: Task, dataset: Dataset, runtime: SpeechRuntime | None) -> Metric
             group = list(clips[start : start + size])
             batch = task.inputs(group + group[-1:] * (size - len(group)))
             texts = [clip.text if ok else None for clip, ok in zip(group, alone[start:], strict=False)]
-            pieces += scorer.add(batch, texts)
-    metrics: Metrics = {"recordings": sum(not clip.continues for clip in clips)}
-    if pieces and dataset.labelled:
-        metrics["wer"] = word_error_rate(*_pairs(clips, pieces))
-    return metrics | scorer.means()
+            pieces += scorer.add(start, batch, texts)
+    starts = [index for index, clip in enumerate(clips) if not clip.continues]
+    sums = {name: np.add.reduceat(rows, starts) for name, rows in scorer.sums.items()}
+    spans = itertools.pairwise([*starts, len(clips)]) if pieces else ()
+    transcripts = [" ".join(pieces[start:stop]) for start, stop in spans]
+    if transcripts:
+        errors = map(_word_errors, (clips[start].text for start in starts), transcripts)
+        sums = {"wer": np.array(list(errors), float), **sums}
+    return Scores({name: rows for name, rows in sums.items() if rows[:, 1].any()}, transcripts)
 
 
-def _pairs(clips: Sequence[Clip], pieces: Sequence[str]) -> tuple[list[str], list[str]]:
-    references: list[str] = []
-    hypotheses: list[str] = []
-    for clip, piece in zip(clips, pieces, strict=True):
-        if clip.text is not None and clip.continues:
-            hypotheses[-1] += f" {piece}"
-        elif clip.text is not None:
-            references.append(clip.text)
-            hypotheses.append(piece)
-    return references, hypotheses
+def _word_errors(reference: str | None, transcript: str) -> tuple[int, int]:
+    """The errors, and the words that they are out of."""
+    if reference is None:
+        return 0, 0
+    if not (words := len(normalize(reference).split())):
+        return len(normalize(transcript).split()), 0
+    return round(word_error_rate([reference], [transcript]) * words), words
 
 
 class _Scorer:
+    """`sums[name]` is `[clips, 2]`, as in `Scores`."""
+
     def __init__(
-        self, model: SpeechModel, teacher: SpeechModel | None, runtime: SpeechRuntime | None
+        self, model: SpeechModel, teacher: SpeechModel | None, runtime: SpeechRuntime | None, clips: int
     ) -> None:
         self.model, self.teacher, self.runtime = model, teacher, runtime
-        self.sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+        self.sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros((clips, 2)))
 
-    def means(self) -> Metrics:
-        means = {name: float(total / count) for name, (total, count) in self.sums.items() if count}
-        return {name: value**0.5 if name == "state_error" else value for name, value in means.items()}
-
-    def add(self, batch: Batch, texts: Sequence[str | None]) -> list[str]:
-        """Scores the first `len(texts)` rows, and returns their transcripts."""
-        real = np.arange(len(batch["lengths"])) < len(texts)
+    def add(self, start: int, batch: Batch, texts: Sequence[str | None]) -> list[str]:
+        """Scores the first `len(texts)` rows as the clips from `start` on, and returns their transcripts."""
+        places = range(start, start + len(texts))
         encoded = self._encode(batch, self._student_states)
         if self.teacher is not None:
             teacher = self.teacher
             same = teacher is self.model and self.runtime is None
             self._add_distance(
-                encoded, encoded if same else self._encode(batch, lambda part: encode(teacher, part)), real
+                encoded, encoded if same else self._encode(batch, lambda part: encode(teacher, part)), places
             )
         if not self.model.has_head or "tokenizer.json" not in self.model.assets:
             return []
-        self._add_loss(encoded, [*texts, *[None] * (len(real) - len(texts))])
+        self._add_loss(encoded, [*texts, *[None] * (len(batch["lengths"]) - len(texts))], places)
         rows = self.runtime and self.runtime.greedy(np.asarray(encoded[0]))
         return [self.model.detokenize(row) for row in (rows or self.model.greedy(*encoded))[: len(texts)]]
 
@@ -106,24 +113,26 @@ class _Scorer:
             None if self.runtime is None else self.runtime.decoder_logits(np.asarray(states), tokens[:, :-1])
         )
 
-    def _add_distance(self, encoded: Encoded, wanted: Encoded, real: np.ndarray) -> None:
+    def _add_distance(self, encoded: Encoded, wanted: Encoded, places: range) -> None:
         assert self.teacher is not None
         found, expected = np.asarray(encoded[0]), np.asarray(wanted[0])
         if found.shape == expected.shape:
-            frames = (np.arange(found.shape[1]) < np.asarray(encoded[1])[:, None]) & real[:, None]
-            self.sums["state_error"] += [
-                np.square(x[frames], dtype=float).sum() for x in (found - expected, expected)
-            ]
+            for row, (place, frames) in enumerate(zip(places, np.asarray(encoded[1]), strict=False)):
+                ours, theirs = found[row, :frames], expected[row, :frames]
+                self.sums["state_error"][place] = [
+                    np.square(x, dtype=float).sum() for x in (ours - theirs, theirs)
+                ]
         if self.model.has_head:
             transcripts = pad_tokens(self.teacher.greedy(*wanted), self.teacher.max_tokens)
             teacher_logits, mask = _logits(self.teacher, *wanted, *transcripts)
             logits = self._exported_logits(encoded[0], transcripts[0])
             if logits is None:
                 logits = _logits(self.model, *encoded, *transcripts)[0]
-            kl, mask = np.asarray(_kl(teacher_logits, logits))[real], np.asarray(mask)[real]
-            self.sums["kl"] += [kl[mask].sum(dtype=float), mask.sum()]
+            kl = np.asarray(_kl(teacher_logits, logits))
+            for place, values, real in zip(places, kl, np.asarray(mask), strict=False):
+                self.sums["kl"][place] = values[real].sum(dtype=float), real.sum()
 
-    def _add_loss(self, encoded: Encoded, texts: Sequence[str | None]) -> None:
+    def _add_loss(self, encoded: Encoded, texts: Sequence[str | None], places: range) -> None:
         rows, limit = [self.model.tokenize(text or "") for text in texts], self.model.max_tokens
         scored = np.array(
             [
@@ -140,7 +149,7 @@ class _Scorer:
             mask = _logits(self.model, *encoded, tokens, counts)[1]
             each = losses.cross_entropy(jnp.asarray(logits), jnp.asarray(tokens[:, 1:]))
             total, count = jnp.where(mask, each, 0).sum(1), mask.sum(1)
-        self.sums["loss"] += [np.asarray(total)[scored].sum(), np.asarray(count)[scored].sum()]
+        self.sums["loss"][places] = np.where(scored, [total, count], 0).T[: len(places)]
 
 
 _kl = jax.jit(losses.kl_divergence)
