@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 
 from samebits import files, schema
 from samebits.api import manifest
 from samebits.errors import InputError
-from samebits.train import checkpoints, folder
+from samebits.train import checkpoints, devices, folder
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
 
 _LOCK = ".lock"
 _BY_CONTENT = ("model", "teacher", "data", "eval_data", "recipe", "head_from", "tokenizer")
 """Settings that name files. What the files hold has to stay the same, and their place may change."""
-_FREE = ("out", "steps", "eval_every", "save_every")
+_FREE = ("out", "steps", "eval_every", "save_every", "remat", "distributed")
 
 
 def check_place(run: Path) -> None:
@@ -32,6 +33,9 @@ def check_place(run: Path) -> None:
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
     """Makes the run folder, and keeps other processes out of it. The lock ends with the process."""
+    if not devices.leads():
+        yield
+        return
     try:
         run.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(run / _LOCK).acquire(timeout=0)
@@ -49,17 +53,21 @@ def locked(run: Path) -> Iterator[None]:
 class RunRecord:
     """`contents` has a hash or a description of what each of the settings in `_BY_CONTENT` names."""
 
-    def __init__(self, run: Path, config: TrainConfig, contents: dict[str, Any], skipped_rows: int) -> None:
+    def __init__(
+        self, run: Path, config: TrainConfig, contents: dict[str, Any], *, skipped_rows: int, calibrated: bool
+    ) -> None:
         self.path = run / folder.RECORD
         self.data: dict[str, Any] = {
             "format_version": manifest.FORMAT_VERSION,
             "step": 0,
             "finished": False,
-            "devices": 1,
+            "devices": jax.device_count(),
+            "calibrated": calibrated,
             "resumed_at": [],
             "skipped_rows": skipped_rows,
             "config": schema.plain(config),
             "contents": contents,
+            "paths": {name: _absolute(getattr(config, name)) for name in _BY_CONTENT if name != "recipe"},
             "versions": manifest.versions(),
         }
         if self.path.is_file():
@@ -99,4 +107,13 @@ class RunRecord:
         if progress is not None:
             self.data |= dataclasses.asdict(progress)
             self.data["finished"] = progress.step >= self.data["config"]["steps"]
-        files.write_json(self.path, self.data)
+        if devices.leads():
+            files.write_json(self.path, self.data)
+
+
+def _absolute(source: str | Path | None) -> str | None:
+    """A hub id and `new:FAMILY` stay as they are."""
+    if source is None:
+        return None
+    path = Path(source).expanduser()
+    return str(path.resolve() if path.exists() else source)

@@ -14,6 +14,7 @@ from samebits import files, models, schema
 from samebits.api import manifest
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import apply_recipe
+from samebits.layers.placement import place
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model, Origin
@@ -114,7 +115,7 @@ def _to_numpy(value: Any) -> np.ndarray:
 
 
 def _like(current: Any, stored: np.ndarray, name: str) -> jax.Array:
-    value = jax.random.wrap_key_data(jnp.asarray(stored)) if _is_key(current) else jnp.asarray(stored)
+    value = jax.random.wrap_key_data(jnp.asarray(stored)) if _is_key(current) else stored
     if value.shape != np.shape(current):
         raise InputError(f"{name} was saved with shape {list(value.shape)}, not {list(np.shape(current))}")
-    return value
+    return place(value) if name.endswith(".latent") else jnp.asarray(value)

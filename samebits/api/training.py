@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import nnx
 
 from samebits import files, schema
@@ -16,11 +17,12 @@ from samebits.api.loading import NEW, create
 from samebits.api.quantizing import is_preset, resolve
 from samebits.errors import InputError, at
 from samebits.layers.apply import apply_recipe, recipe_of
+from samebits.layers.placement import spreading
 from samebits.layers.slots import sites, slots
 from samebits.models.base import Model, SpeechModel
 from samebits.quant.format import Format
-from samebits.quant.recipe import Recipe
-from samebits.train import checkpoints
+from samebits.quant.recipe import Recipe, Rule
+from samebits.train import checkpoints, devices, guided
 from samebits.train.calibration import calibrate
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
@@ -74,9 +76,13 @@ def finetune(config: TrainConfig | files.PathLike | None = None, **settings: Any
     run_record.check_place(config.out)
     if Path(config.model).resolve().is_relative_to(config.out.resolve()):
         raise InputError(f"{config.out}: holds the model to start from; choose another --out")
-    job = _prepare(config, config.data)
-    with run_record.locked(config.out):
-        return _run(config, job, config.out)
+    devices.join(asked=config.distributed)
+    with spreading(devices.mesh_of(jax.local_devices())):
+        job = _prepare(config, config.data)
+        with run_record.locked(config.out):
+            model = _run(config, job, config.out)
+            devices.meet("finished")
+    return model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,10 +132,18 @@ def _prepare(config: TrainConfig, data_path: Path) -> _Job:
 
 
 def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
-    task, record = job.task, run_record.RunRecord(run, config, job.contents, job.data.skipped)
+    task, calibrates = job.task, bool(job.to_calibrate)
+    guides = calibrates and config.guided_rounding and config.steps and job.objective.distill
+    uncalibrated = nnx.clone(task.model) if guides else None
+    devices.meet("locked")
+    record = run_record.RunRecord(
+        run, config, job.contents, skipped_rows=job.data.skipped, calibrated=calibrates
+    )
     progress = checkpoints.read_progress(run)
     if progress is not None:
         task.model = as_model(run)
+    devices.meet("read")
+    if progress is not None:
         if isinstance(task.model, SpeechModel):
             task.model.set_options(language=None, task=None, train_batch_norm=config.train_batch_norm)
         if progress.step >= config.steps:
@@ -151,11 +165,17 @@ def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
         write_model=functools.partial(store.write, task.model),
         on_checkpoint=record.write,
     )
-    if progress is None:
-        if job.to_calibrate:
-            batches = task.calibration_inputs(job.data, config.calibration_batches)
-            calibrate(task.model, batches, only=job.to_calibrate)
-        loop.start()
+    devices.describe(task.batch_size)
+    loop.check_memory()
+    if progress is None and calibrates:
+        calibrate(
+            task.model, task.calibration_inputs(job.data, config.calibration_batches), only=job.to_calibrate
+        )
+    if loop.progress.step == 0:
+        loop.start(keep=calibrates and config.steps > 0, stored=progress is not None)
+        if uncalibrated is not None:
+            guided.round_for_loss(task, uncalibrated, job.to_calibrate, job.data, config.calibration_batches)
+    del uncalibrated
     loop.finish()
     return task.model
 
@@ -173,9 +193,25 @@ def _starting_model(config: TrainConfig) -> Model:
 
 def _recipe(model: Model, config: TrainConfig) -> Recipe:
     recipe = recipe_of(model) if config.recipe is None else resolve(config.recipe, model)
-    rules = tuple(dataclasses.replace(rule, state=config.state or rule.state) for rule in recipe.rules)
+    present = set(_formats(model).values())
+    refines = (
+        config.distill in (None, 1)
+        and config.calibrate is not False
+        and not str(config.model).startswith(NEW)
+    )
+
+    def with_state(rule: Rule) -> Rule:
+        # Calibration chooses codes that make up for each other, which scales that move them would undo.
+        tuned = (
+            refines and rule.format and rule.format not in present and rule.format.default_state == "learned"
+        )
+        return dataclasses.replace(rule, state=config.state or rule.state or ("tuned" if tuned else None))
+
     return dataclasses.replace(
-        recipe, rules=rules, frozen=tuple(dict.fromkeys(recipe.frozen + config.freeze))
+        recipe,
+        rules=tuple(map(with_state, recipe.rules)),
+        frozen=tuple(dict.fromkeys(recipe.frozen + config.freeze)),
+        adapter_rank=recipe.adapter_rank if config.adapter_rank is None else config.adapter_rank,
     )
 
 

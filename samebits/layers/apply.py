@@ -1,5 +1,7 @@
 """Putting a recipe on a model."""
 
+import math
+import zlib
 from collections.abc import Mapping
 from typing import Literal
 
@@ -9,6 +11,7 @@ from flax import nnx
 
 from samebits.errors import InputError, at, some, suggest
 from samebits.layers import foreign
+from samebits.layers.placement import on_one_device
 from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.quant.format import Encoded
 from samebits.quant.recipe import Recipe, assign, rules_for, select
@@ -61,6 +64,9 @@ def apply_recipe(
             matrix.absorb(scale)
     for path in frozen:
         by_path[path].weight.set_frozen(True)
+    for path, slot in by_path.items():
+        if _gains_from_adapter(slot, recipe.adapter_rank):
+            slot.weight.adapt(recipe.adapter_rank, zlib.crc32(path.encode()))
     for path, rule in weight_rules.items():
         if (format := rule.format) is None:
             continue
@@ -68,7 +74,7 @@ def apply_recipe(
         if state == "abstract":
             start = format.abstract_state(slot.shape)
         else:
-            start = kept[path].state if path in kept else format.fit(slot.weight.unquantized())
+            start = kept[path].state if path in kept else format.fit(on_one_device(slot.weight.unquantized()))
         slot.set_format(format, rule.state or format.default_state, start)
         if path in kept and rule.state != "refit":
             slot.pin(kept.pop(path))
@@ -77,6 +83,13 @@ def apply_recipe(
     if any(rule.format and rule.format.stochastic for rule in recipe.rules + recipe.activations):
         reseed(model, jax.random.key(0))
     setattr(model, _RECIPE, recipe)
+
+
+def _gains_from_adapter(slot: Slot, rank: int) -> bool:
+    """Vectors, and matrices no larger than an adapter would be, train in full."""
+    if not rank or slot.is_head or slot.kind == "vector" or slot.weight.frozen:
+        return False
+    return rank * (slot.shape[0] + math.prod(slot.shape[1:])) < math.prod(slot.shape)
 
 
 def adopt(model: nnx.Module, tensors: Mapping[str, Encoded], extras: Recipe | None = None) -> None:

@@ -38,7 +38,7 @@ class Linear(nnx.Module):
     def __call__(self, x: Array) -> Array:
         x = self.input(x)
         self.weight.observe(x)
-        y = matmul(x, self.weight())
+        y = self.weight.tap(matmul(x, self.weight()))
         return self.output(y if self.bias is None else y + self.bias().astype(y.dtype))
 
 
@@ -58,7 +58,7 @@ class Conv1d(nnx.Module):
         taps = [lax.slice_in_dim(x, tap, tap + reach, self.stride, axis=1) for tap in range(kernel)]
         self.weight.observe(jnp.stack(taps, axis=-1).reshape(*taps[0].shape[:2], -1))
         y = matmul(jnp.concatenate(taps, axis=-1), self.weight().transpose(0, 2, 1).reshape(outputs, -1))
-        return self.output(y + self.bias().astype(y.dtype))
+        return self.output(self.weight.tap(y) + self.bias().astype(y.dtype))
 
 
 class Embedding(nnx.Module):

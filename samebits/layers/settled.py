@@ -1,5 +1,6 @@
-"""A copy of a model for running many short passes, which would otherwise round every weight each time."""
+"""A model whose weights are decoded once, for passes that would otherwise round every weight each time."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 from flax import nnx
@@ -20,12 +21,19 @@ class _Decoded(nnx.Module):
     def __call__(self, w: Array) -> Array:
         return self.value[...]
 
+    decoded = __call__
+
 
 def settled(model: M) -> M:
     """The same forward pass, with weights decoded once; sites still round. Do not train or save it."""
     copy = nnx.clone(model)
-    for slot in slots(copy).values():
-        if slot.quantizer is not None:
-            name = "head_quantizer" if slot.is_head else "quantizer"
-            setattr(slot.weight, name, _Decoded(slot.quantizer.decoded(slot.weight.unquantized())))
+    rounded = {path: slot for path, slot in slots(copy).items() if slot.quantizer is not None}
+    substitute(copy, {p: s.quantizer.decoded(s.weight.unquantized()) for p, s in rounded.items()})  # type: ignore[union-attr]
     return copy
+
+
+def substitute(copy: nnx.Module, values: Mapping[str, Array]) -> None:
+    """Makes a throwaway copy of a model compute with `values` for those slots."""
+    for path, slot in slots(copy).items():
+        if path in values:
+            setattr(slot.weight, "head_quantizer" if slot.is_head else "quantizer", _Decoded(values[path]))

@@ -13,6 +13,7 @@ from jax import Array
 
 from samebits.errors import InputError
 from samebits.layers.foreign import FlaxWeight
+from samebits.layers.placement import place
 from samebits.layers.quantizer import Quantizer
 from samebits.layers.weight import Site, Weight
 from samebits.quant.format import Encoded, Format, Shape, State, StateMode, same_bits
@@ -68,7 +69,7 @@ class Slot:
         if self.weight.fold is None:
             return self.value()
         if self.quantizer is None:
-            return np.asarray(self.weight.latent[...])
+            return np.asarray(self.weight.parameter())
         return np.asarray(self.weight.fold.invert(jnp.asarray(self.value())))
 
     def set_latent(self, values: np.ndarray | Array) -> None:
@@ -78,7 +79,9 @@ class Slot:
                 f"{self.path}: has shape {list(values.shape)}, not the model's {list(self.shape)}"
             )
         wide = values.astype(np.float32)  # A copy, for NumPy arrays: JAX may go on using their memory.
-        self.weight.latent.set_value(jnp.asarray(wide))
+        self.weight.latent.set_value(place(wide))
+        if self.weight.adapter is not None:
+            self.weight.adapter.clear()
 
     def set_unquantized(self, values: np.ndarray | Array) -> None:
         """Sets the parameter so that the quantizer sees `values`."""

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from samebits.layers.adapter import Adapter
 from samebits.layers.quantizer import Buffer, Quantizer
 from samebits.quant.format import Format, Shape
 from samebits.quant.recipe import Kind
@@ -43,9 +44,9 @@ class Fold:
 class Weight(nnx.Module):
     """A tensor of a model: the latent array, and the quantizer that stands between it and every use.
 
-    Calling it gives `Q(fold(latent) * gain)`. A new `Weight` has a shape and no values; a checkpoint or
-    `slots.initialize` fills it. `tied_as` is the path of an output head that shares it, and which may have
-    a format of its own.
+    Calling it gives `Q(fold(latent + adapter) * gain)`. A new `Weight` has a shape and no values; a
+    checkpoint or `slots.initialize` fills it. `tied_as` is the path of an output head that shares it, and
+    which may have a format of its own.
     """
 
     def __init__(
@@ -67,9 +68,11 @@ class Weight(nnx.Module):
             jax.ShapeDtypeStruct(shape, jnp.float32)
         )
         self.gain: nnx.Variable[Any] | None = nnx.data(None)
+        self.adapter: Adapter | None = nnx.data(None)
         self.quantizer: Quantizer | None = nnx.data(None)
         self.head_quantizer: Quantizer | None = nnx.data(None)
         self.listener: Callable[[Array], None] | None = None
+        self.probe: Callable[[Array], Array] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -77,11 +80,15 @@ class Weight(nnx.Module):
 
     @property
     def frozen(self) -> bool:
-        return not isinstance(self.latent, nnx.Param)
+        return not isinstance(self.latent, nnx.Param) and self.adapter is None
+
+    def parameter(self) -> Array:
+        """The tensor as an upstream checkpoint would hold it."""
+        return self.latent[...] if self.adapter is None else self.adapter(self.latent[...])
 
     def unquantized(self) -> Array:
         """What the quantizer sees."""
-        w = self.latent[...]
+        w = self.parameter()
         w = w if self.fold is None else self.fold.apply(w)
         if self.gain is not None:
             # The barrier keeps the product from fusing with the quantizer's additions.
@@ -105,12 +112,25 @@ class Weight(nnx.Module):
         if self.listener is not None:
             self.listener(inputs)
 
+    def tap(self, outputs: Array) -> Array:
+        """Layers pass the product's `outputs: [..., out]` through here, to show their gradient."""
+        return outputs if self.probe is None else self.probe(outputs)
+
     def set_frozen(self, frozen: bool) -> None:
         """A frozen weight is no `nnx.Param`, so `nnx.grad` and optimizers pass it by."""
         kind = Buffer if frozen or not self.trainable else nnx.Param
         self.latent = kind(self.latent.get_value())
         if self.gain is not None:
             self.gain = kind(self.gain.get_value())
+
+    def adapt(self, rank: int, seed: int) -> None:
+        """From here on, a low-rank adapter trains in place of the latent array."""
+        self.latent, self.adapter = Buffer(self.latent.get_value()), Adapter(self.shape, rank, seed)
+
+    def make_constant(self, value: Array) -> None:
+        """In a throwaway copy of a model: `value` becomes what the quantizer would see, and there is none."""
+        self.latent, self.fold = Buffer(value), None
+        self.gain, self.adapter, self.quantizer = nnx.data(None), nnx.data(None), nnx.data(None)
 
     def absorb(self, scale: "Weight") -> None:
         """Folds the `scale` that multiplies this matrix's inputs, repeated along them, into its columns.
@@ -122,6 +142,9 @@ class Weight(nnx.Module):
 
     def reset(self) -> None:
         """Back to a plain float weight, with the values that the quantizer saw."""
+        if self.adapter is not None:
+            self.latent.set_value(self.parameter())
+            self.adapter = nnx.data(None)
         if self.gain is not None:
             self.latent.set_value(self.latent[...] * self.column_gains())
         self.gain, self.quantizer, self.head_quantizer = nnx.data(None), nnx.data(None), nnx.data(None)

@@ -11,6 +11,7 @@ from samebits import schema
 from samebits.errors import InputError
 from samebits.layers.attention import KVCache, attend, causal_mask, positions_in, rotate
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.stack import Layer
 from samebits.layers.weight import Weight
 from samebits.models.base import LanguageModel
 
@@ -45,7 +46,7 @@ class AriaConfig:
         return self.hidden_size // self.num_attention_heads
 
 
-class Block(nnx.Module):
+class Block(Layer):
     def __init__(self, config: AriaConfig) -> None:
         width, inner = config.hidden_size, config.intermediate_size
         self.config = config
@@ -57,7 +58,7 @@ class Block(nnx.Module):
         self.ff_up_proj = Linear(width, inner, bias=False)
         self.ff_down_proj = Linear(inner, width, bias=False)
 
-    def __call__(
+    def forward(
         self, x: Array, positions: Array, mask: Array | None, cache: KVCache | None
     ) -> tuple[Array, KVCache | None]:
         """x: `[batch, time, width]`. With a cache, the mask is the cache's own."""

@@ -15,6 +15,7 @@ from samebits.errors import InputError
 from samebits.layers.attention import KVCache, attend, causal_mask, positions_in, rotate
 from samebits.layers.basic import Embedding, Linear, RMSNorm
 from samebits.layers.delta_rule import causal_convolution, chunked_delta_rule, recurrent_delta_rule
+from samebits.layers.stack import Layer
 from samebits.layers.weight import Fold, Normal, Weight
 from samebits.models.base import LanguageModel
 from samebits.quant.format import Shape
@@ -236,7 +237,7 @@ class SwiGLU(nnx.Module):
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Block(nnx.Module):
+class Block(Layer):
     """It has either `linear_attn` or `self_attn`; the other is None."""
 
     def __init__(self, config: DeltaNetConfig, kind: LayerType) -> None:
@@ -251,9 +252,7 @@ class Block(nnx.Module):
     def mixer(self) -> Any:
         return self.self_attn if self.linear_attn is None else self.linear_attn
 
-    def __call__(
-        self, x: Array, segments: Array | None, cache: LayerCache | None
-    ) -> tuple[Array, LayerCache]:
+    def forward(self, x: Array, segments: Array | None, cache: LayerCache | None) -> tuple[Array, LayerCache]:
         mixed, after = self.mixer(self.input_layernorm(x), segments, cache)
         x = x + mixed
         return x + self.mlp(self.post_attention_layernorm(x)), after

@@ -14,6 +14,7 @@ from samebits import schema
 from samebits.errors import InputError
 from samebits.layers.attention import KVCache, attend, causal_mask, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.stack import Layer
 from samebits.layers.weight import Normal, Site, Weight
 from samebits.models.base import LanguageModel
 
@@ -100,7 +101,8 @@ class Projection(Linear):
     def __call__(self, x: Array) -> Array:
         assert self.bias is not None
         self.weight.observe(x := self.input(x))
-        return self.output(self.accum(matmul(x, self.weight())) + self.bias().astype(x.dtype))
+        y = self.weight.tap(matmul(x, self.weight()))
+        return self.output(self.accum(y) + self.bias().astype(x.dtype))
 
 
 class Attention(nnx.Module):
@@ -160,13 +162,13 @@ class MLP(nnx.Module):
         return self.dropout(self.c_proj(self.act(self.c_fc(x))))
 
 
-class Block(nnx.Module):
+class Block(Layer):
     def __init__(self, config: GPT2Config, layer: int) -> None:
         self.ln_1, self.ln_2 = (LayerNorm(config.n_embd, config.layer_norm_epsilon) for _ in range(2))
         self.attn, self.mlp = Attention(config, layer), MLP(config)
         self.resadd, self.resadd_1 = Sum(), Sum()
 
-    def __call__(
+    def forward(
         self, x: Array, segments: Array | None, cache: KVCache | None
     ) -> tuple[Array, KVCache | None]:
         attended, cache = self.attn(self.ln_1(x), segments, cache)

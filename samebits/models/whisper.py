@@ -19,6 +19,7 @@ from samebits.errors import InputError
 from samebits.layers.attention import KVCache, attend, causal_mask
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.settled import settled
+from samebits.layers.stack import Layer
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel
 from samebits.models.whisper_prompt import Prompt, prompt_for
@@ -86,26 +87,26 @@ class Attention(nnx.Module):
         return x.reshape(*x.shape[:2], self.heads, -1)
 
 
-class EncoderLayer(nnx.Module):
+class EncoderLayer(Layer):
     def __init__(self, width: int, heads: int, hidden: int) -> None:
         self.self_attn_layer_norm, self.self_attn = LayerNorm(width), Attention(width, heads)
         self.final_layer_norm = LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, hidden), Linear(hidden, width)
 
-    def __call__(self, x: Array) -> Array:
+    def forward(self, x: Array) -> Array:
         h = self.self_attn_layer_norm(x)
         x = x + self.self_attn(h, *self.self_attn.keys_and_values(h))
         return x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x))))
 
 
-class DecoderLayer(nnx.Module):
+class DecoderLayer(Layer):
     def __init__(self, width: int, heads: int, hidden: int) -> None:
         self.self_attn_layer_norm, self.self_attn = LayerNorm(width), Attention(width, heads)
         self.encoder_attn_layer_norm, self.encoder_attn = LayerNorm(width), Attention(width, heads)
         self.final_layer_norm = LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, hidden), Linear(hidden, width)
 
-    def __call__(
+    def forward(
         self, x: Array, memory: tuple[Array, Array], cache: KVCache | None
     ) -> tuple[Array, KVCache | None]:
         h = self.self_attn_layer_norm(x)

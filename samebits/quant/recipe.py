@@ -75,7 +75,8 @@ def matches(pattern: str, path: str) -> bool:
 class Recipe:
     """Ordered rules for weights and for activation sites. The first rule that matches wins.
 
-    `frozen` has patterns of weights that do not train, and `folds` names the model's folds to apply.
+    `frozen` has patterns of weights that do not train, and `folds` names the model's folds to apply. With an
+    `adapter_rank`, matrices train as `Q(W + BA)`, through adapters of that rank.
 
     >>> from samebits.quant import NNCFInt
     >>> recipe = Recipe([("*.fc2", None), ("encoder.layers.*", NNCFInt(group_size=64))], frozen=["decoder"])
@@ -87,6 +88,7 @@ class Recipe:
     activations: tuple[Rule, ...] = ()
     frozen: tuple[str, ...] = ()
     folds: tuple[str, ...] = ()
+    adapter_rank: int = 0
 
     def __init__(
         self,
@@ -94,7 +96,11 @@ class Recipe:
         activations: Iterable[RuleLike] | Mapping[str, Format | None] = (),
         frozen: Iterable[str] = (),
         folds: Iterable[str] = (),
+        adapter_rank: int = 0,
     ) -> None:
+        if adapter_rank < 0:
+            raise InputError(f"adapter_rank is {adapter_rank}; it must be zero or more")
+        object.__setattr__(self, "adapter_rank", adapter_rank)
         for name, given in (("rules", rules), ("activations", activations)):
             items = given.items() if isinstance(given, Mapping) else given
             object.__setattr__(self, name, tuple(r if isinstance(r, Rule) else Rule(*r) for r in items))

@@ -13,12 +13,14 @@ from jax import Array
 
 from samebits.errors import InputError
 from samebits.layers.foreign import watch_inputs
+from samebits.layers.placement import on_one_device, place
 from samebits.layers.quantizer import Buffer
 from samebits.layers.settled import settled
 from samebits.layers.slots import Slot, sites, slots
 from samebits.models.base import SpeechModel
 from samebits.quant.half import Float16
 from samebits.train import rounding
+from samebits.train.curvature import Curvature
 from samebits.train.paused import Plan
 from samebits.train.progress import track
 
@@ -32,11 +34,7 @@ def calibrate(model: nnx.Module, batches: Iterable[Any], *, only: Collection[str
     batches = list(batches)
     if not batches:
         raise InputError("calibration needs at least one batch")
-    chosen = {
-        path: slot
-        for path, slot in slots(model).items()
-        if _can_gain(slot) and (only is None or path in only)
-    }
+    chosen = roundable(model, only)
     tied = {path: slot for path, slot in chosen.items() if slot.weight.tied_as}
     with jax.default_matmul_precision("highest"):
         original = _float_copy(model, chosen)
@@ -45,6 +43,25 @@ def calibrate(model: nnx.Module, batches: Iterable[Any], *, only: Collection[str
         rest = {path: slot for path, slot in chosen.items() if path not in tied}
         passes = _Passes(model, rest, batches)
         _round_all(rest, passes, _Passes(original, rest, batches, passes.stages))
+
+
+def round_again(
+    model: nnx.Module, original: nnx.Module, batches: Sequence[Any], curvatures: Mapping[str, Curvature]
+) -> None:
+    """Rounds `original`'s matrices into the calibrated model anew, with the least harm to a loss."""
+    chosen, sources = roundable(model, curvatures), slots(original)
+    for path, slot in chosen.items():
+        slot.set_unquantized(sources[path].weight.unquantized())
+    with jax.default_matmul_precision("highest"):
+        passes = _Passes(model, chosen, batches)
+        float_passes = _Passes(_float_copy(original, roundable(original)), chosen, batches, passes.stages)
+        _round_all(chosen, passes, float_passes, curvatures)
+
+
+def roundable(model: nnx.Module, only: Collection[str] | None = None) -> dict[str, Slot]:
+    """The slots that data can help to round."""
+    by_path = slots(model)
+    return {p: slot for p, slot in by_path.items() if _can_gain(slot) and (only is None or p in only)}
 
 
 def _can_gain(slot: Slot) -> bool:
@@ -95,11 +112,7 @@ class _Passes:
             if path in paths:
                 # The passes take these from `weights`, where each is replaced once it is rounded.
                 self.weights[path] = slot.weight.unquantized()
-                slot.weight.fold, slot.weight.gain, slot.weight.quantizer = (
-                    None,
-                    nnx.data(None),
-                    nnx.data(None),
-                )
+                slot.weight.make_constant(self.weights[path])
         self._graph, variables = nnx.split(settled(model))
         plans: dict[str, Plan] = {}
         for batch in batches:
@@ -136,35 +149,44 @@ class _Passes:
         return (plan.advance(live, stage, self.weights, self._programs)[0] for plan, live in self._runs)
 
 
-def _round_all(chosen: Mapping[str, Slot], passes: _Passes, float_passes: _Passes | None) -> None:
-    for index in track(range(len(passes.stages)), "Calibrating"):
-        inputs = passes.advance(index)
+def _round_all(
+    chosen: Mapping[str, Slot],
+    passes: _Passes,
+    float_passes: _Passes | None,
+    curvatures: Mapping[str, Curvature] | None = None,
+) -> None:
+    for index in track(range(len(passes.stages)), "Rounding for the loss" if curvatures else "Calibrating"):
+        paths, inputs = passes.stages[index], passes.advance(index)
         pairs = (
             ((x, x) for x in inputs)
             if float_passes is None
             else zip(inputs, float_passes.advance(index), strict=True)
         )
-        gram, drift = functools.reduce(
-            lambda a, b: jax.tree.map(jnp.add, a, b), (_moments(*pair) for pair in pairs)
-        )
-        if not (np.isfinite(gram).all() and np.isfinite(drift).all()):
-            raise InputError(f"{passes.stages[index][0]}: its inputs are not finite on the calibration data")
-        problem = rounding.Problem(np.asarray(gram), np.asarray(drift))
-        for path in passes.stages[index]:
-            _round(chosen[path], problem)
-            passes.weights[path] = jnp.asarray(chosen[path].value())
+        sums: Any = 0
+        for number, pair in enumerate(pairs):
+            weights = sum(curvatures[path].positions[number] for path in paths) if curvatures else None
+            sums += _moments(*pair, weights)
+        if not np.isfinite(sums).all():
+            raise InputError(f"{paths[0]}: its inputs are not finite on the calibration data")
+        problem = rounding.Problem(*np.asarray(sums))
+        for path in paths:
+            _round(chosen[path], problem, curvatures[path].outputs if curvatures else None)
+            passes.weights[path] = place(chosen[path].value())
 
 
 @jax.jit
-def _moments(inputs: Array, float_inputs: Array) -> tuple[Array, Array]:
+def _moments(inputs: Array, float_inputs: Array, weights: Array | None) -> Array:
     x, wanted = (a.reshape(-1, a.shape[-1]).astype(jnp.float32) for a in (inputs, float_inputs))
-    return x.T @ x, (wanted - x).T @ x
+    weighted = x if weights is None else x * weights[:, None]
+    return jnp.stack([x.T @ weighted, (wanted - x).T @ weighted])
 
 
-def _round(slot: Slot, problem: rounding.Problem) -> None:
+def _round(slot: Slot, problem: rounding.Problem, outputs: np.ndarray | None) -> None:
     quantizer = slot.quantizer
     assert quantizer is not None
-    state, latent, rounded = problem.solve(quantizer.format, slot.weight.unquantized())
+    state, latent, rounded = problem.solve(
+        quantizer.format, on_one_device(slot.weight.unquantized()), outputs
+    )
     quantizer.restart(state)
     # From the middle of its cell, a code changes only when many steps agree, and not through their noise.
     slot.set_unquantized(rounded if quantizer.mode == "tuned" else latent)

@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits import files, schema
 from samebits.errors import InputError, at
-from samebits.train import folder
+from samebits.train import devices, folder
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -23,19 +23,26 @@ class Progress:
     loss: float | None = None
     evaluations: tuple[dict[str, Any], ...] = ()
     best_step: int | None = None
+    curve: tuple[dict[str, Any], ...] = ()
+    """A few hundred steps' loss, gradient norm and rate; some also have the share of changed codes."""
 
 
 def save(
     run: Path, progress: Progress, write_model: Callable[[Path], None], optimizer_state: Any | None
 ) -> None:
-    """Adds a checkpoint in one rename, and only then removes the older ones."""
+    """Adds a checkpoint in one rename, and only then removes the older ones. Every process has to call it."""
+    moments = run.resolve() / f".optimizer.partial-{progress.step}"
+    if optimizer_state is not None:
+        with _checkpointer() as checkpointer:  # Each process writes its own shards.
+            checkpointer.save(moments, jax.tree.leaves(optimizer_state))
+    if not devices.leads():
+        return
     with files.staged(folder.model_at(run, progress.step).parent) as new:
         (new / "model").mkdir()
         write_model(new / "model")
         files.write_json(new / "progress.json", schema.plain(progress))
         if optimizer_state is not None:
-            with _checkpointer() as checkpointer:
-                checkpointer.save(new / "optimizer", jax.tree.leaves(optimizer_state))
+            moments.rename(new / "optimizer")
     for step in folder.checkpoint_steps(run)[:-1]:
         shutil.rmtree(folder.model_at(run, step).parent)
 

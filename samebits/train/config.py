@@ -46,6 +46,8 @@ class TrainConfig(DataOptions):
     """What training does to scales and tables, in place of every rule's own setting."""
     freeze: tuple[str, ...] = ()
     """Patterns of weights that do not train, besides the recipe's."""
+    adapter_rank: int | None = None
+    """Train matrices as Q(W + BA), through adapters of this rank; 0 trains them in full."""
     train_batch_norm: bool = False
     """Let the Conformer's batch norm use and update batch statistics."""
 
@@ -69,6 +71,8 @@ class TrainConfig(DataOptions):
     """Start from error-compensated rounding. The default is yes for newly quantized pretrained weights."""
     calibration_batches: int = 16
     """How many batches of the training data calibration uses."""
+    guided_rounding: bool = True
+    """Begin distillation by rounding the calibrated matrices again, by the loss's curvature."""
 
     steps: int = 200
     """Optimizer steps. 0 gives calibration alone."""
@@ -91,6 +95,13 @@ class TrainConfig(DataOptions):
     save_every: int = 100
     """Steps between checkpoints."""
 
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the steps' activations and products. Weights, the optimizer and evaluation stay float32."""
+    remat: bool | None = None
+    """Compute each layer again in the backward pass. The default is yes if memory is short."""
+    distributed: bool = False
+    """Join the other hosts of a TPU pod or a cluster job. JAX_COORDINATOR_ADDRESS implies it."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         schema.check_positive(
@@ -106,6 +117,8 @@ class TrainConfig(DataOptions):
         ):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise InputError(f"{name} is {getattr(self, name)}; it must be zero or more")
+        if (self.adapter_rank or 0) < 0:
+            raise InputError(f"adapter_rank is {self.adapter_rank}; it must be zero or more")
         for name in ("distill", "warmup"):
             if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise InputError(f"{name} is {getattr(self, name)}; it must be from 0 to 1")

@@ -5,6 +5,9 @@ from pathlib import Path
 from samebits.errors import InputError
 
 RECORD, CHECKPOINTS, BEST, LOGS = "run.json", "checkpoints", "best", "logs"
+START = "start"
+"""The calibrated model, in a run that goes on to train it."""
+CODE_SAMPLE = "first-codes.npz"
 
 
 def checkpoint_steps(run: Path) -> list[int]:

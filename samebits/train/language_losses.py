@@ -71,10 +71,13 @@ def summed_loss(
         return head_gradient + to_head, (loss, to_hidden)
 
     chunks = _in_chunks((held_hidden, wanted, targets, counted), head)
-    to_head, stacked = lax.scan(add_chunk, jnp.zeros_like(held_head), chunks)
+    to_head, stacked = lax.scan(add_chunk, jnp.zeros(head.shape, jnp.float32), chunks)
     losses, to_hidden = stacked
     to_hidden = to_hidden.swapaxes(0, 1).reshape(len(hidden), -1, hidden.shape[-1])[:, : hidden.shape[1]]
-    total, count = _with_gradients(losses.sum(), (hidden, head), (to_hidden, to_head)), counted.sum()
+    total, count = (
+        _with_gradients(losses.sum(), (hidden, head), (to_hidden, to_head.astype(head.dtype))),
+        counted.sum(),
+    )
     if teacher is not None and objective.hidden_weight:
         total += share * objective.hidden_weight * count * relative_squared_error(wanted, hidden, counted)
     return total, count

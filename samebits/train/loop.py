@@ -1,6 +1,7 @@
 """The training loop: data order, steps, evaluation, checkpoints and signals."""
 
 import dataclasses
+import functools
 import logging
 import signal
 import threading
@@ -9,25 +10,28 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from samebits import files
 from samebits.errors import RunError
-from samebits.train import checkpoints, folder
+from samebits.train import checkpoints, code_changes, devices, folder, memory
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
 from samebits.train.progress import bar
-from samebits.train.step import Stepper, rate_factor
+from samebits.train.step import rate_factor
+from samebits.train.stepper import Stepper, StepResult
 from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
 
 _log = logging.getLogger(__name__)
 
 _LONGEST_BAD_STREAK = 10
+_CURVE_POINTS, _CODE_COUNTS = 500, 10
 
 
 @dataclasses.dataclass(kw_only=True)
 class Loop:
-    """Takes `task.model` from `progress.step` to `config.steps`."""
+    """Takes `task.model` from `progress.step` to `config.steps`. Of several processes, one writes."""
 
     run: Path
     config: TrainConfig
@@ -39,54 +43,97 @@ class Loop:
     write_model: Callable[[Path], None]
     on_checkpoint: Callable[[Progress], None]
 
-    def start(self) -> None:
-        """Scores and stores step 0."""
-        self._evaluate()
-        self._save(None)
+    def check_memory(self) -> None:
+        """Says what a step needs, and settles `config.remat`."""
+        if self.progress.step < self.config.steps:
+            step = self._stepper().step
+            memory.check(step, lambda: self._batch(0))
+            self.config = dataclasses.replace(self.config, remat=step.recompute)
+
+    def start(self, *, keep: bool, stored: bool) -> None:
+        """Scores and saves step 0, unless it is `stored`. With `keep`, a copy of it stays for good."""
+        if keep:
+            self._store(folder.START)
+        if not stored:
+            self._evaluate()
+            self._save(None)
 
     def finish(self) -> None:
-        from tensorboardX import SummaryWriter
-
         config, progress = self.config, self.progress
         if progress.step >= config.steps:
             return
-        stepper = Stepper(self.task.model, self.task.teacher, self.task.loss, self.objective, config)
-        stepper.optimizer_state = checkpoints.read_optimizer(self.run, progress.step, stepper.optimizer_state)
-        streak = 0
+        first_codes, stepper, streak = self._first_codes(), self._stepper(), 0
+        stepper.set_moments(checkpoints.read_optimizer(self.run, progress.step, stepper.state.moments))
         with (
-            closing(SummaryWriter(str(self.run / folder.LOGS), purge_step=progress.step + 1)) as events,
+            self._events() as log,
             closing(self._batches()) as batches,
-            _deferred_signals() as stop,
+            _deferred_signals() as signalled,
             bar("Training", config.steps, progress.step) as show,
         ):
             while progress.step < config.steps:
                 result = stepper(progress.step, [next(batches) for _ in range(config.accumulate)])
-                rate = config.learning_rate * rate_factor(progress.step, config)
                 progress.step += 1
                 streak = 0 if result.applied else streak + 1
+                last, stop = progress.step == config.steps, devices.anywhere(signalled.is_set())
+                counts = last or progress.step % max(-(-config.steps // _CODE_COUNTS), _CODE_COUNTS) == 0
+                evaluates = last or progress.step % config.eval_every == 0
+                # A checkpoint in the middle of a bad streak would replace the last good one.
+                saves = last or stop or (progress.step % config.save_every == 0 and not streak)
+                if counts or evaluates or saves:
+                    stepper.sync()
                 if result.applied:
-                    progress.loss = (
-                        result.loss if progress.loss is None else 0.9 * progress.loss + 0.1 * result.loss
-                    )
-                    scalars = {
-                        "loss": result.loss,
-                        "gradient_norm": result.gradient_norm,
-                        "learning_rate": rate,
-                    }
-                    _write_events(events, "train", scalars, progress.step)
+                    log("train", self._note(result, first_codes if counts else {}))
                     show(progress.step, f"loss {progress.loss:.4g}")
                 else:
                     self._count_bad_step(streak)
-                last = progress.step == config.steps
-                if last or progress.step % config.eval_every == 0:
-                    _write_events(events, "eval", self._evaluate(), progress.step)
-                # A checkpoint in the middle of a bad streak would replace the last good one.
-                if last or stop.is_set() or (progress.step % config.save_every == 0 and not streak):
-                    self._save(stepper.optimizer_state)
-                    if stop.is_set() and not last:
-                        raise RunError(
-                            f"stopped and saved at step {progress.step}; run the same command to go on"
-                        )
+                if evaluates:
+                    log("eval", self._evaluate())
+                if saves:
+                    self._save(stepper.state.moments)
+                if stop and not last:
+                    raise RunError(
+                        f"stopped and saved at step {progress.step}; run the same command to go on"
+                    )
+
+    def _stepper(self) -> Stepper:
+        task, mesh = self.task, devices.mesh_of(jax.devices(), self.task.batch_size)
+        return Stepper(task.model, task.teacher, task.loss, self.objective, self.config, mesh)
+
+    def _first_codes(self) -> dict[str, np.ndarray]:
+        path = self.run / folder.CODE_SAMPLE
+        if self.progress.step:
+            return code_changes.read(path) if path.is_file() else {}
+        codes = code_changes.sample(self.task.model)
+        if devices.leads():
+            code_changes.write(path, codes)
+        return codes
+
+    def _note(self, result: StepResult, first_codes: dict[str, np.ndarray]) -> Metrics:
+        """Adds a finished step to the progress, and returns its scalars."""
+        config, progress = self.config, self.progress
+        progress.loss = result.loss if progress.loss is None else 0.9 * progress.loss + 0.1 * result.loss
+        rate = config.learning_rate * rate_factor(progress.step - 1, config)
+        scalars = {"loss": result.loss, "gradient_norm": result.gradient_norm, "learning_rate": rate}
+        if first_codes:
+            scalars["changed_codes"] = code_changes.share(self.task.model, first_codes)
+            if progress.step == config.steps:
+                _log.info("The steps changed %.2f%% of the codes.", 100 * scalars["changed_codes"])
+        if first_codes or progress.step % -(-config.steps // (_CURVE_POINTS - _CODE_COUNTS)) == 0:
+            progress.curve += ({"step": progress.step, **scalars},)
+        return scalars
+
+    @contextmanager
+    def _events(self) -> Iterator[Callable[[str, Metrics], None]]:
+        from tensorboardX import SummaryWriter
+
+        def log(group: str, scalars: Metrics) -> None:
+            for name, value in scalars.items():
+                if isinstance(value, float):
+                    events.add_scalar(f"{group}/{name}", value, self.progress.step)
+
+        place, step = str(self.run / folder.LOGS), self.progress.step
+        with closing(SummaryWriter(place, purge_step=step + 1, write_to_disk=devices.leads())) as events:
+            yield log
 
     def _count_bad_step(self, streak: int) -> None:
         self.progress.skipped_steps += 1
@@ -97,24 +144,30 @@ class Loop:
                 f"{folder.checkpoint_steps(self.run)[-1]}. Start a new run with a lower --learning-rate"
             )
 
-    def _batches(self) -> Any:
-        """Each batch depends on the seed and its number alone, so a resumed run sees the same ones."""
+    @functools.cached_property
+    def _order(self) -> Any:
         import grain
 
+        return grain.MapDataset.range(len(self.data.examples)).shuffle(seed=self.config.seed).repeat()
+
+    def _batch(self, number: int) -> Batch:
+        """It depends on the seed and the number alone, so a resumed run sees the same ones."""
         config, size = self.config, self.task.batch_size
-        order = grain.MapDataset.range(len(self.data.examples)).shuffle(seed=config.seed).repeat()
+        examples = [self.data.examples[self._order[number * size + row]] for row in range(size)]
+        augment = np.random.default_rng([config.seed, number]) if config.augment else None
+        return self.task.batch(examples, self.objective, augment)
 
-        def batch(number: int) -> Batch:
-            examples = [self.data.examples[order[number * size + row]] for row in range(size)]  # type: ignore[index]
-            augment = np.random.default_rng([config.seed, number]) if config.augment else None
-            return self.task.batch(examples, self.objective, augment)
+    def _batches(self) -> Any:
+        import grain
 
+        config = self.config
         numbers = grain.MapDataset.range(
             self.progress.step * config.accumulate, config.steps * config.accumulate
         )
-        return iter(
-            numbers.map(batch).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2))
-        )
+        # A batch may run the teacher, and two threads that start collectives can wait for each other forever.
+        threads = int(jax.device_count() == 1 or not self.objective.distill)
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        return iter(numbers.map(self._batch).to_iter_dataset(options))
 
     def _evaluate(self) -> Metrics:
         if self.eval_data is None:
@@ -126,9 +179,13 @@ class Loop:
         progress.evaluations += ({"step": progress.step, **metrics},)
         if self._score(metrics) < best or progress.best_step is None:
             progress.best_step = progress.step
-            with files.staged(self.run / folder.BEST) as new:
-                self.write_model(new)
+            self._store(folder.BEST)
         return metrics
+
+    def _store(self, name: str) -> None:
+        if devices.leads():
+            with files.staged(self.run / name) as new:
+                self.write_model(new)
 
     def _score(self, metrics: Metrics) -> float:
         """The training objective, as far as the evaluation data gives it. Lower is better."""
@@ -143,12 +200,6 @@ class Loop:
     def _save(self, optimizer_state: Any | None) -> None:
         checkpoints.save(self.run, self.progress, self.write_model, optimizer_state)
         self.on_checkpoint(self.progress)
-
-
-def _write_events(events: Any, group: str, scalars: Metrics, step: int) -> None:
-    for name, value in scalars.items():
-        if isinstance(value, float):
-            events.add_scalar(f"{group}/{name}", value, step)
 
 
 @contextmanager

@@ -11,11 +11,14 @@ import jax
 from jax import Array
 from jax.extend import core
 
+from samebits.layers.placement import on_one_device
+
 
 class Plan:
     """Cuts `function(weights, rest) -> {name: array}` into pieces, each of which ends at some names.
 
     `weights` is a dict of arrays. A piece reads the ones that it needs when it runs, not when it is planned.
+    It runs on one device, so that the result does not depend on how many the weights are spread over.
     """
 
     def __init__(
@@ -67,7 +70,8 @@ class Plan:
     ) -> list[Array]:
         """Runs piece `index` on `live`, and returns its name's arrays. Equal pieces share `programs`."""
         piece, keep = self._pieces[index]
-        arguments = [weights[self._weight_of[v]] if v in self._weight_of else live[v] for v in piece.invars]
+        found = (weights[self._weight_of[v]] if v in self._weight_of else live[v] for v in piece.invars)
+        arguments = list(map(on_one_device, found))
         if index not in self._compiled:
             lowered = jax.jit(core.jaxpr_as_fun(core.ClosedJaxpr(piece, ())), keep_unused=True).lower(
                 *arguments

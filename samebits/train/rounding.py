@@ -14,6 +14,34 @@ from samebits.quant.format import Format, Shape, State
 _DAMPING = 0.01
 _BLOCK = 128
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.5)
+_ROW_BLOCKS = 8
+_OUTPUT_DAMPING = 0.1
+_PIVOTS = False
+
+
+class _Metric:
+    """A quadratic form as `U D U^T`, for a unit upper triangle `U`, with its largest diagonal entries first.
+
+    Given the errors of the entries before it, entry `j` does best to move by `errors @ U[:, j]`.
+    """
+
+    def __init__(self, gram: np.ndarray, damping: float) -> None:
+        # The ridge keeps the solution near its start along directions that the data hardly covers.
+        ridge = damping * float(np.trace(gram)) / len(gram) or 1.0
+        self.diagonal = np.diag(gram) + np.float32(ridge)
+        self.order = np.argsort(-self.diagonal, kind="stable")
+        back = self.order[::-1]
+        ordered = gram[back][:, back].astype(np.float64)
+        np.fill_diagonal(ordered, self.diagonal[back])
+        factor = linalg.cholesky(ordered.T, lower=True, overwrite_a=True, check_finite=False)
+        self._factor = factor.astype(np.float32)
+        self.upper = (self._factor / np.diag(self._factor))[::-1, ::-1]
+        self.pivots = np.diag(self._factor)[::-1][np.argsort(self.order)] ** 2
+
+    def divide(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` times the inverse of the form."""
+        back = self.order[::-1]
+        return linalg.cho_solve((self._factor, True), rows.T[back], check_finite=False)[np.argsort(back)].T
 
 
 class Problem:
@@ -25,39 +53,52 @@ class Problem:
     """
 
     def __init__(self, gram: np.ndarray, drift: np.ndarray) -> None:
-        # The ridge keeps the solution near W along inputs that are dead, or that the data hardly covers.
-        ridge = _DAMPING * float(np.trace(gram)) / len(gram) or 1.0
-        self._importance = np.diag(gram) + np.float32(ridge)
-        self._order = np.argsort(-self._importance, kind="stable")
-        self._drift = drift
-        back = self._order[::-1]
-        self._factor = linalg.cholesky(gram[np.ix_(back, back)] + ridge * np.eye(len(gram)), lower=True)
-        # With the Hessian as U D U^T for a unit upper triangle U, column j moves by errors @ U[:, j].
-        upper = self._factor[::-1, ::-1]
-        self._feedback = np.triu(upper / np.diag(upper), 1).T.astype(np.float32)
+        self._inputs, self._drift = _Metric(gram, _DAMPING), drift
+        self._spare = -len(gram) % _BLOCK
+        self._feedback = jnp.asarray(np.pad(np.triu(self._inputs.upper, 1).T, (0, self._spare)))
 
-    def solve(self, format: Format, w: Array) -> tuple[State, np.ndarray, np.ndarray]:
-        """The state, latent values that round to the solution under it, and the solution."""
+    def solve(
+        self, format: Format, w: Array, outputs: np.ndarray | None = None
+    ) -> tuple[State, np.ndarray, np.ndarray]:
+        """The state, latent values that round to the solution under it, and the solution.
+
+        `outputs` is a quadratic form in which to measure the outputs' errors. Rows are then rounded in
+        blocks, each of which takes up the errors of those before it, as in YAQA (Tseng et al., 2025).
+        """
         rows = np.array(w).reshape(len(w), -1)
         if self._drift.any():
-            back = self._order[::-1]
-            rows[:, back] += linalg.cho_solve((self._factor, True), (rows @ self._drift)[:, back].T).T
-        state = _fit_clipped(format, jnp.asarray(rows.reshape(w.shape)), self._importance)
-        spare = -rows.shape[1] % _BLOCK
-        columns = np.pad(rows.T[self._order], ((0, spare), (0, 0)))
-        results = _sweep(
+            rows += self._inputs.divide(rows @ self._drift)
+        state = _fit_clipped(
             format,
-            w.shape,
-            columns,
-            np.pad(self._feedback, (0, spare)),
-            np.pad(self._order, (0, spare)),
-            state,
+            jnp.asarray(rows.reshape(w.shape)),
+            self._inputs.pivots if _PIVOTS else self._inputs.diagonal,
         )
-        before, after = (np.asarray(x)[np.argsort(self._order)].T for x in results)
+        if outputs is None:
+            before, after = self._round(format, w.shape, state, rows, None)
+        else:
+            metric, before, after = _Metric(outputs, _OUTPUT_DAMPING), rows.copy(), rows.copy()
+            for block in np.array_split(np.arange(len(rows)), min(_ROW_BLOCKS, len(rows))):
+                done, these = metric.order[: block[0]], metric.order[block]
+                moves = metric.upper[: block[0], block].T @ (rows[done] - after[done])
+                own = metric.upper[np.ix_(block, block)]
+                targets = rows[these] + linalg.solve_triangular(own, moves, trans="T")
+                before[these], after[these] = self._round(format, w.shape, state, targets, these)
         # A latent weight keeps its place inside its rounding cell, unless it was clipped from far outside.
         miss = np.abs(before - after)
         latent = np.where(miss <= 3 * np.median(miss, axis=1, keepdims=True), before, after)
         return state, latent.reshape(w.shape), after.reshape(w.shape)
+
+    def _round(
+        self, format: Format, shape: Shape, state: State, rows: np.ndarray, places: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What each entry of `rows` was moved to, and what that rounded to. `places` are their indices."""
+        order = self._inputs.order
+        columns = np.pad(rows.T[order], ((0, self._spare), (0, 0)))
+        results = _sweep(
+            format, shape, columns, self._feedback, np.pad(order, (0, self._spare)), state, places
+        )
+        before, after = (np.asarray(x)[np.argsort(order)].T for x in results)
+        return before, after
 
 
 def _fit_clipped(format: Format, w: Array, importance: np.ndarray) -> State:
@@ -81,8 +122,20 @@ def _group_errors(format: Format, size: int, w: Array, state: State, importance:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sweep(
-    format: Format, shape: Shape, columns: Array, feedback: Array, order: Array, state: State
+    format: Format,
+    shape: Shape,
+    columns: Array,
+    feedback: Array,
+    order: Array,
+    state: State,
+    places: Array | None,
 ) -> tuple[Array, Array]:
+    def rounded(values: Array, index: Array) -> Array:
+        if places is None:
+            return format.round_column(values, index, state, shape)
+        whole = jnp.zeros(shape[0], values.dtype).at[places].set(values, unique_indices=True)
+        return format.round_column(whole, index, state, shape)[places]
+
     def block(errors: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
         own, weights, indices = (
             lax.dynamic_slice_in_dim(x, start, _BLOCK) for x in (columns, feedback, order)
@@ -92,7 +145,7 @@ def _sweep(
 
         def column(recent: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
             before = targets[j] + jnp.dot(near[j], recent, precision="highest")
-            after = format.round_column(before, indices[j], state, shape)
+            after = rounded(before, indices[j])
             return recent.at[j].set(own[j] - after), (before, after)
 
         recent, results = lax.scan(column, jnp.zeros_like(own), jnp.arange(_BLOCK))

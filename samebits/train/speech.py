@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -24,6 +25,7 @@ from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
 
 _LONGEST_FRAMES = 3000
 """Where a model that takes any length has long recordings split, unless they are trained against a text."""
+_KEPT_STATE_BYTES = 1 << 28
 
 
 class SpeechTask(Task):
@@ -34,6 +36,10 @@ class SpeechTask(Task):
     def __init__(self, model: SpeechModel, teacher: SpeechModel | None, options: DataOptions) -> None:
         super().__init__(model, teacher, options)
         self._teacher_tokens = functools.lru_cache(maxsize=100_000)(self._transcribe_with_teacher)
+        self._kept_states: dict[Clip, np.ndarray] = {}
+        self._teacher_states = functools.lru_cache(maxsize=1)(self._encode_with_teacher)
+        # An accelerator runs the teacher faster inside the step, on the whole batch.
+        self._prefetches = jax.default_backend() == "cpu" and jax.device_count() == 1 and bool(model.window)
 
     def check(self, objective: Objective, *, augment: bool) -> None:
         if self.teacher is None or not objective.distill:
@@ -105,16 +111,24 @@ class SpeechTask(Task):
 
     def calibration_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
         """With transcripts if the head is quantized too: the teacher's where there is one."""
-        by_path = slots(self.model)
-        with_head = any(by_path[path].format for path in self.model.head_paths())
         for clips in self.spread(dataset, count):
             batch = self.inputs(clips)
-            if with_head:
+            if self._has_quantized_head():
                 rows = [
                     self._teacher_tokens(c) if self.teacher else self.model.tokenize(c.text) for c in clips
                 ]
                 batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
             yield batch
+
+    def inputs_of(self, batch: Batch) -> Batch:
+        inputs = {name: batch[name] for name in ("features", "lengths")}
+        if self._has_quantized_head():
+            inputs["tokens"], inputs["counts"] = batch["teacher_tokens"], batch["teacher_counts"]
+        return inputs
+
+    def _has_quantized_head(self) -> bool:
+        by_path = slots(self.model)
+        return any(by_path[path].format for path in self.model.head_paths())
 
     def random_inputs(self) -> Batch:
         """Tones that glide and swell, over a little noise."""
@@ -135,15 +149,34 @@ class SpeechTask(Task):
         if objective.distill < 1:
             rows = [self.model.tokenize(clip.text or "") for clip in examples]
             batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
-        if objective.distill > 0 and self.model.has_head:
-            rows = [self._teacher_tokens(clip) for clip in examples]
-            batch["teacher_tokens"], batch["teacher_counts"] = pad_tokens(rows, self.model.max_tokens)
+        if objective.distill > 0:
+            states, rows = [], []
+            for clip in examples:
+                if self._prefetches and augment is None:
+                    states.append(self._teacher_states(clip))
+                if self.model.has_head:
+                    rows.append(self._teacher_tokens(clip))
+            if states:
+                batch["teacher_states"] = np.concatenate(states)
+            if rows:
+                batch["teacher_tokens"], batch["teacher_counts"] = pad_tokens(rows, self.model.max_tokens)
         return batch
 
-    def _transcribe_with_teacher(self, clip: Clip) -> list[int]:
+    def _encode_with_teacher(self, clip: Clip) -> np.ndarray:
         """One clip at a time, so that the result does not depend on where a run was resumed."""
+        if clip in self._kept_states:
+            return self._kept_states[clip]
+        states = np.asarray(encode(self.teacher, self.inputs([clip]))[0])
+        # Each epoch visits every clip, so keeping the first ones hits more often than keeping the latest.
+        if self._prefetches and len(self._kept_states) * states.nbytes < _KEPT_STATE_BYTES:
+            self._kept_states[clip] = states
+        return states
+
+    def _transcribe_with_teacher(self, clip: Clip) -> list[int]:
         assert self.teacher is not None
-        return self.teacher.greedy(*encode(self.teacher, self.inputs([clip])))[0]
+        frames = self.teacher.window or self.inputs([clip])["lengths"][0]
+        lengths = self.teacher.encoded_lengths(jnp.array([frames], jnp.int32))
+        return self.teacher.greedy(jnp.asarray(self._teacher_states(clip)), lengths)[0]
 
     @staticmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
@@ -153,7 +186,8 @@ class SpeechTask(Task):
         mean = count = jnp.zeros(())
         if objective.distill > 0:
             assert teacher is not None
-            wanted = teacher.encode(batch["features"], batch["lengths"])
+            if (wanted := batch.get("teacher_states")) is None:
+                wanted = teacher.encode(batch["features"], batch["lengths"])
             frames = jnp.arange(states.shape[1]) < lengths[:, None]
             if model.has_head:
                 transcripts = lengths, batch["teacher_tokens"], batch["teacher_counts"]

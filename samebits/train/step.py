@@ -1,31 +1,41 @@
-"""One optimizer step: gradients over some batches, clipping and AdamW."""
+"""One optimizer step as pure functions: quantize once, take gradients over some batches, clip, and AdamW."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
-from samebits.layers.compiled import lean_jit
+from samebits.layers.placement import sharding_of
 from samebits.layers.quantizer import StateOffset
-from samebits.layers.slots import reseed
+from samebits.layers.settled import substitute
+from samebits.layers.slots import Slot, reseed, slots
+from samebits.train import devices
 from samebits.train.config import TrainConfig
-from samebits.train.task import Batch, Objective
+from samebits.train.task import Objective
 
 Loss = Callable[[Any, Any, Any, Objective], tuple[Array, Array]]
+Values = dict[str, Array]
+"""What the forward pass computes with, by weight path."""
 
 
-@dataclasses.dataclass(frozen=True)
-class StepResult:
-    loss: float
-    gradient_norm: float
-    applied: bool
-    """False if the loss or the gradient was not finite, and nothing changed."""
+class State(NamedTuple):
+    """A model's variables in the order of `variables_of`, and Adam's moments."""
+
+    parameters: list[Any]
+    others: list[Any]
+    moments: Any
+
+
+class Sums(NamedTuple):
+    loss: Array
+    weight: Array
+    gradients: tuple[Values, dict[int, Array]]
+    """For the weights' values, and for parameters outside any weight."""
 
 
 def rate_factor(step: int, config: TrainConfig) -> float:
@@ -35,8 +45,31 @@ def rate_factor(step: int, config: TrainConfig) -> float:
     return float(schedule(step + 1))
 
 
-class Stepper:
-    """Trains a model in place. Between steps the model holds the current values."""
+def variables_of(model: nnx.Module) -> tuple[list[nnx.Variable[Any]], list[nnx.Variable[Any]]]:
+    """The parameters, and the other variables."""
+    found = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
+    return [v for v in found if isinstance(v, nnx.Param)], [v for v in found if not isinstance(v, nnx.Param)]
+
+
+def all_variables(model: nnx.Module) -> list[nnx.Variable[Any]]:
+    parameters, others = variables_of(model)
+    return parameters + others
+
+
+def values_of(variables: Sequence[nnx.Variable[Any]]) -> list[Any]:
+    return [variable.get_value() for variable in variables]
+
+
+def assign(variables: Sequence[nnx.Variable[Any]], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set_value(value)
+
+
+class Step:
+    """It holds no arrays, so it can be traced, lowered and measured for a model that was never allocated.
+
+    `teacher` is a plain float model, whose weights have the dtype of the computation.
+    """
 
     def __init__(
         self,
@@ -45,97 +78,158 @@ class Stepper:
         loss: Loss,
         objective: Objective,
         config: TrainConfig,
+        mesh: devices.AnyMesh | None = None,
     ) -> None:
-        self.model, self.config = model, config
-        # Steps write over the parameters' memory, which the teacher or the caller may share.
-        variables = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
-        self.parameters = [variable for variable in variables if isinstance(variable, nnx.Param)]
-        self.others = [variable for variable in variables if not isinstance(variable, nnx.Param)]
-        for parameter in self.parameters:
-            parameter.set_value(jnp.copy(parameter.get_value()))
-        self.teacher = None if teacher is None or not objective.distill else nnx.split(teacher)
-        self._gradient = lean_jit(functools.partial(self._trace_gradient, loss, objective))
-        self._update = lean_jit(self._trace_update, donate_argnums=(0, 1))
-        self._adam = optax.scale_by_adam()
-        self.optimizer_state = jax.jit(self._adam.init)(_values(self.parameters))
-
-    def __call__(self, step: int, batches: Sequence[Batch]) -> StepResult:
-        parameters, others = _values(self.parameters), _values(self.others)
-        teacher = None if self.teacher is None else self.teacher[1]
-        sums = None
-        for index, batch in enumerate(batches):
-            part, changed = self._gradient(parameters, others, teacher, batch, step * len(batches) + index)
-            others = [old if new is None else new for old, new in zip(others, changed, strict=True)]
-            sums = part if sums is None else _add(sums, part)
-        factor = rate_factor(step, self.config)
-        parameters, self.optimizer_state, *report = self._update(
-            parameters, self.optimizer_state, sums, factor
+        self.loss, self.objective, self.config, self.mesh = loss, objective, config, mesh
+        self.recompute = bool(config.remat)
+        self._model, self._teacher = _abstract(model), teacher and _abstract(teacher)
+        parameters, others = variables_of(self._model)
+        self._is_state = [isinstance(parameter, StateOffset) for parameter in parameters]
+        self._slots = {path: slot for path, slot in slots(self._model).items() if not slot.is_alias}
+        owned = {id(v) for slot in self._slots.values() for v in variables_of(slot.weight)[0]}
+        self._loose = [index for index, parameter in enumerate(parameters) if id(parameter) not in owned]
+        self._trained = {path for path, slot in self._slots.items() if variables_of(slot.weight)[0]}
+        self.adam = optax.scale_by_adam()
+        shapes = self._placed(self._model, parameters)
+        count = self._placed(self._model, [nnx.Variable(jax.ShapeDtypeStruct((), jnp.int32))])[0]
+        self.state = State(
+            shapes, self._placed(self._model, others), optax.ScaleByAdamState(count, shapes, shapes)
         )
-        result = StepResult(*(x.item() for x in report))
-        _assign(self.parameters, parameters)
-        if result.applied:
-            _assign(self.others, others)
-        return result
+        """The shapes and shardings of the state."""
+        self.teacher = self._teacher and self._placed(self._teacher, all_variables(self._teacher))
 
-    def _trace_gradient(
-        self,
-        loss: Loss,
-        objective: Objective,
-        parameters: Any,
-        others: Any,
-        teacher: Any,
-        batch: Any,
-        count: Array,
-    ) -> tuple[Any, Any]:
+    def whole(self, state: State, teacher: Any, batch: Any, step: Array, factor: Array) -> tuple[State, Any]:
+        """A step of one batch."""
+        sums, others = self.gradient(state, self.values(state, step), teacher, batch, step)
+        return self.update(state, others, sums, step, factor)
+
+    def values(self, state: State, step: Array) -> Values:
+        """Each weight as the forward pass uses it. With several batches in a step, this runs once."""
+        values = self._decode(state.parameters, state.others, step)
+        return {path: narrowed(self._slots[path], value, self.config) for path, value in values.items()}
+
+    def gradient(
+        self, state: State, values: Values, teacher: Any, batch: Any, count: Array
+    ) -> tuple[Sums, Any]:
         """The summed loss, its weight and its gradient; and the other variables that the pass changed."""
+        loss, trained = self.loss_function(state, values, teacher, batch, count)
+        (total, (weight, changed)), (by_path, loose) = jax.value_and_grad(loss, has_aux=True)(trained)
+        by_path = {path: self._spread(path, g).astype(jnp.float32) for path, g in by_path.items()}
+        return Sums(total, weight, (by_path, loose)), changed
 
-        def summed_loss(parameters: Any) -> tuple[Array, Any]:
-            model = nnx.clone(self.model)
-            variables = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
-            rest = [variable for variable in variables if not isinstance(variable, nnx.Param)]
-            _assign([variable for variable in variables if isinstance(variable, nnx.Param)], parameters)
-            _assign(rest, others)
+    def loss_function(
+        self, state: State, values: Values, teacher: Any, batch: Any, count: Array
+    ) -> tuple[Any, Any]:
+        """The summed loss as a function of what trains, and the point at which to take it."""
+        if self.config.dtype != "float32":
+            batch = {
+                name: x.astype(self.config.dtype) if x.dtype == "float32" else x for name, x in batch.items()
+            }
+
+        def summed_loss(trained: tuple[Values, dict[int, Array]]) -> tuple[Array, Any]:
+            parameters = [trained[1].get(index, value) for index, value in enumerate(state.parameters)]
+            model = self._copy(parameters, state.others, count)
+            others, before = (variables := variables_of(model)[1]), values_of(variables)
+            substitute(model, values | trained[0])
             model.train()
-            reseed(model, jax.random.fold_in(jax.random.key(self.config.seed), count))
-            guide = None if self.teacher is None else nnx.merge(self.teacher[0], teacher, copy=True)
-            total, weight = loss(model, guide, batch, objective)
-            return total, (
-                weight,
-                [None if new is old else new for new, old in zip(_values(rest), others, strict=True)],
-            )
+            model.set_attributes(recompute=self.recompute, mesh=self.mesh, raise_if_not_found=False)
+            guide = self._teacher and nnx.clone(self._teacher)
+            if guide is not None:
+                assign(all_variables(guide), teacher)
+                guide.set_attributes(mesh=self.mesh, raise_if_not_found=False)
+            total, weight = self.loss(model, guide, batch, self.objective)
+            after = zip(values_of(others), before, strict=True)
+            return total, (weight, {index: new for index, (new, old) in enumerate(after) if new is not old})
 
-        (total, (weight, changed)), gradients = jax.value_and_grad(summed_loss, has_aux=True)(parameters)
-        return (total, weight, gradients), changed
+        by_path = {path: value for path, value in values.items() if path in self._trained}
+        return summed_loss, (by_path, {index: state.parameters[index] for index in self._loose})
 
-    def _trace_update(self, parameters: Any, state: Any, sums: Any, factor: Array) -> tuple[Any, ...]:
-        total, weight, gradients = sums
-        config, weight = self.config, jnp.maximum(weight, 1)
-        norm = optax.tree.norm(gradients) / weight
-        finite = jnp.isfinite(total) & jnp.isfinite(norm)
-        shrink = jnp.minimum(1, config.clip_norm / norm) / weight
-        directions, new_state = self._adam.update([g * shrink for g in gradients], state)
+    def parameter_gradients(self, state: State, sums: Sums, step: Array) -> list[Array]:
+        """The mean loss's gradient, taken back through the quantizers."""
+        by_path, loose = sums.gradients
+        # The barrier makes the quantizers' masks again here, instead of keeping them through the passes.
+        parameters, by_path = lax.optimization_barrier((state.parameters, by_path))
+
+        def trained(parameters: list[Any]) -> Any:
+            values = self._decode(parameters, state.others, step)
+            return {path: values[path] for path in by_path}, {index: parameters[index] for index in loose}
+
+        (gradients,) = jax.vjp(trained, parameters)[1]((by_path, loose))
+        return [gradient / jnp.maximum(sums.weight, 1) for gradient in gradients]
+
+    def update(
+        self, state: State, changed: Mapping[int, Array], sums: Sums, step: Array, factor: Array
+    ) -> tuple[State, Any]:
+        """The next state; and the loss, the gradient's norm and whether both were finite."""
+        config, gradients = self.config, self.parameter_gradients(state, sums, step)
+        norm = optax.tree.norm(gradients)
+        finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
+        shrink = jnp.minimum(1, config.clip_norm / norm)
+        directions: Any
+        directions, moments = self.adam.update([g * shrink for g in gradients], state.moments)
         moved = []
-        for variable, value, direction in zip(self.parameters, parameters, directions, strict=True):  # type: ignore[arg-type]
-            if isinstance(variable, StateOffset):
+        for is_state, value, direction in zip(self._is_state, state.parameters, directions, strict=True):
+            if is_state:
                 moved.append(value - factor * config.state_learning_rate * direction)
             else:
-                decay = config.weight_decay * value if value.ndim > 1 else 0
+                decay = config.weight_decay * value if value.ndim > 1 and config.weight_decay else 0
                 moved.append(value - factor * config.learning_rate * (direction + decay))
-        kept = jax.tree.map(
-            lambda new, old: jnp.where(finite, new, old), (moved, new_state), (parameters, state)
+        keep = functools.partial(jnp.where, finite)
+        moved, moments = jax.tree.map(keep, (moved, moments), (state.parameters, state.moments))
+        changed = {index: keep(new, state.others[index]) for index, new in changed.items()}
+        new = State(moved, changed, moments)  # type: ignore[arg-type]
+        if self.mesh is not None:
+            like = self.state._replace(others={index: self.state.others[index] for index in changed})  # type: ignore[arg-type]
+            new = jax.tree.map(lambda x, shape: lax.with_sharding_constraint(x, shape.sharding), new, like)
+        return new, (sums.loss / jnp.maximum(sums.weight, 1), norm, finite)
+
+    def _copy(self, parameters: Sequence[Any], others: Sequence[Any], count: Array) -> nnx.Module:
+        model = nnx.clone(self._model)
+        for variables, values in zip(variables_of(model), (parameters, others), strict=True):
+            assign(variables, values)
+        reseed(model, jax.random.fold_in(jax.random.key(self.config.seed), count))
+        return model
+
+    def _decode(self, parameters: Sequence[Any], others: Sequence[Any], step: Array) -> Values:
+        # Frozen vectors are read in the pass itself, since batch norm's statistics change there.
+        return {
+            path: self._spread(path, slot.weight.as_head() if slot.is_head else slot.weight())
+            for path, slot in slots(self._copy(parameters, others, step)).items()
+            if path in self._trained or (path in self._slots and slot.kind != "vector")
+        }
+
+    def _spread(self, path: str, value: Array) -> Array:
+        if self.mesh is None:
+            return value
+        return lax.with_sharding_constraint(
+            value, sharding_of(value.shape, self.mesh, self._slots[path].format)
         )
-        return *kept, total / weight, norm, finite
+
+    def _placed(self, model: nnx.Module, variables: Sequence[nnx.Variable[Any]]) -> list[Any]:
+        """Scales lie with their rows. Tables, and all else that rows share, are on every device."""
+        shapes = values_of(variables)
+        if self.mesh is None:
+            return shapes
+        shardings = {}
+        for slot in (slot for slot in slots(model).values() if not slot.is_head):
+            for variable in all_variables(slot.weight):
+                if (shape := variable.get_value().shape)[:1] == slot.shape[:1]:
+                    whole = shape == slot.shape
+                    shardings[id(variable)] = sharding_of(shape, self.mesh, slot.format if whole else None)
+        everywhere = devices.replicated(self.mesh)
+        return [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shardings.get(id(variable), everywhere))
+            for variable, x in zip(variables, shapes, strict=True)
+        ]
 
 
-def _values(variables: Sequence[nnx.Variable[Any]]) -> list[Any]:
-    return [variable.get_value() for variable in variables]
+def narrowed(slot: Slot, value: Array, config: TrainConfig) -> Array:
+    """Matrices have the dtype of the computation. Norms, biases and other vectors stay float32."""
+    return value if slot.kind == "vector" else value.astype(config.dtype)
 
 
-def _assign(variables: Sequence[nnx.Variable[Any]], values: Sequence[Any]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.set_value(value)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _add(a: Any, b: Any) -> Any:
-    return jax.tree.map(jnp.add, a, b)
+def _abstract(model: nnx.Module) -> nnx.Module:
+    copy = nnx.clone(model)
+    variables = all_variables(copy)
+    assign(variables, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values_of(variables)])
+    return copy

@@ -82,6 +82,10 @@ class Task(abc.ABC):
     ) -> Batch:
         """What `loss` takes. Shapes come from a few buckets, since each one costs a compilation."""
 
+    @abc.abstractmethod
+    def inputs_of(self, batch: Batch) -> Batch:
+        """`calibration_inputs` that give each layer the inputs that it has in distillation on `batch`."""
+
     @staticmethod
     @abc.abstractmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:

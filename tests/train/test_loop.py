@@ -17,7 +17,7 @@ from samebits import InputError, RunError, TrainConfig
 from samebits.api import run_record, store
 from samebits.train import folder
 from samebits.train.speech import SpeechTask
-from samebits.train.step import Stepper
+from samebits.train.stepper import Stepper
 from samebits.train.task import Objective
 from tests.conftest import ROOT
 from tests.whispers import INT4, write_wav
@@ -91,7 +91,7 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     (tmp_path / "c.json").write_text(json.dumps({**settings, "out": "run"}))
     # Steps take milliseconds, so each waits a little for its signal.
     slowed = (
-        "import sys, time; from samebits.train import step; from samebits.cli import main;"
+        "import sys, time; from samebits.train import stepper as step; from samebits.cli import main;"
         "rate = step.rate_factor;"
         "step.rate_factor = lambda *a: time.sleep(0.3) or rate(*a); sys.exit(main())"
     )

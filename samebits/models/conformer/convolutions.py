@@ -52,7 +52,7 @@ class Conv(nnx.Module):
         patches = jnp.stack(list(_taps(x, tuple(kernel), self.stride)), axis=-1)
         patches = patches.reshape(*patches.shape[:-2], -1)
         self.weight.observe(patches)
-        return matmul(patches, self.weight().reshape(outputs, -1))
+        return self.weight.tap(matmul(patches, self.weight().reshape(outputs, -1)))
 
 
 class DepthwiseConv(Conv):

@@ -1,5 +1,6 @@
 """The FastConformer encoder (Rekesh et al., 2023), with the names of transformers' `ParakeetEncoder`."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from jax import Array
 
 from samebits.layers.basic import LayerNorm, Linear
 from samebits.layers.slots import slots
+from samebits.layers.stack import Layer, traced_once
 from samebits.layers.weight import Normal, Weight
 from samebits.models.conformer.config import ACTIVATIONS, ConformerConfig
 from samebits.models.conformer.convolutions import EPSILON, BatchNorm, Conv, DepthwiseConv, Statistics
@@ -39,7 +41,7 @@ def real_frames(lengths: Array, frames: int) -> Array:
     return jnp.arange(frames) < lengths[:, None]
 
 
-class Subsampling(nnx.Module):
+class Subsampling(Layer):
     """A strided convolution over time and mels, then separable ones, then a projection."""
 
     def __init__(self, config: ConformerConfig) -> None:
@@ -54,7 +56,7 @@ class Subsampling(nnx.Module):
         self.linear = linear(channels * config.subsampled(config.num_mel_bins), config.hidden_size)
         self.config = config
 
-    def __call__(self, features: Array, lengths: Array) -> Array:
+    def forward(self, features: Array, lengths: Array) -> Array:
         def masked(x: Array, lengths: Array) -> Array:
             return jnp.where(real_frames(lengths, x.shape[1])[..., None, None], x, 0)
 
@@ -130,7 +132,7 @@ class ConvolutionModule(nnx.Module):
         return self.pointwise_conv2(ACTIVATIONS[self.activation](normalized)), statistics
 
 
-class Block(nnx.Module):
+class Block(Layer):
     def __init__(self, config: ConformerConfig) -> None:
         self.feed_forward1, self.feed_forward2 = FeedForward(config), FeedForward(config)
         self.self_attn = Attention(config)
@@ -143,7 +145,7 @@ class Block(nnx.Module):
             self.norm_out,
         ) = (LayerNorm(config.hidden_size, EPSILON) for _ in range(5))
 
-    def __call__(self, x: Array, positions: Array, mask: Array) -> tuple[Array, Statistics | None]:
+    def forward(self, x: Array, positions: Array, mask: Array) -> tuple[Array, Statistics | None]:
         x += self.feed_forward1(self.norm_feed_forward1(x)) / 2
         x += self.self_attn(self.norm_self_att(x), positions, mask)
         convolved, statistics = self.conv(self.norm_conv(x), mask)
@@ -177,7 +179,7 @@ class Encoder(nnx.Module):
         """How to call a module. Compiled one by one, layers of the same structure are traced only once."""
         config, weights = self.config, [slot.weight for slot in slots(self).values()]
         # Calibration takes the inputs that layers show it out of the trace, which a nested one forbids.
-        if any(weight.listener is not None for weight in weights):
+        if any(weight.listener or weight.probe for weight in weights) or self.subsampling.mesh:
             return operator.call
         per_frame = (
             30 * config.hidden_size + 6 * config.intermediate_size + 3 * config.num_attention_heads * frames
@@ -185,13 +187,4 @@ class Encoder(nnx.Module):
         values = config.num_hidden_layers * batch * frames * per_frame + sum(
             math.prod(w.shape) for w in weights
         )
-        call = _call_again_later if values > _KEPT_VALUES else _call
-        return lambda module, *inputs: call(*nnx.split(module), *inputs)
-
-
-def _apply(structure: nnx.GraphDef[Any], state: nnx.State, *inputs: Array) -> Any:
-    return nnx.merge(structure, state)(*inputs)
-
-
-_call = jax.jit(_apply, static_argnums=0)
-_call_again_later = jax.jit(jax.checkpoint(_apply, static_argnums=0), static_argnums=0)
+        return functools.partial(traced_once, recompute=self.subsampling.recompute or values > _KEPT_VALUES)

@@ -1,0 +1,50 @@
+"""Spreading weights over devices, with each quantization group whole on one of them."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from samebits.quant.format import Format, Shape
+
+_mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
+
+
+def sharding_of(shape: Shape, mesh: Mesh | AbstractMesh, format: Format | None = None) -> NamedSharding:
+    """Rows over all devices, since groups run along a row. Failing that, columns, if no group is cut."""
+    spec = PartitionSpec()
+    if shape and shape[0] % mesh.size == 0:
+        spec = PartitionSpec(mesh.axis_names)
+    elif len(shape) == 2 and shape[1] % (mesh.size * ((format and format.inputs_per_group(shape)) or 1)) == 0:
+        spec = PartitionSpec(None, mesh.axis_names)
+    return NamedSharding(mesh, spec)
+
+
+@contextlib.contextmanager
+def spreading(mesh: Mesh | None) -> Iterator[None]:
+    """Inside it, weights that are read or made go straight into shards, and no device holds a whole model."""
+    token = _mesh.set(mesh)
+    try:
+        yield
+    finally:
+        _mesh.reset(token)
+
+
+def place(values: np.ndarray | Array) -> Array:
+    mesh = _mesh.get()
+    return jnp.asarray(values) if mesh is None else jax.device_put(values, sharding_of(values.shape, mesh))
+
+
+def on_one_device(x: Array) -> Array:
+    """A sharded array, gathered, and free to be used with arrays anywhere. Any other is returned as it is."""
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, Array) or len(x.sharding.device_set) == 1:
+        return x
+    whole = np.empty(x.shape, x.dtype)  # `np.asarray` would keep its copy for as long as `x` lives.
+    for shard in x.addressable_shards:
+        whole[shard.index] = shard.data
+    return jnp.asarray(whole)

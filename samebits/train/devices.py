@@ -1,0 +1,100 @@
+"""The devices and processes of a run."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from samebits.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+AXES = ("batch", "spare")
+AnyMesh = Mesh | AbstractMesh
+
+_COORDINATOR, _COUNT, _NUMBER = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
+
+
+def join(*, asked: bool) -> None:
+    """Joins the other processes of a run, if it was `asked` for or the environment names a coordinator."""
+    if jax.distributed.is_initialized() or not (asked or os.environ.get(_COORDINATOR)):
+        return
+    try:
+        count, number = (int(os.environ[name]) if name in os.environ else None for name in (_COUNT, _NUMBER))
+        jax.distributed.initialize(num_processes=count, process_id=number)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"cannot join the other hosts ({error}); set {_COORDINATOR}, {_COUNT} and {_NUMBER}, "
+            "and start training before anything else uses JAX"
+        ) from None
+
+
+def mesh_shape(batch_size: int, devices: int) -> tuple[int, int]:
+    """Weights are spread over both axes, and a batch over as many devices as divide it."""
+    sharing = math.gcd(batch_size, devices)
+    return sharing, devices // sharing
+
+
+def mesh_of(devices: Sequence[Any], batch_size: int = 1) -> Mesh | None:
+    if len(devices) == 1:
+        return None
+    return Mesh(np.array(devices).reshape(mesh_shape(batch_size, len(devices))), AXES)
+
+
+def describe(batch_size: int) -> None:
+    count = jax.device_count()
+    if count > 1:
+        _log.info("The weights and the optimizer are spread over %d devices.", count)
+    if batch_size % count:
+        _log.warning(
+            "A batch of %d does not divide among %d devices, so some repeat the others' work; "
+            "make --batch-size a multiple of %d.",
+            batch_size,
+            count,
+            count,
+        )
+
+
+def by_example(mesh: AnyMesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(AXES[0]))
+
+
+def replicated(mesh: AnyMesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def put(value: Any, sharding: Any, *, agree: bool = False) -> jax.Array:
+    """Every process has the whole of `value`, and gives its own devices their parts.
+
+    With `agree`, all of them take the leader's value.
+    """
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(value, sharding)
+    whole = multihost_utils.broadcast_one_to_all(np.asarray(value)) if agree else np.asarray(value)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+
+def fetch(value: jax.Array) -> np.ndarray:
+    """The whole of an array that is spread over processes. All of them have to call it."""
+    return multihost_utils.process_allgather(value, tiled=True)
+
+
+def leads() -> bool:
+    """Whether this is the process that writes the run."""
+    return jax.process_index() == 0
+
+
+def meet(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+def anywhere(flag: bool) -> bool:
+    """Whether any process says so."""
+    return bool(multihost_utils.process_allgather(np.array(flag)).any()) if jax.process_count() > 1 else flag
