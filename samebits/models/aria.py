@@ -9,7 +9,7 @@ from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError
-from samebits.layers.attention import KVCache, attend, causal_mask, positions_in, rotate
+from samebits.layers.attention import Causal, KVCache, attend, positions_in, rotate
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
 from samebits.layers.stack import Layer
 from samebits.layers.weight import Weight
@@ -59,7 +59,7 @@ class Block(Layer):
         self.ff_down_proj = Linear(inner, width, bias=False)
 
     def forward(
-        self, x: Array, positions: Array, mask: Array | None, cache: KVCache | None
+        self, x: Array, positions: Array, mask: Array | Causal, cache: KVCache | None
     ) -> tuple[Array, KVCache | None]:
         """x: `[batch, time, width]`. With a cache, the mask is the cache's own."""
         size = self.config.head_dim
@@ -95,7 +95,7 @@ class Aria(LanguageModel):
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         time = ids.shape[1]
         positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
-        x, mask = self.tok_embeddings(ids), causal_mask(time, segments)
+        x, mask = self.tok_embeddings(ids), Causal(segments)
         for block in self.encode_layers:
             x, _ = block(x, positions, mask, None)
         return self.out_layer_norm(x)

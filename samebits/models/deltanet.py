@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from samebits import schema
 from samebits.errors import InputError
-from samebits.layers.attention import KVCache, attend, causal_mask, positions_in, rotate
+from samebits.layers.attention import Causal, KVCache, attend, positions_in, rotate
 from samebits.layers.basic import Embedding, Linear, RMSNorm
 from samebits.layers.delta_rule import causal_convolution, chunked_delta_rule, recurrent_delta_rule
 from samebits.layers.stack import Layer
@@ -217,9 +217,8 @@ class GatedAttention(nnx.Module):
             positions = positions + cache.length
         q = rotate(self.q_norm(q), positions, config.rotary_dim, config.rope_theta)
         k = rotate(self.k_norm(k), positions, config.rotary_dim, config.rope_theta)
-        if cache is None:
-            mask = causal_mask(time, segments)
-        else:
+        mask: Array | Causal = Causal(segments)
+        if cache is not None:
             cache, mask = cache.append(k, v)
             k, v = cache.keys, cache.values
         y = attend(q, k, v, mask).astype(x.dtype) * jax.nn.sigmoid(gate)

@@ -12,7 +12,7 @@ from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError
-from samebits.layers.attention import KVCache, attend, causal_mask, positions_in
+from samebits.layers.attention import Causal, KVCache, attend, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
 from samebits.layers.stack import Layer
 from samebits.layers.weight import Normal, Site, Weight
@@ -121,13 +121,13 @@ class Attention(nnx.Module):
     ) -> tuple[Array, KVCache | None]:
         batch, time, _ = x.shape
         q, k, v = jnp.unstack(self.c_attn(x).reshape(batch, time, 3, self.heads, -1), axis=2)
-        if cache is None:
-            mask, real = causal_mask(time, segments), None if segments is None else segments != 0
-        else:
+        mask: Array | Causal = Causal(segments)
+        real = None if segments is None else segments != 0
+        if cache is not None:
             cache, mask = cache.append(k, v)
             k, v, real = cache.keys.astype(x.dtype), cache.values.astype(x.dtype), mask[:, -1]
         mixed = (
-            self._step_by_step(q, k, v, mask, real)
+            self._step_by_step(q, k, v, mask.dense(time) if isinstance(mask, Causal) else mask, real)
             if self._rounds()
             else attend(q, k, v, mask, scale=self.scale)
         )

@@ -16,7 +16,7 @@ from samebits import schema
 from samebits.data import mel
 from samebits.data.speech import train_transcript_tokenizer
 from samebits.errors import InputError
-from samebits.layers.attention import KVCache, attend, causal_mask
+from samebits.layers.attention import Causal, KVCache, attend
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.settled import settled
 from samebits.layers.stack import Layer
@@ -80,7 +80,7 @@ class Attention(nnx.Module):
     def keys_and_values(self, x: Array) -> tuple[Array, Array]:
         return self._split(self.k_proj(x)), self._split(self.v_proj(x))
 
-    def __call__(self, x: Array, keys: Array, values: Array, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, keys: Array, values: Array, mask: Array | Causal | None = None) -> Array:
         return self.out_proj(attend(self._split(self.q_proj(x)), keys, values, mask).reshape(x.shape))
 
     def _split(self, x: Array) -> Array:
@@ -111,9 +111,8 @@ class DecoderLayer(Layer):
     ) -> tuple[Array, KVCache | None]:
         h = self.self_attn_layer_norm(x)
         keys, values = self.self_attn.keys_and_values(h)
-        if cache is None:
-            mask = causal_mask(x.shape[1])
-        else:
+        mask: Array | Causal = Causal()
+        if cache is not None:
             cache, mask = cache.append(keys, values)
             keys, values = cache.keys, cache.values
         x = x + self.self_attn(h, keys, values, mask)

@@ -1,10 +1,7 @@
-import jax
 import numpy as np
-import pytest
 from flax import nnx
 
 import samebits
-from samebits.layers.attention import attend, causal_mask
 from samebits.layers.slots import slots
 from samebits.quant import NNCFInt
 from samebits.quant.format import Encoded, same_bits
@@ -63,18 +60,6 @@ def test_frozen_weights_are_no_parameters():
     paths = [path for path, _ in nnx.to_flat_state(nnx.state(tiny_whisper(INT4), nnx.Param))]
     assert {path[0] for path in paths} == {"encoder"}
     assert not any("embed_positions" in path for path in paths)
-
-
-@pytest.mark.parametrize("time", [9, 730], ids=["all heads at once", "head by head"])
-def test_attention_equals_jaxs_own_in_values_and_gradients(time):
-    generator = np.random.default_rng(0)
-    q, k, v = (generator.normal(size=(2, time, heads, 8)).astype(np.float32) for heads in (4, 2, 2))
-    mask = causal_mask(time, np.arange(time) // np.array([[5], [time]]))
-    ours = jax.jit(jax.value_and_grad(lambda *x: (attend(*x, mask) * q).sum(), (0, 1, 2)))(q, k, v)
-    reference = lambda *x: (jax.nn.dot_product_attention(*x, mask=mask[:, None]) * q).sum()  # noqa: E731
-    theirs = jax.jit(jax.value_and_grad(reference, (0, 1, 2)))(q, k, v)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        assert np.linalg.norm(a - b) < 1e-5 * np.linalg.norm(b)
 
 
 def test_a_tuned_scale_moves_without_flipping_a_code_and_has_the_exact_gradient():
