@@ -4,6 +4,7 @@ from samebits import data, quant
 from samebits.api.generating import generate
 from samebits.api.inspecting import inspect
 from samebits.api.loading import create, load
+from samebits.api.planning import plan
 from samebits.api.quantizing import quantize
 from samebits.api.scoring import evaluate
 from samebits.api.shipping import export
@@ -32,6 +33,7 @@ __all__ = [
     "generate",
     "inspect",
     "load",
+    "plan",
     "quant",
     "quantize",
     "reseed",

@@ -12,6 +12,7 @@ from samebits.api import (
     demo,
     generating,
     inspecting,
+    planning,
     quantizing,
     scoring,
     shipping,
@@ -42,6 +43,33 @@ class Inspect:
 
     def run(self) -> int:
         printing.summary(inspecting.inspect(self.model, recipe=self.recipe))
+        return 0
+
+
+@_command
+class Plan(DataOptions):
+    """Measure each layer's sensitivity, and write a mixed-precision recipe that meets a size."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    data: Path
+    to: Literal["openvino", "coreml", "onnx", "dmx"]
+    size: str
+    """The most that the export's weight file may take, as in 300MB or 1.5GiB."""
+    out: Path = Path("recipe.yaml")
+    """The recipe file to write. An earlier recipe is replaced, and nothing else is."""
+    batches: int = 2
+    """How many batches of the data each weight is measured on."""
+
+    def run(self) -> int:
+        planning.check_place(self.out)
+        options = fields_as(DataOptions, self)
+        plan = planning.plan(
+            self.model, self.data, to=self.to, size=self.size, batches=self.batches, options=options
+        )
+        plan.recipe.write(self.out)
+        printing.plan(plan)
+        print(self.out)
         return 0
 
 
@@ -182,5 +210,6 @@ class Demo:
 
 
 COMMANDS: dict[str, Any] = {
-    command.__name__.lower(): command for command in (Inspect, Train, Export, Verify, Eval, Generate, Demo)
+    command.__name__.lower(): command
+    for command in (Inspect, Plan, Train, Export, Verify, Eval, Generate, Demo)
 }

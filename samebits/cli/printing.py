@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.api.inspecting import Summary
+from samebits.api.planning import Plan
 from samebits.api.verifying import Verification
 
 _PERCENTAGES = ("wer", "top1_agreement")
@@ -33,6 +34,11 @@ def summary(model: Summary) -> None:
     encoder = sum(weight.bits for weight in model.weights if weight.path.startswith("encoder.")) // 8
     if 0 < encoder < model.bytes:
         print(f"encoder alone: {encoder / 1e6:.2f} MB")
+
+
+def plan(result: Plan) -> None:
+    _table([("weights", "format"), *((rule.match, str(rule.format)) for rule in result.recipe.rules)])
+    print(f"\n{result.bytes / 1e6:.2f} MB; estimated distance from the float model: {result.distance:.3g}")
 
 
 def verification(result: Verification) -> None:

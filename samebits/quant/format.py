@@ -52,6 +52,10 @@ class Format(abc.ABC):
         value = self.decode(self.encode(*lax.stop_gradient((w, state))), state).astype(w.dtype)
         return straight_through(value, w + value)
 
+    def fit_weighted(self, w: Array, importance: np.ndarray) -> State:
+        """`fit`, where an error in each column of `w`, as `[out, -1]`, costs its positive `importance`."""
+        return self.fit(w)
+
     def check(self, shape: Shape) -> None:  # noqa: B027
         """Raises `InputError` if a tensor of this shape cannot be stored."""
 

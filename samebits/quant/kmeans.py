@@ -40,13 +40,13 @@ class _Histogram:
         return np.where(count > 0, squares - total**2 / np.maximum(count, 1), np.inf)
 
 
-def centres(w: np.ndarray, clusters: int) -> np.ndarray:
-    """Ascending float16 `[clusters]` with nearly the least squared error for `w`.
+def centres(w: np.ndarray, clusters: int, weights: np.ndarray | None = None) -> np.ndarray:
+    """Ascending float16 `[clusters]` with nearly the least squared error for `w`, under `weights` from 1 up.
 
     If `w` has no more distinct float16 values than that, they are the centres, and the last one repeats.
     """
     patterns = np.clip(w, -_FP16_MAX, _FP16_MAX).astype(np.float16).view(np.uint16)
-    counts = np.bincount(patterns.ravel(), minlength=1 << 16)
+    counts = np.bincount(patterns.ravel(), weights, minlength=1 << 16)
     counts[0] += counts[0x8000]
     counts = counts[_PATTERNS]
     found = _VALUES[counts > 0] if counts.any() else np.zeros(1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 import jax
@@ -69,12 +70,18 @@ class Outliers(Format):
         }
 
     def fit(self, w: Array) -> State:
+        return self._fit(w, self.dense.fit)
+
+    def fit_weighted(self, w: Array, importance: np.ndarray) -> State:
+        return self._fit(w, lambda dense: self.dense.fit_weighted(dense, importance))
+
+    def _fit(self, w: Array, fit_dense: Callable[[Array], State]) -> State:
         def pick(values: np.ndarray) -> np.ndarray:
             return self.padded(_largest(values, self.count(values.shape)), values.shape)
 
         positions = on_host(pick, w, jax.ShapeDtypeStruct((self.capacity(w.shape),), jnp.int32))
         beneath = jnp.asarray(np.zeros(positions.shape, np.float32))
-        dense = self.dense.fit(_put(w, positions, beneath))
+        dense = fit_dense(_put(w, positions, beneath))
         return {"dense": dense, "positions": positions, "beneath": beneath}
 
     def encode(self, w: Array, state: State) -> Codes:

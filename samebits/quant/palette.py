@@ -57,12 +57,18 @@ class Palette(Format):
         return {"table": jax.ShapeDtypeStruct((groups, 1 << self.bits), jnp.float32)}
 
     def fit(self, w: Array) -> State:
+        return self.fit_weighted(w, None)
+
+    def fit_weighted(self, w: Array, importance: np.ndarray | None) -> State:
         self.check(w.shape)
         table = self.abstract_state(w.shape)["table"]
 
         def cluster(values: np.ndarray) -> np.ndarray:
             groups = values.reshape(table.shape[0], -1)
-            return np.array([kmeans.centres(group, table.shape[1]) for group in groups], np.float32)
+            weights = (
+                None if importance is None else np.resize(importance / importance.min(), groups.shape[1])
+            )
+            return np.array([kmeans.centres(group, table.shape[1], weights) for group in groups], np.float32)
 
         return {"table": on_host(cluster, w, table)}
 

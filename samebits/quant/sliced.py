@@ -55,7 +55,10 @@ class Sliced(Format):
 
     def fit(self, w: Array) -> State:
         self.check(w.shape)
-        states = [self.format.fit(part) for part in jnp.split(w, self.parts)]
+        return jax.tree.map(_stack, *map(self.format.fit, jnp.split(w, self.parts)))
+
+    def fit_weighted(self, w: Array, importance: np.ndarray) -> State:
+        states = [self.format.fit_weighted(part, importance) for part in jnp.split(w, self.parts)]
         return jax.tree.map(_stack, *states)
 
     def encode(self, w: Array, state: State) -> Codes:

@@ -12,6 +12,7 @@ from flax import nnx
 from samebits.errors import InputError
 from samebits.models.base import Model
 from samebits.models.runtime import Runtime
+from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 
 Batch = Mapping[str, np.ndarray]
@@ -75,6 +76,10 @@ class Target(abc.ABC):
     """By name, each starting with the target's. They also get users' own models."""
     stores_codes: ClassVar[bool] = True
     """False if its files hold only decoded values."""
+    weight_file: ClassVar[str | None] = None
+    """The pattern of the file whose size a plan has to meet, if the weights are packed in one."""
+    suffix: ClassVar[str] = ""
+    """What the name of a new export has to end in."""
 
     @abc.abstractmethod
     def recognizes(self, path: Path) -> bool:
@@ -99,6 +104,10 @@ class Target(abc.ABC):
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:
         """The recipe in a vendor's own configuration file, or None if the file is not this vendor's."""
         return None
+
+    def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
+        """A uniform recipe, and the formats that a plan may give some weights instead."""
+        raise InputError(f"{self.name} has no narrow formats to choose from; plan for another target")
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
         if not isinstance(model, Model) or model.family not in self.families:

@@ -2,7 +2,8 @@
 as close as they can to the float model's."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,6 +57,16 @@ def round_again(
         passes = _Passes(model, chosen, batches)
         float_passes = _Passes(_float_copy(original, roundable(original)), chosen, batches, passes.stages)
         _round_all(chosen, passes, float_passes, curvatures)
+
+
+def float_problems(
+    model: nnx.Module, paths: Collection[str], batches: Sequence[Any]
+) -> Iterator[tuple[str, rounding.Problem]]:
+    """The rounding problem of each of those weights that multiplies something, on the model's own inputs."""
+    passes = _Passes(model, paths, batches)
+    for index, stage in enumerate(passes.stages):
+        problem = _problem(stage[0], ((x, x, None) for x in passes.advance(index)))
+        yield from ((path, problem) for path in stage)
 
 
 def roundable(model: nnx.Module, only: Collection[str] | None = None) -> dict[str, Slot]:
@@ -162,16 +173,19 @@ def _round_all(
             if float_passes is None
             else zip(inputs, float_passes.advance(index), strict=True)
         )
-        sums: Any = 0
-        for number, pair in enumerate(pairs):
-            weights = sum(curvatures[path].positions[number] for path in paths) if curvatures else None
-            sums += _moments(*pair, weights)
-        if not np.isfinite(sums).all():
-            raise InputError(f"{paths[0]}: its inputs are not finite on the calibration data")
-        problem = rounding.Problem(*np.asarray(sums))
+        positions = zip(*(curvatures[path].positions for path in paths), strict=True) if curvatures else ()
+        weights = map(sum, positions) if curvatures else itertools.repeat(None)
+        problem = _problem(paths[0], ((*pair, w) for pair, w in zip(pairs, weights, strict=False)))
         for path in paths:
             _round(chosen[path], problem, curvatures[path].outputs if curvatures else None)
             passes.weights[path] = place(chosen[path].value())
+
+
+def _problem(path: str, parts: Iterable[tuple[Array, Array, Any]]) -> rounding.Problem:
+    sums = np.asarray(sum(itertools.starmap(_moments, parts)))
+    if not np.isfinite(sums).all():
+        raise InputError(f"{path}: its inputs are not finite on the calibration data")
+    return rounding.Problem(*sums)
 
 
 @jax.jit

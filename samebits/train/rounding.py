@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,14 @@ _BLOCK = 128
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.5)
 _ROW_BLOCKS = 8
 _OUTPUT_DAMPING = 0.1
-_PIVOTS = False
+
+
+class Importance(NamedTuple):
+    """What a unit of squared error in each column costs."""
+
+    alone: np.ndarray
+    compensated: np.ndarray
+    """After the columns that are rounded later have made up for it."""
 
 
 class _Metric:
@@ -54,6 +62,7 @@ class Problem:
 
     def __init__(self, gram: np.ndarray, drift: np.ndarray) -> None:
         self._inputs, self._drift = _Metric(gram, _DAMPING), drift
+        self.importance = Importance(self._inputs.diagonal, self._inputs.pivots)
         self._spare = -len(gram) % _BLOCK
         self._feedback = jnp.asarray(np.pad(np.triu(self._inputs.upper, 1).T, (0, self._spare)))
 
@@ -68,11 +77,7 @@ class Problem:
         rows = np.array(w).reshape(len(w), -1)
         if self._drift.any():
             rows += self._inputs.divide(rows @ self._drift)
-        state = _fit_clipped(
-            format,
-            jnp.asarray(rows.reshape(w.shape)),
-            self._inputs.pivots if _PIVOTS else self._inputs.diagonal,
-        )
+        state = fit(format, jnp.asarray(rows.reshape(w.shape)), self.importance)
         if outputs is None:
             before, after = self._round(format, w.shape, state, rows, None)
         else:
@@ -101,17 +106,19 @@ class Problem:
         return before, after
 
 
-def _fit_clipped(format: Format, w: Array, importance: np.ndarray) -> State:
+def fit(format: Format, w: Array, importance: Importance) -> State:
     """The state under which plain rounding has the least error, weighted by each input's `importance`.
 
-    Each group tries ranges narrower than its extremes. A format without groups is fitted as usual.
+    Each group tries ranges narrower than its extremes. A format without groups fits itself.
     """
     size = format.inputs_per_group(w.shape)
     if size is None:
-        return format.fit(w)
-    errors = [_group_errors(format, size, w, format.fit(w * shrink), importance) for shrink in _SHRINKS]
+        # Measured on Whisper, tables do better with the plain energies, and clipping with the other.
+        return format.fit_weighted(w, importance.alone)
+    costs = importance.compensated
+    errors = [_group_errors(format, size, w, format.fit(w * shrink), costs) for shrink in _SHRINKS]
     best = np.array(_SHRINKS, np.float32)[np.argmin(errors, axis=0)]
-    return format.fit(w * np.repeat(best, size, axis=1)[:, : len(importance)].reshape(w.shape))
+    return format.fit(w * np.repeat(best, size, axis=1)[:, : len(costs)].reshape(w.shape))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,6 +13,7 @@ from samebits.layers.apply import recipe_of
 from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.models.runtime import Runtime
+from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.coreml import container as containers
@@ -72,6 +73,16 @@ class CoreMLTarget(Target):
     presets: ClassVar[Mapping[str, Callable[[nnx.Module], Recipe]]] = {
         preset: functools.partial(_recipe, preset) for preset in _PRESETS
     }
+
+    weight_file = "*.bin"
+    suffix = containers.PACKAGE
+
+    def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
+        if model.family != "conformer":
+            raise InputError("the hybrid's Core ML program is all float16, so there is nothing to plan")
+        from samebits.targets.coreml.conformer import recipes
+
+        return recipes.recipe("coreml-palette4", model), recipes.choices(model)
 
     def recognizes(self, path: Path) -> bool:
         return containers.recognizes(path)

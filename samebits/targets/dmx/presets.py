@@ -5,12 +5,19 @@ from flax import nnx
 from samebits.layers.slots import slots
 from samebits.quant.block import BlockFloat
 from samebits.quant.cast import Cast
+from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.quant.scalar import SmallFloat
 from samebits.targets.dmx.modules import Casts, modules, recipe_for
 
 _OPERAND = BlockFloat(bits=8, block_size=128)
 _BETWEEN = SmallFloat(exponent_bits=5, fraction_bits=10, bias=15)
+
+
+def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
+    """The three widths of the vendor's block floats, for the matrices inside the layers."""
+    formats: list[Format | None] = [BlockFloat(bits=bits, block_size=128) for bits in (4, 6, 8)]
+    return {p: formats for p, slot in slots(model).items() if slot.kind == "linear" and p != "lm_head.weight"}
 
 
 def block_float(model: nnx.Module, bits: int) -> Recipe:

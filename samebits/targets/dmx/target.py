@@ -13,6 +13,7 @@ from samebits.layers.apply import apply_recipe, check_finite
 from samebits.layers.slots import Slot, slots
 from samebits.models.base import LanguageModel, Model, Origin
 from samebits.quant.cast import Cast, recast
+from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.targets import safetensors
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
@@ -31,6 +32,9 @@ class DmxTarget(Target):
     families = ("gpt2",)
     options = ("like",)
     presets = {f"dmx-bfp{bits}": functools.partial(presets.block_float, bits=bits) for bits in (4, 8)}  # noqa: RUF012
+
+    def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
+        return presets.block_float(model, 4), presets.choices(model)
 
     def recognizes(self, path: Path) -> bool:
         # Other trainers leave a config.yaml beside their checkpoints too, so the name is not enough.

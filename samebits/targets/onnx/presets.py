@@ -1,4 +1,4 @@
-"""The recipes `onnx-int4`, `onnx-int8` and `onnx-int4-level4`."""
+"""The `onnx-*` recipes, and the formats that a plan may choose from."""
 
 import functools
 
@@ -6,8 +6,10 @@ from flax import nnx
 
 from samebits.layers.slots import sites, slots
 from samebits.quant.format import Format
+from samebits.quant.half import Float16
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe, Rule, rules_for
+from samebits.targets.onnx.names import ADAPTER_PATH
 
 
 def input_site(weight_path: str) -> str:
@@ -29,7 +31,20 @@ def _recipe(model: nnx.Module, format: ORTInt, *, level4: bool = False) -> Recip
     return Recipe(rules, rules_for(by_site))
 
 
+def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
+    """Scales are float16, which costs no measurable accuracy. The graph widens them as it loads."""
+    widths = {2: (32, 64), 4: (16, 32, 64, 128, 256), 8: (64, 256)}
+    formats: list[Format | None] = [
+        ORTInt(bits=bits, block_size=size, scale_dtype="float16")  # type: ignore[arg-type]
+        for bits, sizes in widths.items()
+        for size in sizes
+    ]
+    matrices = (path for path, slot in slots(model).items() if slot.kind != "vector" and not slot.is_head)
+    return {path: [*formats, Float16()] for path in matrices if path != ADAPTER_PATH}
+
+
 PRESETS = {
+    "onnx-int2": functools.partial(_recipe, format=ORTInt(bits=2)),
     "onnx-int4": functools.partial(_recipe, format=ORTInt(bits=4)),
     "onnx-int8": functools.partial(_recipe, format=ORTInt(bits=8)),
     "onnx-int4-level4": functools.partial(_recipe, format=ORTInt(bits=4), level4=True),

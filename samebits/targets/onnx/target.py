@@ -11,11 +11,12 @@ from samebits.errors import InputError, require
 from samebits.layers.slots import sites, slots
 from samebits.models.base import LanguageModel, Model
 from samebits.models.runtime import Runtime
+from samebits.quant.format import Format
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, graph_file
-from samebits.targets.onnx.presets import PRESETS, input_site
+from samebits.targets.onnx.presets import PRESETS, choices, input_site
 from samebits.targets.safetensors.target import checkpoint
 from samebits.targets.safetensors.tensors import SINGLE, write_tensors
 
@@ -28,6 +29,10 @@ class OnnxTarget(Target):
     families = ("aria", "deltanet", "gpt2")
     options = ("like",)
     presets = PRESETS
+    weight_file = "*.data"
+
+    def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
+        return PRESETS["onnx-int4"](model), choices(model)
 
     def recognizes(self, path: Path) -> bool:
         if path.is_file():

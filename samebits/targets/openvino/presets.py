@@ -8,6 +8,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.base import SpeechModel
 from samebits.quant.format import Format
+from samebits.quant.half import Float16
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.recipe import Kind, Recipe, Rule
 
@@ -30,6 +31,18 @@ def _preset(model: nnx.Module, *, matrices: Format, with_head: bool) -> Recipe:
     rules = [Rule(path, None) for path, slot in by_path.items() if slot.is_head and scope == "*"]
     rules += [Rule(scope, format, kinds=(kind,)) for kind, format in formats.items() if kind in present]
     return Recipe(rules, frozen=() if with_head else head)
+
+
+def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
+    """For the encoder: what NNCF writes for each kind of weight, and float16."""
+    narrow = [NNCFInt(symmetric=s, group_size=size) for s in (True, False) for size in (32, 64, 128, None)]
+    by_kind: dict[Kind, list[Format | None]] = {
+        "linear": [*narrow, _INT8, Float16()],
+        "conv": [_INT8, Float16()],
+        "vector": [Float16(), None],
+    }
+    encoder = {path: slot for path, slot in slots(model).items() if path.startswith("encoder.")}
+    return {path: by_kind[slot.kind] for path, slot in encoder.items() if len(slot.shape) > 1}
 
 
 PRESETS = {

@@ -15,12 +15,13 @@ from samebits.layers.slots import slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.models.whisper import Whisper, WhisperConfig
+from samebits.quant.format import Format
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.recipe import Recipe, rules_for
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written, compare_outputs
 from samebits.targets.openvino.build import build_encoder
 from samebits.targets.openvino.graph import DECODER, ENCODER, Graph, graph_files
-from samebits.targets.openvino.presets import PRESETS
+from samebits.targets.openvino.presets import PRESETS, choices
 from samebits.targets.openvino.runtime import OpenVinoRuntime
 
 _LIMIT = 5e-5
@@ -41,6 +42,10 @@ class OpenVinoTarget(Target):
     families = ("whisper",)
     options = ("like",)
     presets = PRESETS
+    weight_file = "*.bin"
+
+    def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
+        return PRESETS["openvino-int4"](model), choices(model)
 
     def recognizes(self, path: Path) -> bool:
         return path.suffix.lower() == ".xml" if path.is_file() else (path / ENCODER).exists()

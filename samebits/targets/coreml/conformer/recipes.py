@@ -32,6 +32,15 @@ def recipe(preset: str, model: nnx.Module) -> Recipe:
     return Recipe(rules_for(formats), frozen=frozen)
 
 
+def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
+    """The presets' own formats at each width."""
+    return {
+        path: [_format(model, slot, bits) for bits in (2, 4, 6, 8, None)]
+        for path, slot in slots(model).items()
+        if path.startswith("encoder.") and isinstance(_format(model, slot, 4), Outliers | Sliced)
+    }
+
+
 def head_modules(model: SpeechModel) -> list[str]:
     return sorted({path.partition(".")[0] for path in model.head_paths()})
 

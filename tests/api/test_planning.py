@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from flax import nnx
+
+import samebits
+from samebits import InputError, Recipe
+from samebits.api import planning
+from samebits.layers.slots import slots
+from tests import families
+from tests.models import parakeets
+
+LOUD, QUIET = "encode_layers.0.ff_down_proj.weight", "encode_layers.0.att_proj_linear.weight"
+
+
+@pytest.fixture(scope="module")
+def ids(tmp_path_factory):
+    path = tmp_path_factory.mktemp("ids") / "ids.npy"
+    np.save(path, np.random.default_rng(0).integers(64, size=2048, dtype=np.int32))
+    return path
+
+
+def test_a_plan_meets_the_size_runs_in_the_target_and_beats_the_uniform_recipe(ids, tmp_path, cli):
+    model = samebits.create("aria", families.SHAPES["aria"] | {"hidden_size": 64})
+    for path, factor in ((LOUD, 50), (QUIET, 0.02), ("lm_head.weight", 10)):
+        slots(model)[path].set_latent(slots(model)[path].value() * factor)
+    source = samebits.export(model, tmp_path / "float", to="safetensors")
+    samebits.quantize(uniform := nnx.clone(model), "onnx-int4")
+    size = (samebits.export(uniform, tmp_path / "uniform", to="onnx") / "model.onnx.data").stat().st_size
+
+    flags = "--data", ids, "--to", "onnx", "--sequence-length", 32, "--out", tmp_path / "r.yaml"
+    assert cli("plan", source, *flags, "--size", f"{size / 1000}kB")[0] == 0
+    samebits.quantize(planned := nnx.clone(model), tmp_path / "r.yaml")
+    assert slots(planned)[LOUD].size_in_bits() > slots(planned)[QUIET].size_in_bits()
+    out = samebits.export(planned, tmp_path / "planned", to="onnx")
+    assert 0.9 * size < (out / "model.onnx.data").stat().st_size <= size
+    assert samebits.verify(out, against=planned)
+    kl = [samebits.evaluate(m, ids, teacher=model)["kl"] for m in (planned, uniform)]
+    assert kl[0] < kl[1] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", ["openvino", "coreml", "dmx"])
+def test_the_other_targets_take_their_plans(to, whisper_checkpoint, speech, ids, tmp_path):
+    model, data = {
+        "openvino": lambda: (samebits.load(whisper_checkpoint), speech),
+        "coreml": lambda: (parakeets.tiny(num_mel_bins=80), speech),
+        "dmx": lambda: (samebits.create("gpt2", families.SHAPES["gpt2"]), ids),
+    }[to]()
+    with pytest.raises(InputError, match="too few") as refusal:
+        samebits.plan(model, data, to=to, size=1)
+    size = int(1.3 * int(str(refusal.value).split()[-1].replace(",", ""))) + 12_000
+    plan = samebits.plan(model, data, to=to, size=size, batches=1)
+    assert plan.bytes <= size
+    samebits.quantize(model, plan.recipe)
+    assert samebits.verify(samebits.export(model, tmp_path / "m.mlpackage", to=to), against=model)
+
+
+def test_the_knapsack_is_exact_where_greed_is_not():
+    sizes = {"a": [0, 6], "b": [0, 5], "c": [0, 5]}
+    assert planning._choose({"a": [7, 0], "b": [5, 0], "c": [5, 0]}, sizes, 10) == {"a": 0, "b": 1, "c": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("300MB", 300e6), ("1.5 GiB", 1.5 * 2**30), (640, 640), ("6.57m", 6.57e6)]
+)
+def test_sizes(text, size):
+    assert planning._bytes_of(text) == size
+
+
+def test_bad_requests_are_refused_before_any_work(ids, tmp_path):
+    hybrid = samebits.create("deltanet", families.SHAPES["deltanet"])
+    for to, size, message in (("onnx", "big", "as in 300MB"), ("coreml", "1MB", "nothing to plan")):
+        with pytest.raises(InputError, match=message):
+            samebits.plan(hybrid, ids, to=to, size=size)
+    (tmp_path / "config.yaml").write_text("steps: 3\n")
+    with pytest.raises(InputError, match="is not a recipe"):
+        planning.check_place(tmp_path / "config.yaml")
+    Recipe().write(tmp_path / "config.yaml")
+    planning.check_place(tmp_path / "config.yaml")
