@@ -5,7 +5,6 @@ recipe: openvino-int4
 distill: 1
 hidden_weight: 0.3
 calibration_batches: 32
-state: tuned
-steps: 60
-learning_rate: 6e-5
-state_learning_rate: 1e-3
+steps: 100
+learning_rate: 1e-4
+state_learning_rate: 1.5e-3

@@ -1,0 +1,85 @@
+"""Scores for `quality.py`: of our exports and the vendors' alike, from their files, with 95% intervals."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import samebits
+from samebits.api.companions import task_for
+from samebits.data.speech import normalize, word_error_rate
+from samebits.layers.compiled import compiled
+from samebits.layers.settled import settled
+from samebits.targets.onnx.graph import Graph
+from samebits.targets.onnx.session import Session
+from samebits.targets.openvino.graph import ENCODER
+from samebits.targets.openvino.runtime import OpenVinoRuntime
+from samebits.train import language_scores, losses
+from samebits.train.scores import Scores
+from samebits.train.speech_arrays import encode, pad_tokens
+from samebits.train.task import Dataset
+
+_logits = compiled(lambda model, *arrays: model.logits(*arrays))
+_kl = jax.jit(losses.kl_divergence)
+
+
+def _summary(scores: Scores, *names: str) -> dict[str, Any]:
+    return {name: [scores.mean(name), *(scores.interval(name) or ())] for name in names}
+
+
+class SpeechJudge:
+    """Puts an encoder in front of the float decoder. Unlike `samebits eval`, it runs the teacher once."""
+
+    def __init__(self, checkpoint: str, data: Path) -> None:
+        self.teacher = samebits.load(checkpoint)
+        self.task = task_for(self.teacher, None, samebits.DataOptions())
+        self.clips = self.task.read(data).examples
+
+    @functools.cached_property
+    def _wanted(self) -> list[Any]:
+        found = []
+        for start in range(0, len(self.clips), 6):
+            batch = self.task.inputs(self.clips[start : start + 6])
+            encoded = encode(self.teacher, batch)
+            found.append((batch, encoded, pad_tokens(self.teacher.greedy(*encoded), self.teacher.max_tokens)))
+        return found
+
+    def __call__(self, path: Path) -> dict[str, Any]:
+        if (path / ENCODER).exists():
+            runtime = OpenVinoRuntime(path / ENCODER, None, self.teacher)
+            run = lambda batch: runtime.encode(**batch)  # noqa: E731
+        else:
+            model = settled(samebits.load(path))
+            run = lambda batch: encode(model, batch)[0]  # noqa: E731
+        distances, heard = [], []
+        for batch, (wanted, lengths), transcripts in self._wanted:
+            states = run(batch)
+            (theirs, mask), (ours, _) = (
+                _logits(self.teacher, x, lengths, *transcripts) for x in (wanted, states)
+            )
+            distances += zip(np.where(mask, _kl(theirs, ours), 0).sum(1), mask.sum(1), strict=True)
+            heard += map(self.teacher.detokenize, self.teacher.greedy(states, lengths))
+        words = [len(normalize(clip.text).split()) for clip in self.clips]
+        errors = [
+            (word_error_rate([c.text], [h]) * n, n) for c, h, n in zip(self.clips, heard, words, strict=True)
+        ]
+        return _summary(
+            Scores({"kl": np.array(distances, float), "wer": np.array(errors, float)}), "kl", "wer"
+        )
+
+
+class TextJudge:
+    """On `windows` of 256 tokens, spread evenly over the text."""
+
+    def __init__(self, checkpoint: str, data: Path, windows: int) -> None:
+        self.teacher = samebits.load(checkpoint)
+        self.task = task_for(self.teacher, None, samebits.DataOptions(batch_size=1))
+        self.dataset = Dataset([rows[0] for rows in self.task.spread(self.task.read(data), windows)], "")
+
+    def __call__(self, path: Path) -> dict[str, Any]:
+        graph, options = path / "model.onnx", samebits.DataOptions()
+        runtime = Session(Graph(graph), self.teacher.max_positions) if graph.exists() else None
+        task = task_for(self.teacher if runtime else samebits.load(path), self.teacher, options)
+        return _summary(language_scores.example_scores(task, self.dataset, runtime), "kl", "perplexity")

@@ -1,0 +1,197 @@
+"""Quality at a given size: samebits beside the vendors' quantizers, each scored from its exported file.
+
+    python -m benchmarks.quality SUITE [--rows PATTERN] [--work runs/quality]
+
+Everything learns from the training data alone, and is scored on `dev` or `valid`. What is finished stays in
+the work folder, so a second call prints the table at once; delete a row's folder there to make it again.
+"""
+
+import argparse
+import dataclasses
+import fnmatch
+import functools
+import json
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import samebits
+from benchmarks import vendor_quantizers
+from benchmarks.judges import SpeechJudge, TextJudge
+from samebits import files
+from samebits.api.companions import task_for
+from samebits.layers.slots import slots
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA, EXAMPLES = ROOT.parent / "shared" / "data", ROOT / "examples"
+WHISPER, SPEECH, DEV = "openai/whisper-tiny", DATA / "librispeech/train", DATA / "librispeech/dev"
+GPT2, TEXT, VALID = (
+    "distilbert/distilgpt2",
+    DATA / "wikitext2/wiki.train.head.raw",
+    DATA / "wikitext2/wiki.valid.raw",
+)
+Rows = dict[str, Callable[[Path], Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    """A row is a function that writes a model into the folder that it is given."""
+
+    model: str
+    data: Path
+    target: str | None
+    work: Path
+    peer_windows: int
+
+    def ship(self, model: Any, out: Path) -> None:
+        if self.target is None:
+            samebits.save(model, out)
+        else:
+            samebits.export(model, out, to=self.target)
+
+    def rounded(self, recipe: Any, out: Path) -> None:
+        model = samebits.load(self.model)
+        samebits.quantize(model, recipe)
+        self.ship(model, out)
+
+    def run(self, example: str, name: str = "run", **settings: Any) -> Path:
+        samebits.finetune(EXAMPLES / example, data=self.data, out=self.work / name, **settings)
+        return self.work / name
+
+    def ours(self, example: str, recipe: Any) -> Rows:
+        def run() -> Path:
+            return self.run(example, recipe=str(recipe))
+
+        return {
+            "rounded": functools.partial(self.rounded, recipe),
+            "trained": lambda out: self.ship(samebits.load(run()), out),
+            "calibrated": lambda out: self.ship(samebits.load(run() / "start"), out),
+        }
+
+    def planned(self, example: str) -> Rows:
+        """To compare with the row `calibrated`. It is no larger than that, and calibrated alike."""
+
+        def plan(out: Path) -> None:
+            if not (path := self.work / "recipe.yaml").exists():
+                size = json.loads((self.work / "rounded.json").read_text())["bytes"]
+                samebits.plan(self.model, self.data, to=self.target, size=size).recipe.write(path)
+            self.ship(samebits.load(self.run(example, "run-planned", recipe=str(path), steps=0)), out)
+
+        return {"planned, calibrated": plan}
+
+    def peer(
+        self, quantizer: Callable[..., None], key: str, *arguments: Any, **settings: Any
+    ) -> Callable[[Path], None]:
+        def make(out: Path) -> None:
+            if not (source := self.work / "source").exists():
+                self.rounded("none", source)
+            task = task_for(samebits.load(self.model), None, samebits.DataOptions(batch_size=1))
+            inputs = [batch[key] for batch in task.spread_inputs(task.read(self.data), self.peer_windows)]
+            quantizer(source, out, inputs, *arguments, **settings)
+
+        return make
+
+
+def whisper(suite: Suite) -> Rows:
+    nncf = functools.partial(suite.peer, vendor_quantizers.nncf_encoder, "features")
+    return {
+        "float": functools.partial(suite.rounded, "none"),
+        **suite.ours("whisper-openvino.yaml", "openvino-int4"),
+        "NNCF GPTQ": nncf(gptq=True),
+        "NNCF AWQ, scale estimation": nncf(awq=True, scale_estimation=True),
+        "NNCF AWQ, scale estimation, GPTQ at damping 0.01": nncf(
+            0.01, awq=True, scale_estimation=True, gptq=True
+        ),
+        **suite.planned("whisper-openvino.yaml"),
+    }
+
+
+def palette(suite: Suite) -> Rows:
+    recipe = EXAMPLES / "whisper-palette4.recipe.yaml"
+
+    def kmeans(out: Path) -> None:
+        model, formats = samebits.load(suite.model), samebits.load(suite.model)
+        samebits.quantize(formats, recipe)
+        for path, slot in slots(model).items():
+            if slots(formats)[path].format is not None:
+                slot.set_unquantized(vendor_quantizers.coreml_kmeans(slot.value(), 4).astype(np.float32))
+        suite.ship(model, out)
+
+    ours = suite.ours("whisper-palette4.yaml", recipe)
+    return {"coremltools k-means": kmeans, "trained": ours["trained"], "calibrated": ours["calibrated"]}
+
+
+def onnx(suite: Suite) -> Rows:
+    runtime = functools.partial(suite.peer, vendor_quantizers.onnx_runtime, "ids")
+    return {
+        "float": functools.partial(suite.rounded, "none"),
+        **suite.ours("gpt2-onnx.yaml", "onnx-int4"),
+        **{f"ONNX Runtime {method}": runtime(method, 4) for method in ("default", "k_quant", "hqq", "gptq")},
+        "ONNX Runtime gptq, mse": runtime("gptq", 4, mse=True),
+        **suite.planned("gpt2-onnx.yaml"),
+    }
+
+
+def onnx2(suite: Suite) -> Rows:
+    """Of ONNX Runtime's quantizers, only the default one and HQQ take 2 bits."""
+    runtime = functools.partial(suite.peer, vendor_quantizers.onnx_runtime, "ids")
+    ours = suite.ours("gpt2-onnx.yaml", "onnx-int2")
+    return ours | {f"ONNX Runtime {method}": runtime(method, 2) for method in ("default", "hqq")}
+
+
+def dmx(suite: Suite) -> Rows:
+    return suite.ours("gpt2-dmx.yaml", "dmx-bfp4")
+
+
+SUITES = {
+    "whisper": (whisper, WHISPER, SPEECH, "openvino"),
+    "palette": (palette, WHISPER, SPEECH, None),
+    "onnx": (onnx, GPT2, TEXT, "onnx"),
+    "onnx2": (onnx2, GPT2, TEXT, "onnx"),
+    "dmx": (dmx, GPT2, TEXT, "dmx"),
+}
+
+
+def _line(name: str, result: dict[str, Any]) -> str:
+    cells = [f"{key} {x[0]:.4g} ({x[1]:.3g} to {x[2]:.3g})" for key, x in result["scores"].items()]
+    size = [f"{result['bytes'] / 1e6:.2f} MB"] * bool(result["bytes"])
+    return f"| {' | '.join([name, *cells, *size])} | {result['cpu_seconds']:.0f} CPU s |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--rows", nargs="+", default=["*"], help="shell patterns of the rows to make")
+    parser.add_argument("--work", type=Path, default=ROOT / "runs" / "quality")
+    parser.add_argument("--peer-windows", type=int, default=32, help="what the vendors calibrate on")
+    parser.add_argument("--text-windows", type=int, default=64, help="what language models are scored on")
+    arguments = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("samebits").setLevel(logging.INFO)
+    rows, model, data, target = SUITES[arguments.suite]
+    suite = Suite(model, data, target, arguments.work / arguments.suite, arguments.peer_windows)
+    judge = SpeechJudge(model, DEV) if model == WHISPER else TextJudge(model, VALID, arguments.text_windows)
+    for name, make in rows(suite).items():
+        out = suite.work / name.replace(",", "").replace(" ", "-")
+        record = out.with_name(f"{out.name}.json")
+        if not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.rows):
+            continue
+        if not out.exists():
+            start = time.process_time()
+            with files.staged(out) as new:
+                make(new)
+            stored = sum(path.stat().st_size for path in out.iterdir() if path.suffix in (".bin", ".data"))
+            files.write_json(record, {"cpu_seconds": time.process_time() - start, "bytes": stored})
+        if "scores" not in (result := json.loads(record.read_text())):
+            files.write_json(record, result := result | {"scores": judge(out)})
+        print(_line(name, result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Our side of `train_step.py`: the very step that `samebits train` takes."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.extend import core
+
+import samebits
+from benchmarks.peak_memory import peak_resident_bytes
+from samebits.layers.delta_rule import chunked_delta_rule
+from samebits.layers.slots import slots
+from samebits.quant import NNCFInt, Palette, Recipe, Rule
+from samebits.train.language import LanguageTask
+from samebits.train.stepper import Stepper
+from samebits.train.task import Objective
+
+_INT4 = NNCFInt(bits=4, symmetric=True, group_size=128)
+_MODELS = {
+    "deltanet": ({}, [Rule("lm_head.weight", None), Rule("*", _INT4, "fixed", ("linear", "embedding"))]),
+    "whisper": ({"decoder_layers": 0}, [Rule("*", _INT4, "fixed", ("linear",))]),
+    "conformer": (
+        {"num_hidden_layers": 4},
+        [Rule("*.depthwise_conv", None), Rule("encoder.layers.*", Palette(8), "fixed")],
+    ),
+}
+
+
+class Side:
+    """It writes to `start` what the other side begins from."""
+
+    def __init__(
+        self,
+        name: str,
+        dtype: str,
+        start: Path | None,
+        quantized: bool = True,
+        shape: Any = None,
+        **settings: Any,
+    ) -> None:
+        self.dtype, self.count = dtype, 0
+        if name == "delta_rule":
+            arrays = self._delta_rule(shape or (1, 2048))
+        else:
+            arrays = self._model(name, quantized, shape or (4, 256), settings)
+        if start is not None:
+            np.savez(start, **arrays)
+
+    def _delta_rule(self, shape: tuple[int, int]) -> dict[str, np.ndarray]:
+        generator = np.random.default_rng(0)
+        q, k, v, target = generator.standard_normal((4, *shape, 4, 128), np.float32)
+        g, beta = generator.random((2, *shape, 4), np.float32)
+        q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+        arrays = {"q": q, "k": k, "v": v, "g": -0.1 * g, "beta": beta, "target": target / 100}
+        inputs = [jnp.asarray(x, "f4" if name == "g" else self.dtype) for name, x in arrays.items()]
+
+        def loss(q: Any, k: Any, v: Any, g: Any, beta: Any, target: Any) -> Any:
+            return jnp.square(chunked_delta_rule(q * 128**-0.5, k, v, g, beta)[0] - target).mean(dtype="f4")
+
+        both = jax.jit(jax.value_and_grad(loss, range(5)))
+        self._step: Callable[[], Any] = lambda: jax.block_until_ready(both(*inputs))[0]
+        self._forward = lambda: jax.make_jaxpr(loss)(*inputs)
+        self.scratch = lambda: both.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+        return arrays
+
+    def _model(self, name: str, quantized: bool, shape: Any, settings: Any) -> dict[str, np.ndarray]:
+        architecture, rules = _MODELS[name]
+        model, generator = samebits.create(name, architecture), np.random.default_rng(0)
+        if name == "deltanet":
+            ids = generator.integers(model.vocab_size, size=shape, dtype=np.int32)
+            batch, loss = {"ids": ids, "segments": np.ones_like(ids), "scored": ids >= 0}, LanguageTask.loss
+        else:
+            size = (2, 3000, 80) if name == "whisper" else (8, 400, 128)
+            batch = {
+                "features": generator.standard_normal(size, "f4"),
+                "lengths": np.int32([size[1]] * size[0]),
+            }
+            states = nnx.eval_shape(lambda model: model.encode(**batch), model)
+            batch["target"], loss = generator.standard_normal(states.shape, "f4"), _squared_error
+        arrays = {f"batch/{key}": x for key, x in batch.items()}
+        arrays |= {f"weight/{p}": s.checkpoint_value() for p, s in slots(model).items() if not s.is_head}
+        if quantized:
+            samebits.quantize(model, Recipe(rules))
+        for path, slot in slots(model).items():
+            if slot.quantizer is not None:
+                state = slot.quantizer.state(slot.weight.unquantized())
+                arrays |= {f"{key}/{path}": np.asarray(x) for key, x in state.items()}
+        config = samebits.TrainConfig(steps=1000, weight_decay=0.01, dtype=self.dtype, **settings)
+        stepper, objective = Stepper(model, None, loss, Objective(distill=0), config), Objective(distill=0)
+        self._step = lambda: stepper(self.count, [batch] * config.accumulate).loss
+        plain = samebits.models.family(name)(model.config)
+        graph, variables = nnx.split(plain)
+
+        def forward(variables: Any) -> Any:
+            model = nnx.merge(graph, variables)
+            return model(batch["ids"]) if name == "deltanet" else loss(model, None, batch, objective)
+
+        self._forward = lambda: jax.make_jaxpr(forward)(variables)
+        return arrays
+
+    def step(self) -> float:
+        self.count += 1
+        return float(self._step())
+
+    def device(self) -> tuple[str, str]:
+        return jax.default_backend(), jax.devices()[0].device_kind
+
+    def peak(self) -> int:
+        return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or peak_resident_bytes()
+
+    def flops(self) -> float:
+        """Three times the forward pass's products. What is computed twice to save memory counts once."""
+        return 3 * _product_flops(self._forward().jaxpr)
+
+    def matmul_rate(self) -> float:
+        size = 2048 if jax.default_backend() == "cpu" else 8192
+        x, times = jnp.ones((size, size), self.dtype), []
+        for _ in range(6):
+            start = time.perf_counter()
+            (x @ x).block_until_ready()
+            times.append(time.perf_counter() - start)
+        return 2 * size**3 / min(times)
+
+
+def _squared_error(model: Any, teacher: None, batch: Any, objective: Objective) -> tuple[Any, Any]:
+    states = model.encode(batch["features"], batch["lengths"])
+    return jnp.square(states - batch["target"]).mean(dtype="f4"), jnp.ones(())
+
+
+def _product_flops(jaxpr: Any) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            summed = (
+                equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]
+            )
+            total += 2 * equation.outvars[0].aval.size * math.prod(summed)
+        inner = sum(map(_product_flops, core.jaxprs_in_params(equation.params)))
+        total += inner * equation.params.get("length", 1)
+    return total

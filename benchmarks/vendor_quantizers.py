@@ -1,0 +1,92 @@
+"""The vendors' own quantizers, applied to a float export, for `quality.py`."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ENCODER = "openvino_encoder_model.xml"
+
+
+def nncf_encoder(
+    source: Path, out: Path, features: Sequence[np.ndarray], damping: float = 0.1, **methods: bool
+) -> None:
+    """Symmetric int4 in groups of 128 for every matrix, as in the reference layout."""
+    import nncf
+    import openvino
+
+    count = len(features)
+    advanced = nncf.AdvancedCompressionParameters(
+        gptq_params=nncf.AdvancedGPTQParameters(damp_percent=damping, subset_size=count),
+        awq_params=nncf.AdvancedAWQParameters(subset_size=count),
+        scale_estimation_params=nncf.AdvancedScaleEstimationParameters(subset_size=count),
+    )
+    compressed = nncf.compress_weights(
+        openvino.Core().read_model(source / ENCODER),
+        mode=nncf.CompressWeightsMode.INT4_SYM,
+        group_size=128,
+        all_layers=True,
+        dataset=nncf.Dataset([np.ascontiguousarray(x.transpose(0, 2, 1)) for x in features]),
+        subset_size=count,
+        advanced_parameters=advanced,
+        **methods,
+    )
+    openvino.save_model(compressed, out / ENCODER, compress_to_fp16=False)
+
+
+def onnx_runtime(
+    source: Path, out: Path, ids: Sequence[np.ndarray], method: str, bits: int, **settings: Any
+) -> None:
+    """Asymmetric blocks of 64 for every product. It cannot tie a table, so lookups stay float."""
+    import onnx
+    from onnxruntime.quantization import matmul_nbits_quantizer as tools
+
+    logging.getLogger().setLevel(logging.ERROR)
+    model = onnx.load(source / "model.onnx")
+    _store_transposes(model)
+    caches = {
+        value.name: np.zeros([size.dim_value for size in value.type.tensor_type.shape.dim], np.float32)
+        for value in model.graph.input
+        if value.name.startswith("past_")
+    }
+    lengths = {
+        "seqlens_k": np.int32([ids[0].shape[1] - 1]),
+        "total_sequence_length": np.array(ids[0].shape[1], "i4"),
+    }
+    feeds = [{"tokens": row.astype(np.int64), **lengths, **caches} for row in ids]
+    config = {
+        "default": lambda: tools.DefaultWeightOnlyQuantConfig(block_size=64, bits=bits),
+        "hqq": lambda: tools.HQQWeightOnlyQuantConfig(block_size=64, bits=bits),
+        "k_quant": tools.KQuantWeightOnlyQuantConfig,
+        "gptq": lambda: tools.GPTQWeightOnlyQuantConfig(feeds, block_size=64, **settings),
+    }[method]()
+    quantizer = tools.MatMulNBitsQuantizer(model, bits=bits, block_size=64, algo_config=config)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(out / "model.onnx"), use_external_data_format=True)
+    shutil.copy(source / "config.json", out)
+
+
+def _store_transposes(model: Any) -> None:
+    """The quantizer passes by a product whose matrix is a transposed constant, as the tied head's is."""
+    from onnx import numpy_helper
+
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in list(model.graph.node):
+        if node.op_type == "Transpose" and node.input[0] in constants:
+            values = numpy_helper.to_array(constants[node.input[0]]).T
+            model.graph.initializer.append(
+                numpy_helper.from_array(np.ascontiguousarray(values), node.output[0])
+            )
+            model.graph.node.remove(node)
+
+
+def coreml_kmeans(w: np.ndarray, bits: int) -> np.ndarray:
+    """The values under the palette that `palettize_weights(mode="kmeans")` gives a float16 tensor."""
+    logging.getLogger("coremltools").setLevel(logging.ERROR)
+    from coremltools.models.neural_network.quantization_utils import _get_kmeans_lookup_table_and_weight
+
+    table, indices = _get_kmeans_lookup_table_and_weight(bits, w.astype(np.float16))
+    return table.astype(np.float16).ravel()[indices].reshape(w.shape)

@@ -1,0 +1,101 @@
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import samebits
+from benchmarks import large_hybrid
+from samebits import InputError, TrainConfig
+from samebits.layers.slots import slots
+from samebits.quant.format import same_bits
+from samebits.train import devices, memory
+from samebits.train.step import Step
+from samebits.train.stepper import Stepper, plain_copy
+from samebits.train.task import Objective
+from tests import families
+
+
+def stepper_for(family, adapter_rank=0, **settings):
+    model, teacher = families.student_and_teacher(family, adapter_rank)
+    objective = Objective(distill=families.share_of_distillation(family))
+    return model, Stepper(model, teacher, families.loss_of(family), objective, TrainConfig(**settings))
+
+
+def first_step(family, **settings):
+    stepper = stepper_for(family, clip_norm=1e9, **settings)[1]
+    loss = stepper(0, [families.batch_of(family)]).loss
+    assert {x.dtype for x in stepper.state.parameters} == {np.dtype("float32")}
+    return loss, np.concatenate([np.ravel(x) for x in stepper.state.moments.mu])
+
+
+@pytest.mark.parametrize("family", families.SHAPES)
+def test_every_step_lowers_for_cuda_and_tpu_in_bfloat16_over_eight_devices(family):
+    model, teacher = families.student_and_teacher(family)
+    config, mesh = TrainConfig(dtype="bfloat16", remat=True), jax.sharding.AbstractMesh((4, 2), devices.AXES)
+    objective = Objective(distill=families.share_of_distillation(family))
+    step = Step(model, plain_copy(teacher, config), families.loss_of(family), objective, config, mesh)
+    rows = devices.by_example(mesh)
+    batch = {
+        k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows) for k, x in families.batch_of(family).items()
+    }
+    flat = jax.jit(lambda *arguments: jax.tree.leaves(step.whole(*arguments)))
+    exported = jax.export.export(flat, platforms=["cuda", "tpu"])(step.state, step.teacher, batch, 0, 1.0)
+    text = exported.mlir_module()
+    assert (exported.platforms, exported.nr_devices) == (("cuda", "tpu"), 8)
+    assert "callback" not in text
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert sum("bf16" in line for line in products) >= (0.5 if family == "deltanet" else 1) * len(products)
+
+
+def test_bfloat16_and_rematerialization_keep_the_gradient():
+    loss, gradient = first_step("aria")
+    for settings, limit in (({"remat": True}, 1e-6), ({"dtype": "bfloat16"}, 0.05)):
+        other_loss, other = first_step("aria", **settings)
+        assert other_loss == pytest.approx(loss, rel=limit)
+        assert np.linalg.norm(other - gradient) < limit * np.linalg.norm(gradient)
+    assert not np.array_equal(other, gradient)
+
+
+def test_adapters_train_inside_the_quantizer_and_ship_as_plain_codes(tmp_path):
+    model, stepper = stepper_for("aria", adapter_rank=2, learning_rate=3e-3, steps=20)
+    slot = slots(model)["encode_layers.0.ff_up_proj.weight"]
+    latent, before = np.array(slot.weight.latent[...]), slot.encoded()
+    assert same_bits(before.codes, slots(families.student_and_teacher("aria")[0])[slot.path].encoded().codes)
+    losses = [stepper(step, [families.batch_of("aria")]).loss for step in range(20)]
+    assert losses[-1] < 0.9 * losses[0]
+    assert np.array_equal(slot.weight.latent[...], latent)
+    assert np.linalg.matrix_rank(slot.weight.unquantized() - latent, tol=1e-5) == 2
+    assert (slot.encoded().codes != before.codes).mean() > 0.1
+    sizes = [sum(x.size for x in s.state.moments.mu) for s in (stepper, stepper_for("aria")[1])]
+    assert sizes[0] < sizes[1] / 4
+
+    assert same_bits(jax.jit(stepper.step.values)(stepper.state, 0)[slot.path], slot.value())
+    samebits.save(model, tmp_path / "saved")
+    assert samebits.verify(samebits.export(model, tmp_path / "onnx", to="onnx"), against=tmp_path / "saved")
+
+
+def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(monkeypatch, caplog):
+    step, batch = stepper_for("gpt2")[1].step, families.batch_of("gpt2")
+    needs = memory.needs(step, batch)
+    monkeypatch.setattr(memory, "_SMALL", 0)
+    monkeypatch.setattr(memory, "capacity", lambda: needs.total)
+    with caplog.at_level(logging.INFO, "samebits"):
+        memory.check(step, lambda: batch)
+    assert "computing each layer again" in caplog.text
+    assert memory.needs(step, batch).activations < needs.activations / 2
+    monkeypatch.setattr(memory, "capacity", lambda: needs.weights)
+    with pytest.raises(InputError, match="--adapter-rank 16"):
+        memory.check(step, lambda: batch)
+
+
+@pytest.mark.slow
+def test_a_nine_billion_hybrid_traces_on_eight_abstract_devices():
+    step, batch = large_hybrid.abstract_step(devices=8)
+    count = sum(x.size for x in step.state.parameters)
+    assert 8.9e9 < count < 9.3e9
+    scalar = jax.ShapeDtypeStruct((), jnp.int32)
+    after = jax.eval_shape(step.whole, step.state, step.teacher, batch, scalar, 1.0)[0]
+    assert [x.shape for x in after.parameters] == [x.shape for x in step.state.parameters]
+    assert memory.needs(step, batch).optimizer == pytest.approx(count, rel=0.01)
