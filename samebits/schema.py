@@ -1,9 +1,11 @@
 """Frozen dataclasses to and from plain data, with errors that name the key."""
 
 import dataclasses
+import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -11,7 +13,12 @@ from samebits.errors import InputError, at, suggest
 
 T = TypeVar("T")
 
+MAX_DEPTH = 64
+
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = re.compile(r"[-+]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_LINE = re.compile(r"\(line \d+\)$")
 
 
 def build(cls: type[T], data: Any) -> T:
@@ -20,7 +27,8 @@ def build(cls: type[T], data: Any) -> T:
     A field whose type has a `from_data` class method is built by it.
     """
     if not isinstance(data, Mapping):
-        raise InputError(f"expected keys and values, found {data!r}")
+        raise InputError(f"expected keys and values, found {data!r:.80}")
+    _check_depth(data)
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
     try:
         hints = typing.get_type_hints(cls)
@@ -29,14 +37,37 @@ def build(cls: type[T], data: Any) -> T:
     values = {}
     for key, value in data.items():
         name = str(key).replace("-", "_")
-        if name not in fields:
-            raise InputError(f"unknown key {key!r}; {suggest(name, fields)}")
-        with at(key):
-            values[name] = _convert(hints.get(name, Any), value)
+        with _on_line_of(key):
+            if name not in fields:
+                raise InputError(f"unknown key {key!r}; {suggest(name.lower(), fields)}")
+            if name in values:
+                raise InputError(f"{name!r} is given twice; keep one")
+            with at(key):
+                values[name] = _convert(hints.get(name, Any), value)
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"the key {name!r} is missing")
     return cls(**values)
+
+
+def _check_depth(data: Any) -> None:
+    level = [data]
+    for _ in range(MAX_DEPTH + 1):
+        groups = (v.values() if isinstance(v, Mapping) else v for v in level if isinstance(v, Mapping | list))
+        if not (level := [item for group in groups for item in group]):
+            return
+    raise InputError(f"the values are nested more than {MAX_DEPTH} deep")
+
+
+@contextmanager
+def _on_line_of(key: object) -> Iterator[None]:
+    """Ends a message with the line of the innermost key that knows it."""
+    try:
+        yield
+    except InputError as error:
+        if not hasattr(key, "line") or _LINE.search(str(error)):
+            raise
+        raise InputError(f"{error} (line {key.line})") from None
 
 
 def _convert(hint: Any, value: Any) -> Any:
@@ -44,6 +75,8 @@ def _convert(hint: Any, value: Any) -> Any:
     if origin in (typing.Union, types.UnionType):
         if value is None and type(None) in arguments:
             return None
+        if type(value) in arguments:
+            return value
         *others, last = (option for option in arguments if option is not type(None))
         for option in others:
             try:
@@ -52,15 +85,17 @@ def _convert(hint: Any, value: Any) -> Any:
                 continue
         return _convert(last, value)
     if origin is Literal:
-        if value not in arguments:
-            raise InputError(f"{value!r} is not allowed; {suggest(str(value), map(str, arguments))}")
-        return value
+        for option in arguments:
+            if option in (value, _read_number(value)) and isinstance(option, bool) == isinstance(value, bool):
+                return option
+        nearest = suggest(f"{value!s:.80}".lower(), map(str, arguments))
+        raise InputError(f"{value!r:.80} is not allowed; {nearest}")
     if origin is tuple:
         return _convert_items(arguments, value)
     if origin in (dict, Mapping):
         if not isinstance(value, Mapping):
-            raise InputError(f"expected keys and values, found {value!r}")
-        return dict(value)
+            raise InputError(f"expected keys and values, found {value!r:.80}")
+        return {_plain_key(key): item for key, item in value.items()}
     if hint in _NOUNS:
         return _convert_scalar(hint, value)
     if isinstance(hint, type) and hint is not Any and not isinstance(value, hint):
@@ -76,7 +111,7 @@ def _convert_items(hints: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
     if hints[-1] is Ellipsis:
         hints = hints[:1] * len(items)
     if len(hints) != len(items):
-        raise InputError(f"expected {len(hints)} items, found {value!r}")
+        raise InputError(f"expected {len(hints)} items, found {value!r:.80}")
     converted = []
     for number, (hint, item) in enumerate(zip(hints, items, strict=True), start=1):
         with at(f"item {number}"):
@@ -84,15 +119,34 @@ def _convert_items(hints: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
     return tuple(converted)
 
 
-def _convert_scalar(hint: type, value: Any) -> Any:
+def _read_number(value: Any) -> Any:
+    """The number that a text spells, as templates and environment variables give it, or else `value`."""
+    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return value
+
+
+def _convert_scalar(hint: type, given: Any) -> Any:
+    value = _read_number(given) if hint in (int, float) else given
+    if hint is bool and isinstance(value, str):
+        value = _TRUTH.get(value.lower())
+    if hint in (int, float) and isinstance(value, int) and value.bit_length() > 64:
+        raise InputError("the number is too large")
+    if hint in (str, Path) and isinstance(value, str) and "\0" in value:
+        raise InputError(f"{value!r:.80} has a NUL character; remove it")
     if isinstance(value, bool) == (hint is bool):
         if isinstance(value, hint):
             return value
         if hint is int and isinstance(value, float) and value.is_integer():
-            return int(value)
+            return _convert_scalar(int, int(value))
         if (hint, type(value)) in ((float, int), (Path, str)):
             return hint(value)
-    raise InputError(f"expected {_NOUNS[hint]}, found {value!r}")
+    remedy = "; put it in quotes" if hint in (str, Path) and isinstance(value, int | float) else ""
+    raise InputError(f"expected {_NOUNS[hint]}, found {given!r:.80}{remedy}")
+
+
+def _plain_key(key: Any) -> Any:
+    return str(key) if isinstance(key, str) else key
 
 
 def plain(value: Any) -> Any:
@@ -102,7 +156,7 @@ def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return plain_fields(value)
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {_plain_key(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value

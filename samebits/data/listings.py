@@ -1,8 +1,10 @@
 """Lists of recordings and their transcripts, in the forms that speech corpora come in."""
 
+import collections
 import csv
 import dataclasses
 import io
+import itertools
 import math
 import re
 import unicodedata
@@ -13,6 +15,7 @@ from typing import Any
 from samebits import files
 from samebits.data import audio
 from samebits.data.problems import Problems
+from samebits.data.text_files import json_rows
 from samebits.errors import InputError
 
 # Column names in order of preference, without case, spaces or punctuation.
@@ -31,6 +34,7 @@ _AUDIO = (
 _TEXT = ("text", "transcript", "transcription", "sentence", "normalizedtext")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "manifest.jsonl", "manifest.json")
 _HEADER_WITHIN = 20
+_LONGEST_SECONDS = 1e9
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -49,26 +53,31 @@ def read_listing(source: Path, problems: Problems) -> list[Entry]:
         raise InputError(f"{source}: no such file or folder")
     entries = list(_folder(source, problems) if source.is_dir() else _file(source, problems))
     if not entries and not problems.messages:
-        raise InputError(f"{source}: has no recordings ({', '.join(sorted(audio.SUFFIXES))})")
+        kinds = f" ({', '.join(sorted(audio.SUFFIXES))})" if source.is_dir() else " in its rows"
+        raise InputError(f"{source}: has no recordings{kinds}")
     return entries
 
 
 def _file(path: Path, problems: Problems) -> Iterator[Entry]:
     if path.suffix.lower() in audio.SUFFIXES:
         return iter([Entry(path, None)])
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".arrow"):
+        raise InputError(f"{path}: {path.suffix} tables are not read; save it as CSV in UTF-8")
+    if files.check_file(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return _json_lines(path, problems)
     text = files.read_text(path)
-    if path.name.endswith(".trans.txt"):
+    if _is_librispeech(path):
         return _librispeech(path, text, problems)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith("{"):
-        return _json_lines(path, text, problems)
-    return _table(path, text, problems)
+    return _json_lines(path, problems) if text.lstrip().startswith("{") else _table(path, text, problems)
+
+
+def _is_librispeech(path: Path) -> bool:
+    return path.name.lower().endswith(".trans.txt")
 
 
 def _folder(folder: Path, problems: Problems) -> Iterator[Entry]:
     everything = files.files_under(folder)
-    listings = [
-        path for path in everything if path.name.endswith(".trans.txt") or path.name.lower() in _METADATA
-    ]
+    listings = [path for path in everything if _is_librispeech(path) or path.name.lower() in _METADATA]
     recordings = [path for path in everything if path.suffix.lower() in audio.SUFFIXES]
     if not listings:
         if tables := [
@@ -77,13 +86,17 @@ def _folder(folder: Path, problems: Problems) -> Iterator[Entry]:
             raise InputError(f"{folder}: holds several Common Voice splits; name one, such as {tables[0]}")
         yield from (Entry(path, None) for path in recordings)
         return
-    listed = set()
+    listed: dict[tuple[Path, object], Path] = {}
     for listing in listings:
         for entry in _file(listing, problems):
-            listed.add(entry.path.resolve())
+            if (first := listed.setdefault((entry.path.resolve(), entry.span), listing)) != listing:
+                raise InputError(
+                    f"{folder}: {first} and {listing} both list {entry.path.name}; name one of them"
+                )
             yield entry
     if not problems.messages:
-        unlisted = (path for path in recordings if path.resolve() not in listed)
+        named = {path for path, _ in listed}
+        unlisted = (path for path in recordings if path.resolve() not in named)
         problems.messages += [f"{path}: is in no listing, so it has no transcript" for path in unlisted]
 
 
@@ -99,26 +112,24 @@ def _librispeech(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
             yield Entry(_find_audio(path.parent, name), _clean("".join(words)), place)
 
 
-def _json_lines(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
-    if text.lstrip().startswith("["):
-        raise InputError(f"{path}: is one JSON list; a manifest has one JSON object on each line")
-    for place, line in _lines(path, text):
+def _json_lines(path: Path, problems: Problems) -> Iterator[Entry]:
+    for place, row in json_rows(path, problems):
         with problems.row(place):
-            yield _entry(path, place, {_key(k): v for k, v in files.parse_json_line(line).items()})
+            if not isinstance(row, dict):
+                raise InputError(f"should be a JSON object, not a {type(row).__name__}")
+            yield _entry(path, place, {_key(key): value for key, value in row.items()})
 
 
 def _table(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
     for delimiter in ",\t;|":
-        # Common Voice leaves quotes unescaped, where Excel's tab-separated text escapes them.
-        plain = delimiter in "\t|" and not _is_well_quoted(text, delimiter)
-        rows = _rows(path, text, delimiter, csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL)
+        rows = _rows(path, text, delimiter)
         for (_, cells), _ in zip(rows, range(_HEADER_WITHIN), strict=False):
             header = [_key(cell) for cell in cells]
             if set(header) & set(_AUDIO) and set(header) & set(_TEXT):
                 return _records(path, header, rows, problems)
     lines = list(_lines(path, text))
-    if lines and "|" in lines[0][1]:
-        return _ljspeech(path, lines, problems)
+    if any("|" in line for _, line in lines[:_HEADER_WITHIN]):
+        return _ljspeech(path, text, problems)
     if lines and _key(lines[0][1]) in _AUDIO:
         return _records(path, [_key(lines[0][1])], ((place, [line]) for place, line in lines[1:]), problems)
     raise InputError(
@@ -129,11 +140,32 @@ def _table(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
 def _is_well_quoted(text: str, delimiter: str) -> bool:
     """Whether quotes are escapes: each quoted cell has a reason to be quoted, or all of the header is."""
     cells = [cell for line in text.split("\n") for cell in line.split(delimiter) if cell.startswith('"')]
-    whole = all(re.fullmatch(r'"([^"]|"")*"', cell) for cell in cells)
-    return whole and (text.startswith('"') or any('""' in cell[1:-1] for cell in cells))
+    if not all(re.fullmatch(r'"([^"]|"")*"', cell) for cell in cells):
+        return False
+    # Excel also quotes a cell that has a comma. In Common Voice, such a sentence is reported speech.
+    for_commas = delimiter == "\t" and not text.startswith("client_id") and all("," in cell for cell in cells)
+    return text.startswith('"') or for_commas or any('""' in cell[1:-1] for cell in cells)
 
 
-def _rows(path: Path, text: str, delimiter: str, quoting: Any) -> Iterator[tuple[str, list[str]]]:
+def _has_quoted_breaks(text: str) -> bool:
+    """Whether quotes hold tabs or line ends: more rows of the table are then equally wide."""
+
+    def ragged(quoting: Any) -> int:
+        rows = csv.reader(io.StringIO(text), delimiter="\t", quoting=quoting, strict=True)
+        widths = collections.Counter(len(row) for row in rows if row)
+        return widths.total() - max(widths.values(), default=0)
+
+    try:
+        return ragged(csv.QUOTE_MINIMAL) < ragged(csv.QUOTE_NONE)
+    except csv.Error:
+        return False
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    # Common Voice and LJSpeech leave quotes unescaped, where Excel's tab-separated text escapes them.
+    plain = delimiter in "\t|" and not _is_well_quoted(text, delimiter)
+    plain = plain and not (delimiter == "\t" and _has_quoted_breaks(text))
+    quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t"
     )
@@ -158,7 +190,8 @@ def _records(
             if any(cell.strip() for cell in cells[named:]):
                 raise InputError(f"has {len(cells)} cells for {named} columns; put the transcript in quotes")
             if any(
-                "\n" in cell and Path(re.split(r"[,;]", cell.split("\n")[1])[0]).suffix in audio.SUFFIXES
+                "\n" in cell
+                and Path(re.split(r"[,;]", cell.split("\n")[1])[0]).suffix.lower() in audio.SUFFIXES
                 for cell in cells
             ):
                 raise InputError("a quote is left open, and takes in the next row; close or double it")
@@ -167,13 +200,19 @@ def _records(
                 yield _entry(path, place, {k: v for k, v in zip(header, cells, strict=False) if v.strip()})
 
 
-def _ljspeech(path: Path, lines: list[tuple[str, str]], problems: Problems) -> Iterator[Entry]:
-    for place, line in lines:
+def _ljspeech(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
+    # The titles of a table are rows with one cell. Those that name a recording lack their transcript.
+    def is_title(row: tuple[str, list[str]]) -> bool:
+        first, *others = row[1]
+        return not "".join(others).strip() and _locate(path.parent, first) is None
+
+    for place, (name, *texts) in itertools.dropwhile(is_title, _rows(path, text, "|")):
         with problems.row(place):
-            name, *texts = line.split("|")
+            while len(texts) > 1 and not texts[-1].strip():
+                texts.pop()
             if not 1 <= len(texts) <= 2:
                 raise InputError("expected `name|text` or `name|text|normalized text`")
-            yield Entry(_find_audio(path.parent, name), _clean(texts[-1] or texts[0]), place)
+            yield Entry(_find_audio(path.parent, name), _clean(texts[-1]) or None, place)
 
 
 def _entry(listing: Path, place: str, row: Mapping[str, Any]) -> Entry:
@@ -183,7 +222,7 @@ def _entry(listing: Path, place: str, row: Mapping[str, Any]) -> Entry:
         raise InputError("names no audio file; give its path as `audio`")
     text = next((row[key] for key in _TEXT if key in row), None)
     if not isinstance(text, str | None):
-        raise InputError(f"the transcript is {text!r}, not text")
+        raise InputError(f"the transcript is {text!r:.60}, not text")
     offset = _seconds(row, "offset")
     span = None if offset is None else (offset, _seconds(row, "duration"))
     return Entry(_find_audio(listing.parent, name), None if text is None else _clean(text), place, span)
@@ -192,12 +231,15 @@ def _entry(listing: Path, place: str, row: Mapping[str, Any]) -> Entry:
 def _seconds(row: Mapping[str, Any], key: str) -> float | None:
     if row.get(key) in (None, ""):
         return None
+    value = row[key]
+    if isinstance(value, str) and not re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", value):
+        value = value.replace(",", ".")  # A decimal comma, unless it could set off thousands.
     try:
-        seconds = float(row[key])
-    except (TypeError, ValueError):
+        seconds = float(value)
+    except (TypeError, ValueError, OverflowError):
         seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise InputError(f"{key} is {row[key]!r}, not a number of seconds such as 1.5")
+    if isinstance(value, bool) or not 0 <= seconds < _LONGEST_SECONDS:
+        raise InputError(f"{key} is {row[key]!r:.60}, not a number of seconds such as 1.5")
     return seconds
 
 
@@ -206,14 +248,26 @@ def _key(name: str) -> str:
 
 
 def _clean(text: str) -> str:
+    if found := re.search("[\0-\x08\x0e-\x1b\ud800-\udfff]", text):
+        raise InputError(f"the transcript has {found[0]!a}, which is not a character of any text; remove it")
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _find_audio(folder: Path, name: str) -> Path:
+    if (path := _locate(folder, name)) is None:
+        shown = name.strip()[:200]
+        raise InputError(f"{folder / (shown if shown.isprintable() else ascii(shown)[1:-1])}: no such file")
+    return path
+
+
+def _locate(folder: Path, name: str) -> Path | None:
     """Paths are relative to the listing. Corpora leave out their audio folder, the extension, or both."""
     name = name.strip()
     # macOS stores accents decomposed, and Windows writes backslashes.
     forms = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
+    # Windows and macOS do not tell `.wav` from `.WAV`, so their listings may have either.
+    for stem, dot, ending in [form.rpartition(".") for form in forms]:
+        forms += [stem + dot + ending.lower(), stem + dot + ending.upper()] if dot else []
     suffixes = ["", *sorted(audio.SUFFIXES), *sorted(map(str.upper, audio.SUFFIXES))]
     try:
         for suffix in suffixes:
@@ -223,4 +277,4 @@ def _find_audio(folder: Path, name: str) -> Path:
                         return path
     except OSError:  # The name is too long to be one.
         pass
-    raise InputError(f"{folder / name[:200]}: no such file")
+    return None

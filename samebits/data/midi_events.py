@@ -82,9 +82,7 @@ def read_notes(path: Path, programs: frozenset[int]) -> list[Note]:
 
 
 def _parse(path: Path) -> mido.MidiFile:
-    if files.check_file(path).stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path}: is larger than the {MAX_FILE_BYTES >> 20} MB allowed for MIDI; split it")
-    data = path.read_bytes()
+    data = files.check_file(path, MAX_FILE_BYTES).read_bytes()
     if data[:4] == b"RIFF" and data[8:16] == b"RMIDdata":  # Windows' wrapper round a standard file
         data = data[20:]
     if data[:4] != b"MThd":
@@ -193,8 +191,10 @@ def write_notes(notes: Iterable[Note], path: Path) -> None:
         kind = "note_on" if velocity else "note_off"
         track.append(mido.Message(kind, channel=channel, note=pitch, velocity=velocity, time=time - now))
         now = time
+    data = io.BytesIO()
+    mido.MidiFile(type=0, ticks_per_beat=_TICKS_PER_BEAT, tracks=[track]).save(file=data)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        mido.MidiFile(type=0, ticks_per_beat=_TICKS_PER_BEAT, tracks=[track]).save(path)
+        files.write_whole(path, data.getvalue())
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror}); choose another place") from None

@@ -1,6 +1,5 @@
 """Finding the files of a language model's data, and reading them a piece at a time."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -117,11 +116,4 @@ def _parse(text: str, path: Path, line: int) -> Any:
             f"{path}, line {line}: the JSON is over {MAX_ROW_CHARACTERS >> 20} MB; put one example on a line"
         )
     _check_text(text, path, line)
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {line + error.lineno - 1}: is not valid JSON ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise InputError(
-            f"{path}, line {line}: the JSON is nested too deeply, or a number is too long"
-        ) from None
+    return files.parse_json_value(text, path, line)

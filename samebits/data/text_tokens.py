@@ -25,11 +25,7 @@ class TextCodec:
         self.tokenizer, self._assets = tokenizer, assets
 
     def _json(self, name: str) -> dict[str, Any]:
-        return (
-            files.parse_json(files.decode_text(self._assets[name], name), name)
-            if name in self._assets
-            else {}
-        )
+        return files.json_among(self._assets, name)
 
     @functools.cached_property
     def size(self) -> int:

@@ -37,7 +37,15 @@ class Assets(Mapping[str, bytes]):
 
     @classmethod
     def read(cls, folder: Path) -> "Assets":
-        return cls({name: (folder / name).read_bytes() for name in NAMES if (folder / name).is_file()})
+        """Damaged files are refused here, since an export would carry them on without opening them."""
+        contents = {}
+        for path in filter(Path.is_file, (folder / name for name in NAMES)):
+            if path.suffix == ".json":
+                files.read_json(path)
+            elif path.stat().st_size:  # A tokenizer may have no merges.
+                files.check_file(path, files.MAX_JSON_BYTES)
+            contents[path.name] = path.read_bytes()
+        return cls(contents)
 
     def write(self, folder: Path) -> None:
         for name, data in self.items():
@@ -51,7 +59,7 @@ class Assets(Mapping[str, bytes]):
 
     def json(self, name: str) -> dict[str, Any]:
         """The parsed file, or an empty dict if there is none."""
-        return files.parse_json(files.decode_text(self[name], name), name) if name in self else {}
+        return files.json_among(self, name)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

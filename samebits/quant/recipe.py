@@ -115,7 +115,7 @@ class Recipe:
             return schema.build(cls, data)
 
     def write(self, path: files.PathLike) -> None:
-        Path(path).write_text(yaml.safe_dump(schema.plain(self), sort_keys=False), encoding="utf-8")
+        files.write_whole(Path(path), yaml.safe_dump(schema.plain(self), sort_keys=False).encode())
 
 
 def assign(rules: Sequence[Rule], kinds: Mapping[str, Kind | None]) -> dict[str, Rule]:

@@ -44,6 +44,7 @@ class _Dumper(yaml.SafeDumper):
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.table)
 for _tag in _TAGS:
     _Loader.add_constructor(_tag, _Loader.tagged)
+_Dumper.add_representer(files.Key, lambda dumper, key: dumper.represent_str(str(key)))
 _Dumper.add_representer(Table, _Dumper.represent_dict)
 _Dumper.add_representer(Tagged, lambda dumper, value: dumper.represent_scalar(value.tag, value.text))
 
@@ -56,7 +57,7 @@ def is_config(path: Path) -> bool:
 
 
 def read(path: Path) -> Any:
-    return files.parse_yaml(files.read_text(path), path, _Loader)
+    return files.read_yaml(path, _Loader)
 
 
 def write(path: Path, document: dict[str, Any]) -> None:
