@@ -1,12 +1,14 @@
 """Audio files of any common format, rate and channel count, as mono at 16 kHz."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from samebits import files
+from samebits.data import audio_headers
 from samebits.data.mel import SAMPLE_RATE
 from samebits.errors import InputError
 
@@ -29,6 +31,8 @@ SUFFIXES = frozenset(
 )
 # Playlists and other formats that name further files or hosts are left out.
 _DEMUXERS = "aac,aiff,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
+_MISSING_SECONDS = 0.25
+"""How much sooner than its header says a file may end. Codecs' delays and padding are shorter."""
 
 
 def read_audio(path: files.PathLike, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -45,6 +49,8 @@ def read_audio(path: files.PathLike, start: int = 0, stop: int | None = None) ->
 
 def count_samples(path: Path) -> int:
     """Decodes the whole file, and so checks it."""
+    if audio_headers.is_cut_short(files.check_file(path)):
+        raise InputError(f"{path}: is truncated: it ends before its header says; copy it again")
     count = sum(map(len, _decode(path)))
     if not count:
         raise InputError(f"{path}: holds no sound")
@@ -57,16 +63,38 @@ def _decode(path: Path) -> Iterator[np.ndarray]:
     try:
         with (
             files.check_file(path).open("rb") as file,
-            av.open(file, mode="r", options={"format_whitelist": _DEMUXERS}) as container,
+            # Tags are often in a Windows code page, and are not used.
+            av.open(
+                file, "r", options={"format_whitelist": _DEMUXERS}, metadata_errors="ignore"
+            ) as container,
         ):
             if not container.streams.audio:
                 raise InputError(f"{path}: has no audio stream")
-            resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
-            for frame in itertools.chain(container.decode(audio=0), [None]):
-                for part in resampler.resample(frame):
-                    samples = part.to_ndarray().reshape(part.samples, -1).mean(axis=1)
-                    if not np.isfinite(samples).all():
-                        raise InputError(f"{path}: holds samples that are not numbers")
-                    yield samples
+            for samples in _resampled(_whole(container, path)):
+                if not np.isfinite(samples).all():
+                    raise InputError(f"{path}: holds samples that are not numbers")
+                yield samples
     except av.FFmpegError as error:
         raise InputError(f"{path}: is damaged, or is not audio ({error.strerror})") from None
+
+
+def _whole(container: Any, path: Path) -> Iterator[Any]:
+    """The decoded frames. Where the file states its duration, and FFmpeg need not guess it, they reach it."""
+    end = 0.0
+    for frame in container.decode(audio=0):
+        end = max(end, frame.time or 0) + frame.samples / frame.sample_rate
+        yield frame
+    states_it = container.format.name in ("flac", "matroska,webm") and len(container.streams) == 1
+    if states_it and (stated := (container.duration or 0) / 1e6) > end + _MISSING_SECONDS:
+        raise InputError(f"{path}: is truncated: it has {end:.1f} s of its {stated:.1f} s; copy it again")
+
+
+def _resampled(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+    """Files that were joined end to end change their rate or their channels midway."""
+    import av
+
+    for _, alike in itertools.groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+        resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
+        for frame in itertools.chain(alike, [None]):
+            for part in resampler.resample(frame):
+                yield part.to_ndarray().reshape(part.samples, -1).mean(axis=1)

@@ -1,26 +1,40 @@
+import re
 import unicodedata
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 
-from samebits import InputError
+from samebits import DataOptions, InputError
+from samebits.api.companions import task_for
 from samebits.data import read_audio
 from samebits.data.listings import read_listing
 from samebits.data.mel import spec_augment
 from samebits.data.problems import Problems
 from samebits.data.speech import read_recordings, word_error_rate
-from tests.whispers import write_wav
+from tests.whispers import tiny_whisper, write_wav
 
 
 def tone(rate):
     return (0.4 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)).astype(np.float32)
 
 
+def encode(path, codec, rate=48000, layout="mono", seconds=1):
+    samples = np.tile(tone(rate), (av.AudioLayout(layout).nb_channels, seconds))
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+    frame.sample_rate = rate
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return path
+
+
 @pytest.mark.parametrize(
     ("name", "codec", "rate", "layout"),
     [
         ("a.wav", "pcm_u8", 8000, "mono"),
+        ("a.wav", "pcm_s16le", 11025, "stereo"),
         ("a.WAV", "pcm_s24le", 44100, "stereo"),
         ("a.wav", "pcm_s32le", 96000, "5.1"),
         ("a.wav", "pcm_f32le", 22050, "mono"),
@@ -29,22 +43,53 @@ def tone(rate):
         ("a.mp3", "libmp3lame", 44100, "stereo"),
         ("a.m4a", "aac", 44100, "stereo"),
         ("a.ogg", "libopus", 48000, "mono"),
+        ("a.Opus", "libopus", 24000, "mono"),
         ("a.webm", "libopus", 48000, "stereo"),
     ],
 )
 def test_any_format_gives_the_same_tone(tmp_path, name, codec, rate, layout):
-    samples = np.tile(tone(rate), (av.AudioLayout(layout).nb_channels, 1))
-    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-    frame.sample_rate = rate
-    with av.open(str(tmp_path / name), "w") as container:
-        stream = container.add_stream(codec, rate=rate, layout=layout)
-        container.mux(stream.encode(frame) + stream.encode(None))
-    audio = read_audio(tmp_path / name)
+    audio = read_audio(encode(tmp_path / name, codec, rate, layout))
+    assert [clip.stop for clip in read_recordings(tmp_path, Problems())] == [len(audio)]
     assert abs(len(audio) - 16_000) < 800  # Lossy codecs pad.
     spectrum = np.abs(np.fft.rfft(audio[4000:12000])) / 4000
     assert spectrum.argmax() == 220
     assert spectrum.max() == pytest.approx(0.4, rel=0.05)
     assert np.array_equal(read_audio(tmp_path / name, 5000, 7001), audio[5000:7001])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.wav", "pcm_s16le"),
+        ("a.aiff", "pcm_s16be"),
+        ("a.flac", "flac"),
+        ("a.mp3", "libmp3lame"),
+        ("a.m4a", "aac"),
+        ("a.ogg", "libopus"),
+        ("a.webm", "libopus"),
+    ],
+)
+def test_a_truncated_recording_is_a_bad_row(tmp_path, name, codec):
+    data = encode(path := tmp_path / name, codec, seconds=3).read_bytes()
+    path.write_bytes(data[: len(data) * 2 // 3])
+    assert read_recordings(path, problems := Problems()) == []
+    assert re.search(f"{name}: is (truncated|damaged)", problems.messages[0])
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
+    data = write_wav(path := tmp_path / "a.wav", tone(16_000)).read_bytes()
+    path.write_bytes(data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:])
+    assert [clip.seconds for clip in read_recordings(path, Problems())] == [1]
+
+
+def test_a_long_recording_is_split_but_never_against_its_transcript(tmp_path):
+    write_wav(tmp_path / "long.wav", np.tile(tone(16_000), 5))
+    (listing := tmp_path / "m.csv").write_text("path,text\nlong.wav,a ferry\n")
+    task = task_for(tiny_whisper(), None, DataOptions())
+    pieces = task.read(listing).examples
+    assert [round(piece.seconds, 2) for piece in pieces] == [1.67] * 3
+    with pytest.raises(InputError, match=r"m\.csv, line 2: is 5\.0 s long, and a transcript cannot be split"):
+        task.read(listing, need_labels=True)
 
 
 @pytest.fixture
@@ -82,6 +127,48 @@ def test_every_listing_gives_the_same_entries(folder, name, encoding):
     entries = [(entry.path.name, entry.text) for entry in read_listing(folder / name, problems)]
     assert problems.messages == []
     assert entries == [("a.wav", FIRST), ("b é.wav", SECOND)][: 1 if "trans" in name else 2]
+
+
+@pytest.mark.parametrize(
+    ("clips", "text", "expected"),
+    [
+        ("clips", 'client_id\tpath\tsentence\n1\ta.wav\t"Go\n2\ta.wav\tnow"\n', ['"Go', 'now"']),
+        ("clips", 'client_id\tpath\tsentence\n1\ta.wav\t"Go, now"\n', ['"Go, now"']),
+        ("clips", 'client_id\tpath\tsentence\tage\n1\ta.wav\t"Go\tnow"\t\n', ["Go now"]),
+        (".", 'path\ttext\na.wav\t"Go\nnow"\na.wav\tso\n', ["Go now", "so"]),
+        (".", 'path\ttext\na.wav\t"Go, now"\n', ["Go, now"]),
+        (".", "sep=;\nPath;Text;Offset\na.WAV;Go;0,5\n", ["Go"]),
+        ("wavs", 'My recordings\na|"Go|"Go\na|2|two\n', ['"Go', "two"]),
+    ],
+)
+def test_quotes_and_audio_folders_follow_the_corpus(tmp_path, monkeypatch, clips, text, expected):
+    (tmp_path / "corpus" / clips).mkdir(parents=True)
+    (tmp_path / "corpus" / clips / "a.wav").touch()
+    (tmp_path / "corpus" / "listing.txt").write_text(text)
+    monkeypatch.chdir(tmp_path)
+    entries = read_listing(Path("corpus/listing.txt"), problems := Problems())
+    assert problems.messages == []
+    assert [(entry.path, entry.text) for entry in entries] == [
+        (Path("corpus", clips, "a.wav"), text) for text in expected
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b'path,text\na.wav,"Go\na.WAV,now"\n', "line 2: a quote is left open"),
+        (b"path;text;offset\na.wav;Go;1,234\n", "line 2: offset is '1,234', not a number of seconds"),
+        (b"path,text\na.wav,caf\xe9\n", "line 2: is not UTF-8"),
+        (b"path,text\na.wav,Go\0\n", r"line 2: the transcript has '\\x00'"),
+        (b"path,text,Text\na.wav,a,b\n", "has two columns named 'text'"),
+        (b"a.wav,Go\n", "has no header row"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_line(folder, text, message):
+    (folder / "m.csv").write_bytes(text)
+    with pytest.raises(InputError, match=f"m.csv.*{message}"):
+        read_listing(folder / "m.csv", problems := Problems())
+        problems.settle(skip=False)
 
 
 def test_a_folder_of_audio_has_no_transcripts_and_a_listing_leaves_nothing_out(folder):
