@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from samebits.errors import InputError, at, some
 _log = logging.getLogger(__name__)
 
 _IGNORED_LABEL = -100
-_IDS_AT_ONCE = 1 << 20
+_IDS_AT_ONCE = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,6 +181,13 @@ def check_ids(ids: np.ndarray, vocab_size: int) -> np.ndarray:
     return ids
 
 
+def _parts(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Each part is mapped anew, since the pages of one mapping would add up as the process's memory."""
+    step = max(_IDS_AT_ONCE // max(math.prod(shape[1:]), 1), 1)
+    for start in range(0, shape[0] if math.prod(shape) else 0, step):
+        yield np.array(np.lib.format.open_memmap(path, "r")[start : start + step])
+
+
 class _Reader:
     def __init__(self, packer: Packer, vocab_size: int, codec: Callable[[], TextCodec]) -> None:
         self.packer, self.vocab_size, self.problems = packer, vocab_size, Problems()
@@ -228,13 +236,12 @@ class _Reader:
             raise InputError(
                 f"holds {ids.dtype} {list(ids.shape)}; ids are integers, [tokens] or [documents, tokens]"
             )
-        check_ids(ids, self.vocab_size)
+        for part in _parts(path, ids.shape):
+            check_ids(part, self.vocab_size)
         if ids.ndim == 1:
-            self.packer.add_stream(
-                ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE)
-            )
+            self.packer.add_stream(_parts(path, ids.shape))
             return
-        for row in self.until_full(ids):
+        for row in self.until_full(itertools.chain.from_iterable(_parts(path, ids.shape))):
             self.packer.add_document(row)
 
     def _tokenize(self, row: _Tokens | _Text | _Conversation) -> _Tokens:

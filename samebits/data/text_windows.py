@@ -1,12 +1,17 @@
 """Token ids cut and packed into windows of one length, which are kept in a temporary file."""
 
 import hashlib
+import io
 import math
 import tempfile
+import threading
+import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+
+from samebits.errors import RunError
 
 _OPEN_WINDOWS = 64
 """How many partly filled windows wait for a document that fits."""
@@ -19,14 +24,31 @@ class Windows(Sequence[np.void]):
     `scored` is true for a token that the loss asks the model to predict, which a document's first never is.
     """
 
-    def __init__(self, records: np.ndarray, fingerprint: str) -> None:
-        self._records, self.fingerprint = records, fingerprint
+    def __init__(self, file: IO[bytes], dtype: np.dtype, fingerprint: str) -> None:
+        self._file, self._dtype, self.fingerprint = file, dtype, fingerprint
+        self._numbers, self._lock = range(file.seek(0, io.SEEK_END) // dtype.itemsize), threading.Lock()
+        weakref.finalize(self, file.close)
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._records[index].copy()
+        if not isinstance(index, slice):
+            return self._read([self._numbers[index]])[0]
+        return self._read(self._numbers[index])
+
+    def _read(self, numbers: Sequence[int]) -> np.ndarray:
+        """A mapping of the file would come to count as the process's memory, page by page."""
+        data = bytearray()
+        with self._lock:
+            for number in numbers:
+                self._file.seek(number * self._dtype.itemsize)
+                data += self._file.read(self._dtype.itemsize)
+        return np.frombuffer(data, self._dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The file has no name by which another process could open it, so a pickle holds its contents."""
+        return Windows, (io.BytesIO(self[:].tobytes()), self._dtype, self.fingerprint)
 
     def __repr__(self) -> str:
         return f"Windows({len(self)}, {self.fingerprint})"
@@ -42,7 +64,7 @@ class Packer:
         self._dtype = np.dtype(
             [("ids", "<i4", (length,)), ("segments", "<i4", (length,)), ("scored", "?", (length,))]
         )
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._digest = hashlib.sha256()
         self._open: list[tuple[int, np.ndarray]] = []
         """The room that is left in each, and its record."""
@@ -100,17 +122,21 @@ class Packer:
         return self._open[index][0]
 
     def _write(self, record: np.ndarray) -> None:
-        if not self.full:
-            self._file.write(data := record.tobytes())
-            self._digest.update(data)
-            self._wanted -= 1
+        if self.full:
+            return
+        self._digest.update(data := record.tobytes())
+        self._wanted -= 1
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise RunError(
+                f"{tempfile.gettempdir()}: cannot hold the tokenized data ({error.strerror}); "
+                "set TMPDIR to a folder with more room"
+            ) from None
 
     def finish(self) -> Windows:
+        """The windows take over the file, which has no name and so cannot be left behind."""
         for _, record in self._open:
             self._write(record)
-        with (
-            self._file as file
-        ):  # The mapping outlives the file, which has no name and so cannot be left behind.
-            file.flush()
-            records = np.memmap(file, self._dtype, "r") if file.tell() else np.zeros(0, self._dtype)
-        return Windows(records, self._digest.hexdigest())
+        return Windows(self._file, self._dtype, self._digest.hexdigest())

@@ -274,6 +274,14 @@ def test_windows_reach_worker_processes_and_the_fingerprint_follows_the_content(
     assert first.fingerprint != second.fingerprint
 
 
+@pytest.mark.parametrize("shape", [(120,), (12, 10)])
+def test_an_array_read_in_parts_gives_the_same_windows(tmp_path, monkeypatch, shape):
+    np.save(path := tmp_path / "a.npy", np.arange(120).reshape(shape))
+    whole = documents(read(path))
+    monkeypatch.setattr("samebits.data.text._IDS_AT_ONCE", 25)
+    assert documents(read(path)) == whole and sum(len(ids) for ids, _ in whole) == 120
+
+
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_data(tmp_path):
     def peak(copies):
