@@ -1,13 +1,17 @@
 """Finding a model's files, on disk or on the Hugging Face hub."""
 
 import contextlib
+import errno
+import logging
 import re
 import sys
 from pathlib import Path
 
-from samebits.errors import InputError
+from samebits.errors import InputError, RunError
 from samebits.files import PathLike
 from samebits.models import assets
+
+_log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHTS = (
@@ -16,6 +20,7 @@ _WEIGHTS = (
     "model-*-of-*.safetensors",
     "model.safetensors-*",
 )
+_LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 _FILE_SUFFIXES = (
     ".xml",
     ".onnx",
@@ -49,17 +54,44 @@ def locate(source: PathLike, *, weights: bool = True) -> Path:
         if not path.exists():
             raise InputError(f"{source}: no such file or folder")
         return path
+    return _download(str(source), weights=weights)
+
+
+def _download(name: str, *, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
     patterns = [*assets.NAMES, *(_WEIGHTS if weights else ())]
     try:
         with contextlib.nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
-            return Path(snapshot_download(str(source), allow_patterns=patterns))
-    except (OSError, errors.HFValidationError) as error:
-        offline = isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled)
-        cause = (
-            "it is not in the cache, and the hub did not serve it" if offline else "the hub has no such model"
-        )
+            return Path(snapshot_download(name, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise InputError(f"{name}: is gated; accept its terms on the hub, and run `hf auth login`") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
-            f"{source}: no such file or folder, and {cause}; check the name, or give a path"
+            f"{name}: no such file or folder, and the hub has no such model; check the name, give a path, "
+            "or run `hf auth login` if it is private"
         ) from None
+    except Exception as error:  # The errors of the library's HTTP client have no base class of the library's.
+        if isinstance(error, OSError) and error.errno in _LOCAL_FAULTS:
+            raise RunError(f"{name}: cannot be cached ({error}); set HF_HOME to another place") from None
+        return _cached(name, error, weights=weights)
+
+
+def _cached(name: str, error: Exception, *, weights: bool) -> Path:
+    """What the cache has, when the hub does not answer. Other libraries cache fewer of a model's files."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    needed = _WEIGHTS[:2] if weights else ("tokenizer.json",)
+    for file in needed:
+        if isinstance(found := try_to_load_from_cache(name, file), str):
+            _log.warning("%s: the hub is out of reach, so only the files in the cache are read.", name)
+            return Path(found).parent
+    cause = (
+        "HF_HUB_OFFLINE keeps the hub offline"
+        if constants.HF_HUB_OFFLINE
+        else f"the hub did not serve it ({type(error.__cause__ or error).__name__}: is this machine offline?)"
+    )
+    raise InputError(
+        f"{name}: no such file or folder, and it is not in the cache at {constants.HF_HUB_CACHE}; {cause}. "
+        "Check the name, load it once while online, or give a path"
+    ) from None

@@ -1,6 +1,8 @@
 """`load`: any source to a model."""
 
 import dataclasses
+import logging
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,17 @@ from flax import nnx
 
 from samebits import files, models, schema, targets
 from samebits.api import hub, manifest, store
-from samebits.errors import InputError, at
+from samebits.errors import InputError, at, some
 from samebits.models.base import Model, Origin, SpeechModel
 from samebits.targets.base import Target
+from samebits.targets.sizes import declare
 from samebits.train.folder import latest_model
 
+_log = logging.getLogger(__name__)
+
 NEW = "new:"
+
+_READ_FROM: weakref.WeakKeyDictionary[nnx.Module, Path] = weakref.WeakKeyDictionary()
 
 
 def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
@@ -28,23 +35,36 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
     path = latest_model(hub.locate(source))
     model: nnx.Module
     if description := manifest.read(path, "model"):
+        if into is None and "family" in description:
+            with at(path / manifest.NAME):
+                _declare(models.family(description["family"]), description.get("config"))
         model = store.read(path, description, into)
     elif into is not None:
         raise InputError(f"{source}: is not a folder from samebits.save, which `into` needs")
     else:
         model = _import(path, str(source) if hub.is_hub_id(source) else None)
     model.eval()
+    _READ_FROM[model] = path.resolve()
     return model
+
+
+def read_from(model: nnx.Module) -> Path | None:
+    """The file or folder from which `load` made this very object."""
+    return _READ_FROM.get(model)
 
 
 def create(family: str, config: Mapping[str, Any] | None = None, *, seed: int = 0) -> Any:
     """A model with random weights. `config` has the fields that differ from the family's defaults."""
     kind = models.family(family)
     with at("architecture"):
-        model = kind.random(schema.build(kind.config_type, config or {}), seed)
+        model = kind.random(_declare(kind, config or {}).config, seed)
     if isinstance(model, SpeechModel):
         model.mark_head_untrained()
     return model
+
+
+def _declare(family: type[Model], config: Any) -> Model:
+    return declare(family, schema.build(family.config_type, config))
 
 
 def target_of(path: Path) -> Target | None:
@@ -66,6 +86,9 @@ def _import(path: Path, hub_id: str | None) -> Model:
     assert target is not None
     model = target.read(path)
     description = manifest.read(path, "export")
+    # A config that is cut at the end of a line still parses. Users may also edit one, so this is no error.
+    if description is not None and (changed := manifest.changed_files(path, description.get("files", {}))):
+        _log.warning("%s: truncated, edited or missing since the export: %s", path, some(changed))
     if description is not None and target.stores_codes:
         model.origin = schema.build(Origin, description.get("origin", {}))
     elif model.origin.sha256 is None:

@@ -1,5 +1,6 @@
 """`samebits.json`: what a saved model or an export is, and how it was made."""
 
+import hashlib
 import importlib.metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -14,16 +15,25 @@ from samebits.models.base import Model
 NAME = "samebits.json"
 FORMAT_VERSION = 1
 
+_LIBRARIES = ("samebits", "jax", "jaxlib", "flax", "optax", "numpy", "safetensors", "tokenizers")
+_VENDORS = ("coremltools", "onnx", "onnxruntime", "openvino", "torch")
+"""Recorded where they are installed."""
+_TEXT = (".xml", ".mil", ".json", ".yaml", ".txt", ".jinja")
+_TYPES = {"family": str, "target": str, "files": dict, "origin": dict, "untouched": list}
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+"""What a file manager leaves in a folder that it has shown."""
+
 Kind = Literal["model", "export"]
 
 
 def versions() -> dict[str, str]:
     found = {}
-    for name in ("samebits", "jax", "flax", "optax"):
+    for name in (*_LIBRARIES, *_VENDORS):
         try:
             found[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
-            found[name] = "unknown"
+            if name in _LIBRARIES:
+                found[name] = "unknown"
     return found
 
 
@@ -44,6 +54,9 @@ def read(folder: Path, kind: Kind) -> dict[str, Any] | None:
         return None
     data = files.read_json(folder / NAME)
     check_version(data, folder / NAME)
+    for key, expected in _TYPES.items():
+        if key in data and not isinstance(data[key], expected):
+            raise InputError(f"{folder / NAME}: is damaged at {key!r}; restore it from a copy")
     return data if data.get("kind") == kind else None
 
 
@@ -59,12 +72,16 @@ def check_version(data: dict[str, Any], place: Path) -> None:
 
 def check_replaceable(out: Path, kind: Kind) -> None:
     """Only an empty folder, or one with nothing but our own earlier output of this kind, may be replaced."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+    if not out.exists() or (out.is_dir() and all(path.name in _LITTER for path in out.iterdir())):
         return
     earlier = read(out, kind) if out.is_dir() else None
     if earlier is None:
         raise InputError(f"{out}: exists, and is not an earlier samebits {kind}; choose another place")
-    present = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()}
+    present = {
+        path.relative_to(out).as_posix()
+        for path in out.rglob("*")
+        if (path.is_symlink() or not path.is_dir()) and path.name not in _LITTER
+    }
     if added := sorted(present - {NAME, *earlier.get("files", ())}):
         raise InputError(
             f"{out}: holds {added[0]}, which samebits did not write; move it or choose another place"
@@ -74,3 +91,23 @@ def check_replaceable(out: Path, kind: Kind) -> None:
 def file_hashes(folder: Path) -> dict[str, str]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / NAME)
     return {path.relative_to(folder).as_posix(): files.sha256(path) for path in paths}
+
+
+def changed_files(folder: Path, hashes: dict[str, str]) -> list[str]:
+    """The names of the files that are missing, or no longer have their recorded hashes."""
+    place = folder / NAME
+    return [
+        name for name, wanted in hashes.items() if not _has_hash(files.inside(folder, name, place), wanted)
+    ]
+
+
+def _has_hash(path: Path, wanted: str) -> bool:
+    if not path.is_file():
+        return False
+    if files.sha256(path) == wanted:
+        return True
+    # A Windows checkout may have changed the line ends of a text file.
+    return (
+        path.suffix in _TEXT
+        and hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() == wanted
+    )

@@ -9,6 +9,7 @@ from flax import nnx
 from samebits import files, targets
 from samebits.api import hub, manifest
 from samebits.api.companions import as_model, task_for
+from samebits.api.loading import read_from
 from samebits.errors import InputError
 from samebits.models.base import Model
 from samebits.targets.base import Batch, ExportOptions
@@ -36,7 +37,7 @@ def export(
     targets that measure activation ranges, and is read under `options`. `lengths` (tokens) and `window`
     (feature frames) size a new fixed-shape graph. `out` appears whole or not at all.
     """
-    out, target = Path(out), targets.target(to)
+    out, target = Path(out).expanduser(), targets.target(to)
     like = None if like is None else hub.locate(Path(like))
     sizes = {"lengths": None if lengths is None else tuple(lengths), "window": window}
     target.check_request(model, ExportOptions(like=like, batches=None if data is None else [], **sizes))  # type: ignore[arg-type]
@@ -63,6 +64,7 @@ def sample_inputs(model: Model, data: Path | None, options: DataOptions, count: 
 
 def check_source(out: Path, source: Path) -> None:
     """Refuses an `out` that is, or holds, something that the export is made from."""
+    source = source.expanduser()
     if source.exists() and source.resolve().is_relative_to(out.resolve()):
         raise InputError(
             f"{out}: would overwrite {source}, which the export is made from; choose another place"
@@ -70,7 +72,7 @@ def check_source(out: Path, source: Path) -> None:
 
 
 def _check_place(out: Path, like: Path | None, model: Model) -> None:
-    for source in filter(None, (like, model.origin.source)):
+    for source in filter(None, (like, model.origin.source, read_from(model))):
         check_source(out, Path(str(source)))
     if like is not None and out.resolve().is_relative_to(like.resolve()):
         raise InputError(f"{out}: lies inside --like; choose a place outside it")

@@ -1,7 +1,6 @@
 """`verify`: proof that an export holds the model's bits and computes what the model computes."""
 
 import dataclasses
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from samebits.targets.base import Check
 from samebits.train.config import DataOptions
 
 _BATCHES = 2
-_TEXT = (".xml", ".mil", ".json", ".yaml", ".txt", ".jinja")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,23 +78,9 @@ def verify(
 def _check_files(folder: Path, hashes: dict[str, str] | None) -> Check:
     if hashes is None:
         return Check("files", None, f"no {manifest.NAME} with hashes to compare")
-    if changed := [
-        name for name, wanted in hashes.items() if not _has_hash(files.inside(folder, name, folder), wanted)
-    ]:
+    if changed := manifest.changed_files(folder, hashes):
         return Check("files", False, f"changed or missing since the export: {some(changed)}")
     return Check("files", True, f"all {len(hashes)} are as they were written")
-
-
-def _has_hash(path: Path, wanted: str) -> bool:
-    if not path.is_file():
-        return False
-    if files.sha256(path) == wanted:
-        return True
-    # A Windows checkout may have changed the line ends of a text file.
-    return (
-        path.suffix in _TEXT
-        and hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() == wanted
-    )
 
 
 def _same_shapes(stored: Model, model: Model) -> bool:

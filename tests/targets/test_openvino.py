@@ -134,7 +134,8 @@ def test_a_trained_decoder_and_a_nan_are_never_dropped(tmp_path):
         (BIN, lambda data: data[:-9], "is truncated"),
         (BIN, lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (XML, lambda data: data[: len(data) // 2], "is truncated or is not XML"),
-        (XML, lambda data: b"<html/>", "not an OpenVINO IR"),
+        (XML, lambda data: b"<html/>", "is a web page"),
+        (XML, lambda data: b"<svg/>", "not an OpenVINO IR"),
         (XML, lambda data: b'<!DOCTYPE net [<!ENTITY a "b">]><net/>', "entities"),
         (
             XML,

@@ -35,6 +35,7 @@ _SUB_BYTE = {"int4": 4, "uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "uint6":
 DTYPES = (*CODES, "bool", "string", "fp64", "int64", "uint64")
 
 _ALIGNMENT, _VERSION, _SENTINEL = 64, 2, 0xDEADBEEF
+_MAX_RANK, _MAX_VALUES = 32, 1 << 48
 _HEADER = struct.Struct("<II56x")  # blobs, version
 _RECORD = struct.Struct("<IIQQQ32x")  # sentinel, dtype, payload bytes, payload offset, spare bits
 
@@ -86,6 +87,10 @@ class BlobFile:
 
     def payload(self, offset: int, dtype: str, shape: Shape, name: str = "a tensor") -> np.ndarray:
         """The bytes of the blob whose record is at `offset`, after checking it against the program."""
+        if len(shape) > _MAX_RANK or math.prod(filter(None, shape)) > _MAX_VALUES:
+            raise InputError(
+                f"{self.path}: {name} has the impossible shape {list(shape)!s:.80}; the program is damaged"
+            )
         size = packed_size(math.prod(shape), bits_of(dtype))
         self._need(offset + _RECORD.size + size, name)
         sentinel, code, stored, start, _ = _RECORD.unpack_from(self._bytes.data, offset)

@@ -52,7 +52,7 @@ def built(functions: Mapping[str, tuple[Sequence[Var], Body]]) -> Iterator[Conta
     program.skip_all_passes = True
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = Path(scratch) / f"new{PACKAGE}"
-        with redirect_stderr(io.StringIO()):  # Progress bars of the passes that it skips.
+        with _writing(scratch), redirect_stderr(io.StringIO()):  # Progress bars of the passes that it skips.
             model = ct.converters.mil.converter.mil_convert(
                 program,
                 convert_from="milinternal",
@@ -67,6 +67,19 @@ def built(functions: Mapping[str, tuple[Sequence[Var], Body]]) -> Iterator[Conta
         del model, program, function
         _fix_identifiers(path / PACKAGE_MANIFEST)
         yield Container(path)
+
+
+@contextmanager
+def _writing(scratch: str) -> Iterator[None]:
+    """coremltools reports a failed write of its weights as it does its own faults."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "FileWriter" not in str(error):
+            raise
+        raise OSError(
+            f"{Path(scratch).parent}: cannot hold the new program; set TMPDIR to a folder with more room"
+        ) from None
 
 
 def _fix_identifiers(path: Path) -> None:

@@ -19,7 +19,7 @@ PACKAGE_MANIFEST = "Manifest.json"
 EXPORT_MANIFEST = "samebits.json"
 
 _TEXT, _WEIGHTS, _DESCRIPTION = "model.mil", "weights/weight.bin", "coremldata.bin"
-_MAX_TEXT_BYTES = 256 << 20
+_MAX_TEXT_BYTES, _MAX_PROTOBUF_BYTES = 256 << 20, 2048 << 20
 _SMALLEST_BLOB = 10
 """coremltools leaves tensors with fewer elements inline."""
 
@@ -38,7 +38,9 @@ class Container:
         self.folder, self.file = _locate(path)
         self.is_package = self.file.suffix == ".mlmodel"
         self.path = self.folder or self.file
-        data = files.check_file(self.file).read_bytes()
+        data = files.check_file(
+            self.file, _MAX_PROTOBUF_BYTES if self.is_package else _MAX_TEXT_BYTES
+        ).read_bytes()
         with at(self.file):
             self._source = ProgramProto(data) if self.is_package else ProgramText(_decode(data))
         self.program: Program = self._source.program

@@ -39,7 +39,8 @@ class ProgramText:
         self.program = Program({})
         opening: tuple[str, list[Var]] | None = None
         ops: list[Op] = []
-        for number, line in enumerate(re.findall(r"[^\n]*\n|[^\n]+", text), start=1):
+        blank = ""
+        for number, line in enumerate(re.findall(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text), start=1):
             try:
                 if opening is None:
                     opening, ops = _parse_opening(line), []
@@ -47,9 +48,10 @@ class ProgramText:
                 elif closing := _RETURN.fullmatch(line):
                     function = Function(*opening, ops, _NAME.findall(closing[1]))
                     self.program.functions[function.name], opening = function, None
-                    self._parts += [function, line]
+                    self._parts += [function, blank + line]
                 elif line.strip():
-                    ops.append(_parse_statement(line))
+                    ops.append(_parse_statement(blank + line))
+                blank = blank + line if opening and not line.strip() else ""
             except InputError as error:
                 raise InputError(f"line {number}: {error}") from None
             except (ValueError, OverflowError, KeyError):
@@ -67,7 +69,8 @@ class ProgramText:
                 lines.append(part)
                 continue
             model = next((op.source for op in part.ops if op.source), "\n")
-            indent, end = model[: -len(model.lstrip())], model[len(model.rstrip()) :]
+            indent = re.split(r"[\r\n]", model[: -len(model.lstrip())])[-1]
+            end = model[len(model.rstrip()) :]
             lines += [self._line(op, indent, end) for op in part.ops]
         return "".join(lines)
 

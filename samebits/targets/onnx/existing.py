@@ -29,6 +29,7 @@ from samebits.targets.onnx.stored import are_copies
 from samebits.targets.onnx.survey import HEAD, Survey, survey
 from samebits.targets.safetensors.target import config_from
 from samebits.targets.safetensors.tensors import Tensors
+from samebits.targets.sizes import declare
 
 _TABLES = {"gpt2": "transformer.wte.weight", "deltanet": "embed_tokens.weight"}
 """Those that a head may be tied to."""
@@ -62,7 +63,7 @@ def read(graph: Graph) -> Model:
         fields["embedding_size"] = tensors[ADAPTER_PATH].codes.shape[-1] if ADAPTER_PATH in tensors else None
     family = models.family(found.family)
     with at(graph.path):
-        model = family(config_from(family.config_type, fields))
+        model = declare(family, config_from(family.config_type, fields))
         for path, slot in slots(model).items():
             if path in found.weights and slot.shape != found.weights[path].shape:
                 raise InputError(

@@ -19,6 +19,7 @@ from samebits.targets.onnx import stored
 from samebits.targets.onnx.graph import Constant, Graph, attribute
 from samebits.targets.onnx.names import METADATA_KEY
 from samebits.targets.onnx.stored import Stored
+from samebits.targets.sizes import declare
 
 HEAD = "lm_head.weight"
 
@@ -62,7 +63,7 @@ def _by_name(graph: Graph, config: dict[str, Any]) -> Iterator[tuple[str, Stored
     nodes = {re.sub(r"_Q\d$", "", node.name): node for node in graph.nodes}
     family = models.family("deltanet")
     sizes: Any = schema.build(family.config_type, config)
-    for path, slot in slots(family(sizes)).items():
+    for path, slot in slots(declare(family, sizes)).items():
         node = nodes.get(path, NodeProto())
         if slot.kind == "embedding":
             weight = stored.table(graph, node, sizes.hidden_size)

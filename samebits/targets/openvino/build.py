@@ -41,7 +41,11 @@ def build_encoder(model: Whisper, xml: Path) -> None:
     states = graph.norm("layer_norm", x)
     states.output(0).set_names({"last_hidden_state"})
     result = graph.op("", "result", states)
-    ov.serialize(ov.Model([result], [features], "whisper_encoder"), str(xml), str(xml.with_suffix(".bin")))
+    built = ov.Model([result], [features], "whisper_encoder")
+    try:
+        ov.serialize(built, str(xml), str(xml.with_suffix(".bin")))
+    except RuntimeError as error:
+        raise OSError(f"{xml.name} could not be written; is the disk full? ({error})") from None
 
 
 class _Builder:

@@ -76,9 +76,7 @@ def dtype_of(element_type: str) -> np.dtype:
 class Ir:
     def __init__(self, xml: Path) -> None:
         self.xml, self.bin = xml, xml.with_suffix(".bin")
-        if files.check_file(xml).stat().st_size > _MAX_XML_BYTES:
-            raise InputError(f"{xml}: is larger than the {_MAX_XML_BYTES >> 20} MB allowed for a graph")
-        self._text = files.read_text(xml)
+        self._text = files.read_text(xml, _MAX_XML_BYTES)
         try:
             self.layers = _parse(ElementTree.fromstring(self._text.lstrip(), forbid_dtd=True))
         except DefusedXmlException:

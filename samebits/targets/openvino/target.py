@@ -23,6 +23,7 @@ from samebits.targets.openvino.build import build_encoder
 from samebits.targets.openvino.graph import DECODER, ENCODER, Graph, graph_files
 from samebits.targets.openvino.presets import PRESETS, choices
 from samebits.targets.openvino.runtime import OpenVinoRuntime
+from samebits.targets.sizes import declare
 
 _LIMIT = 5e-5
 """About ten times what float32's order of summation alone causes in whisper-tiny."""
@@ -57,7 +58,8 @@ class OpenVinoTarget(Target):
             key: value for key, value in assets.json("config.json").items() if key in ("language", "task")
         }
         sizes = {name: size for graph in graphs for name, size in graph.sizes.items()}
-        model = Whisper(schema.build(WhisperConfig, {"decoder_layers": 0, **settings, **sizes}))
+        with at(path):
+            model = declare(Whisper, schema.build(WhisperConfig, {"decoder_layers": 0, **settings, **sizes}))
         model.assets = assets
         for graph in graphs:
             graph.check_fits(model)

@@ -22,6 +22,7 @@ from samebits.models.conformer.features import FrontEnd
 from samebits.targets.layout import Layout, Row
 from samebits.targets.safetensors import sentencepieces
 from samebits.targets.safetensors.target import fill
+from samebits.targets.sizes import declare
 
 _log = logging.getLogger(__name__)
 
@@ -188,7 +189,7 @@ def _read(archive: _Archive) -> Conformer:
         pieces = archive.small_file(name)
         with at(name):
             assets["tokenizer.json"] = sentencepieces.tokenizer_json(pieces)
-    model = Conformer(config)
+    model = declare(Conformer, config)
     model.assets = Assets(assets)
     fill(model, _layout(model, tensors.shapes), tensors)
     if any(name.startswith(_SECOND_HEAD) for name in tensors):

@@ -17,6 +17,7 @@ from samebits.models.base import Model, Origin
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.layout import Layout
 from samebits.targets.safetensors.tensors import INDEX, SINGLE, Tensors, weight_files, write_tensors
+from samebits.targets.sizes import declare
 
 _MODEL_TYPE_PREFIXES = {
     "aria": "aria",
@@ -61,7 +62,8 @@ def fill(model: Model, layout: Layout, tensors: Mapping[str, np.ndarray]) -> Non
 
 
 def _family_of(config: Mapping[str, Any]) -> str:
-    model_type = str(config.get("model_type"))
+    if not (model_type := str(config.get("model_type") or "")):
+        raise InputError(f"has no model_type; {suggest('', _MODEL_TYPE_PREFIXES)}")
     for prefix, family in _MODEL_TYPE_PREFIXES.items():
         if model_type.startswith(prefix):
             return family
@@ -94,7 +96,7 @@ class SafetensorsTarget(Target):
         tensors = Tensors(weight_files(path))
         with at(folder / "config.json"):
             family = _family_of(data)
-            model = models.family(family)(checkpoint(family).read_config(data, tensors.keys()))
+            model = declare(models.family(family), checkpoint(family).read_config(data, tensors.keys()))
         model.assets = Assets.read(folder)
         with at(path):
             fill(model, checkpoint(family).layout(model, tensors.keys()), tensors)

@@ -53,7 +53,13 @@ def weight_files(path: Path) -> list[Path]:
     """The files of a checkpoint folder, sharded or not, or the one file that `path` names."""
     if path.is_file():
         return [path]
-    if (path / SINGLE).exists() or not (path / INDEX).exists():
+    if (path / SINGLE).exists():
+        return [path / SINGLE]
+    if not (path / INDEX).exists():
+        if pickled := min(path.glob("pytorch_model*.bin"), default=None):
+            raise InputError(
+                f"{pickled}: is a pickle, which is not read; write {SINGLE} with `save_pretrained`"
+            )
         return [path / SINGLE]
     shards = files.read_json(path / INDEX).get("weight_map")
     if not isinstance(shards, dict):

@@ -101,6 +101,13 @@ def test_damaged_text_is_refused_or_written_back(start, removed, added):
     assert text.render() == damaged
 
 
+@pytest.mark.parametrize("end", ["\n\n", "\r\r\n", "\r", "\n    \r"])
+def test_blank_lines_and_odd_line_ends_come_back(end):
+    source = TEXT.replace("\n", end)
+    assert ProgramText(source).render() == source
+    assert value(ProgramText(source), "axis").array() == -1
+
+
 def test_every_truncation_is_refused():
     for end in range(0, len(TEXT), 7):
         with pytest.raises(InputError):

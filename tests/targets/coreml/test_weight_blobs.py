@@ -69,3 +69,18 @@ def test_a_blob_of_another_program_is_refused(tmp_path, offset, dtype, shape):
     write(tmp_path / "weight.bin", [("fp16", random_values("fp16", 40))])
     with pytest.raises(InputError, match="belongs to another program"):
         blobs.BlobFile(tmp_path / "weight.bin").read(offset, dtype, shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((1 << 40,), "is truncated"),
+        ((0, 1 << 62, 1 << 62), "impossible shape"),
+        ((1,) * 70, "impossible shape"),
+    ],
+)
+def test_a_shape_beyond_the_file_is_refused_before_it_is_read(tmp_path, shape, message):
+    with (tmp_path / "weight.bin").open("wb") as file:
+        offset = blobs.BlobWriter(file).write(np.zeros(1, np.uint8), "uint8", 1)
+    with pytest.raises(InputError, match=rf"weight\.bin: .*{message}"):
+        blobs.BlobFile(tmp_path / "weight.bin").read(offset, "uint8", shape)

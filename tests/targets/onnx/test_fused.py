@@ -262,7 +262,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
         ("model.onnx.data", lambda data: POINTER, "is a Git LFS pointer"),
         ("model.onnx.data", lambda data: b"", "the file is empty"),
         ("model.onnx", lambda data: data[: len(data) // 2], "is truncated or is not an ONNX model"),
-        ("model.onnx", lambda data: b"<html>Not found</html>", "is truncated or is not an ONNX model"),
+        ("model.onnx", lambda data: b"<html>Not found</html>", "is a web page"),
         ("model.onnx", lambda data: data.replace(b".data", b".\xffata"), "is damaged"),
         (
             "model.onnx",

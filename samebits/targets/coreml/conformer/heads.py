@@ -17,6 +17,7 @@ from samebits.quant.format import Encoded
 from samebits.targets.coreml.container import Container
 from samebits.targets.layout import Layout, Row
 from samebits.targets.safetensors.tensors import Tensors, write_tensors
+from samebits.targets.sizes import declare
 
 _SETTINGS, _TENSORS = "head.json", "head.safetensors"
 
@@ -52,10 +53,10 @@ def write(model: Conformer, out: Path, window: int) -> tuple[str, ...]:
 def read(container: Container, encoder: ConformerConfig) -> tuple[Conformer, dict[str, Encoded]]:
     """A model without values, which has a head if one lies beside the program, and that head's tensors."""
     if container.folder is None or not _has_head(container):
-        return Conformer(encoder), {}
+        return declare(Conformer, encoder), {}
     settings, tensors = files.read_json(container.folder / _SETTINGS), Tensors([container.folder / _TENSORS])
     with at(_SETTINGS):
-        model = Conformer(schema.build(ConformerConfig, dataclasses.asdict(encoder) | settings))
+        model = declare(Conformer, schema.build(ConformerConfig, dataclasses.asdict(encoder) | settings))
     # No head has this digest, so this one counts as trained, and the next export keeps it.
     model.origin = Origin(head_sha256=hashlib.sha256().hexdigest())
     by_path = slots(model)

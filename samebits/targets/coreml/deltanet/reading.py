@@ -19,6 +19,7 @@ from samebits.targets.coreml.deltanet import layout, tables
 from samebits.targets.coreml.deltanet.graph import Graph, graphs_of
 from samebits.targets.coreml.deltanet.scales import recover_eps
 from samebits.targets.layout import Layout
+from samebits.targets.sizes import declare
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _ROUNDING_ERROR, LARGEST_TABLE_ERROR = 1e-3, 0.25
 def read(container: Container) -> DeltaNet:
     graphs = graphs_of(container.program)
     check_biases(graphs)
-    model = DeltaNet(_read_config(graphs))
+    model = declare(DeltaNet, _read_config(graphs))
     by_path = slots(model)
     stored = {name: _read_tensor(graphs, name) for name in graphs[0].tensors}
     rows = layout.rows(model.config)

@@ -1,0 +1,116 @@
+"""Hub ids, against a small hub on the loopback interface and a cache of the test's own."""
+
+import hashlib
+import http.server
+import json
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+import samebits
+from samebits import InputError
+from samebits.api import hub
+from samebits.api.store import fingerprint
+
+NAME, COMMIT = "someone/tiny", "a" * 40
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        contents, path = self.server.contents, self.path.partition("?")[0]
+        status, headers, body = self.server.status, {"X-Repo-Commit": COMMIT}, b"{}"
+        if NAME not in path:
+            status, headers = 404, {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
+        elif "/tree/" in path:
+            rows = [{"type": "file", "path": n, "size": len(d), "oid": etag(d)} for n, d in contents.items()]
+            body = json.dumps(rows).encode()
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in contents]
+            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+        else:
+            body = contents[path.rpartition("/")[2]]
+        self.send_response(status)
+        for key, value in {**headers, "ETag": f'"{etag(body)}"', "Content-Length": len(body)}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+def etag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def server(whisper_checkpoint, tmp_path, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.status = 200
+        server.contents = {path.name: path.read_bytes() for path in whisper_checkpoint.iterdir()}
+        config = json.loads(server.contents["config.json"]) | {"auto_map": {"AutoModel": "remote.Model"}}
+        server.contents |= {"config.json": json.dumps(config).encode(), "remote.py": b"raise SystemExit"}
+        address = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(params=["HF_HUB_OFFLINE", "the hub did not serve it"])
+def go_offline(request, server, monkeypatch):
+    """Either by the setting or by an outage. It returns the cause that a message has to give."""
+
+    def go():
+        if request.param == "HF_HUB_OFFLINE":
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        server.status = 503
+        return request.param
+
+    return go
+
+
+def test_a_warm_cache_loads_and_exports_offline(go_offline, cli, tmp_path):
+    online = samebits.load(NAME)
+    go_offline()
+    assert fingerprint(samebits.load(NAME)) == fingerprint(online)
+    assert (hub.locate(NAME, weights=False) / "tokenizer.json").is_file()
+    assert cli("export", NAME, "--to", "safetensors", "--out", tmp_path / "out")[0] == 0
+    assert json.loads((tmp_path / "out" / "samebits.json").read_text())["origin"]["source"] == NAME
+
+
+def test_a_cold_cache_is_named_as_the_cause(go_offline, cli):
+    cause = go_offline()
+    status, _, error = cli("inspect", NAME)
+    assert status == 2
+    assert f"{NAME}: no such file or folder, and it is not in the cache" in error and cause in error
+
+
+def test_a_cache_that_another_library_filled_is_enough(go_offline):
+    (hub.locate(NAME) / "tokenizer.json").unlink()
+    go_offline()
+    assert samebits.load(NAME).family == "whisper"
+
+
+def test_remote_code_is_not_fetched(server):
+    names = sorted(path.name for path in hub.locate(NAME).iterdir())
+    assert names == ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("no/body", "has no such model"), ("a/gated", "is gated")])
+def test_a_model_that_the_hub_refuses_is_not_called_offline(server, name, message):
+    with pytest.raises(InputError, match=f"{name}: .*{message}"):
+        samebits.load(name)
