@@ -6,6 +6,7 @@ from samebits.api.inspecting import inspect
 from samebits.api.loading import create, load
 from samebits.api.planning import plan
 from samebits.api.quantizing import quantize
+from samebits.api.report import report
 from samebits.api.scoring import evaluate
 from samebits.api.shipping import export
 from samebits.api.store import save
@@ -36,6 +37,7 @@ __all__ = [
     "plan",
     "quant",
     "quantize",
+    "report",
     "reseed",
     "save",
     "verify",

@@ -14,6 +14,7 @@ from samebits.api import (
     inspecting,
     planning,
     quantizing,
+    report,
     scoring,
     shipping,
     training,
@@ -162,6 +163,29 @@ class Eval(DataOptions):
 
 
 @_command
+class Report(DataOptions):
+    """Write one HTML page that compares a run with the float, the rounded and the calibrated model."""
+
+    folder: Annotated[Positional[Path], tyro.conf.arg(metavar="RUN")]
+    """The --out folder of `samebits train`."""
+    data: Path | None = None
+    """The default is the run's evaluation data, or else a sample of its training data."""
+    out: Path | None = None
+    """The default is RUN/report.html."""
+    teacher: str | None = None
+    """The model that KL is measured from. The default is the run's teacher, or else the float model."""
+    batch_size: int | None = None
+    """Examples in one pass. The default is the run's."""
+    sequence_length: int | None = None
+    """Tokens in a sequence. The default is the run's."""
+
+    def run(self) -> int:
+        options = fields_as(DataOptions, self)
+        print(report.report(self.folder, self.data, out=self.out, teacher=self.teacher, options=options))
+        return 0
+
+
+@_command
 class Generate:
     """Continue a text or a MIDI file."""
 
@@ -211,5 +235,5 @@ class Demo:
 
 COMMANDS: dict[str, Any] = {
     command.__name__.lower(): command
-    for command in (Inspect, Plan, Train, Export, Verify, Eval, Generate, Demo)
+    for command in (Inspect, Plan, Train, Export, Verify, Eval, Report, Generate, Demo)
 }
