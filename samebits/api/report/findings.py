@@ -60,7 +60,7 @@ def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: Dat
     last, notes = lineup.last, lineup.notes
     path, role, options = _chosen_data(run, path, options)
     task = task_for(last, lineup.teacher, options)
-    lineup.share_companions(replace_tokenizer=bool(options.tokenizer or run.config.get("tokenizer")))
+    lineup.share_companions(replace_tokenizer=bool(options.tokenizer or run.config.tokenizer))
     data = _read(run, task, path, role, notes)
     reference = "the float model" if lineup.teacher is lineup.original else "the teacher"
     findings = Findings(
@@ -123,18 +123,18 @@ def _chosen_data(run: Run, path: Path | None, options: DataOptions) -> tuple[Pat
     config = run.config
     options = dataclasses.replace(
         options,
-        batch_size=options.batch_size or config.get("batch_size"),
-        sequence_length=options.sequence_length or config.get("sequence_length"),
+        batch_size=options.batch_size or config.batch_size,
+        sequence_length=options.sequence_length or config.sequence_length,
     )
     if path is not None:
         return path, "given", options
-    limit, held_out = config.get("max_examples"), run.source("eval_data")
+    limit, held_out = config.max_examples, run.source("eval_data")
     if held_out is None:
         limit = min(limit or _TRAINING_SAMPLE, _TRAINING_SAMPLE)
     options = dataclasses.replace(
         options,
         max_examples=options.max_examples or limit,
-        skip_bad_rows=options.skip_bad_rows or bool(config.get("skip_bad_rows")),
+        skip_bad_rows=options.skip_bad_rows or config.skip_bad_rows,
     )
     return Path(str(held_out or run.source("data"))), "evaluation" if held_out else "training", options
 
@@ -158,7 +158,7 @@ def _read(run: Run, task: Task, path: Path, role: Role, notes: list[str]) -> Dat
     same: tuple[tuple[str, Role], ...] = (("data", "training"), ("eval_data", "evaluation"))
     for setting, known in same:
         source = run.source(setting)
-        if dataset.fingerprint == run.content(setting) or (
+        if dataset.fingerprint == run.contents.get(setting) or (
             source and Path(source).resolve() == path.resolve()
         ):
             return Data(path, known, task.options, dataset)

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from samebits import schema
 from samebits.api import manifest
 from samebits.api.inspecting import Summary
 from samebits.api.report import charts
@@ -164,8 +165,8 @@ def _quality_charts(findings: Findings, metrics: list[_Metric]) -> list[charts.C
 
 
 def _curves(run: Run, is_speech: bool) -> list[charts.Chart]:
-    steps, evaluations = run.record.get("curve") or [], run.record.get("evaluations") or []
-    distance = _KL if any("kl" in entry for entry in evaluations) else _STATE_ERROR
+    steps, evaluations = run.curve, run.evaluations
+    distance = _KL if any("kl" in entry.values for entry in evaluations) else _STATE_ERROR
     wanted = [
         (steps, _Metric("loss", "Training loss", "the objective, on the training batches")),
         *(
@@ -183,8 +184,7 @@ def _curves(run: Run, is_speech: bool) -> list[charts.Chart]:
     ]
     found = []
     for entries, metric in wanted:
-        values = ((entry["step"], entry.get(metric.key)) for entry in entries)
-        points = [(step, value) for step, value in values if value is not None and math.isfinite(value)]
+        points = [(entry.step, entry.values[metric.key]) for entry in entries if metric.key in entry.values]
         if points and run.step:
             x, y = zip(*points, strict=True)
             noisy = metric.key in ("loss", "gradient_norm")
@@ -236,4 +236,5 @@ def _settings(run: Run) -> dict[str, str]:
             return ", ".join(map(show, value))
         return str(value).lower() if isinstance(value, bool) else str(value)
 
-    return {name: show(value) for name, value in run.config.items() if value not in (None, [], {})}
+    settings = schema.plain(run.config).items()
+    return {name: show(value) for name, value in settings if value not in (None, [], {})}

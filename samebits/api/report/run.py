@@ -1,23 +1,54 @@
-"""What `run.json` says about a run, with its paths made good for any working directory."""
+"""What a run folder says about itself, read once, since training may still be writing to it."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from samebits import files
-from samebits.api import hub, manifest
+from samebits import files, schema
+from samebits.api import manifest
 from samebits.api.loading import NEW
-from samebits.errors import InputError
+from samebits.errors import InputError, at
 from samebits.train import folder
+from samebits.train.config import TrainConfig
 
 START = "start"
 """The run's folder for the calibrated model, before any training."""
 
 
 @dataclasses.dataclass(frozen=True)
+class Point:
+    """An entry of a curve: its step, and those of its values that can be drawn."""
+
+    step: int
+    values: dict[str, float]
+
+    @classmethod
+    def from_data(cls, data: Any) -> Self:
+        if not isinstance(data, Mapping) or not isinstance(data.get("step"), int):
+            raise InputError(f"expected a step and its values, found {data!r}")
+        return cls(
+            data["step"], {k: v for k, v in data.items() if isinstance(v, int | float) and math.isfinite(v)}
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
+    """`step` is the last checkpoint's. The fields after it are keys of `run.json`."""
+
     folder: Path
-    record: dict[str, Any]
+    step: int
+    config: TrainConfig
+    paths: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    contents: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The fingerprint of what each setting named when the run was trained."""
+    calibrated: bool | None = None
+    """None if the record does not say."""
+    best_step: int | None = None
+    skipped_steps: int = 0
+    curve: tuple[Point, ...] = ()
+    evaluations: tuple[Point, ...] = ()
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -26,40 +57,26 @@ class Run:
             raise InputError(f"{path}: {problem}; give the --out folder of `samebits train`")
         record = files.read_json(path / folder.RECORD)
         manifest.check_version(record, path / folder.RECORD)
-        if not isinstance(record.get("config"), dict):
-            raise InputError(f"{path / folder.RECORD}: has no config; restore it from a copy")
-        folder.latest_model(path)
-        return cls(path, record)
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return self.record["config"]
-
-    @property
-    def step(self) -> int:
-        """Of the last checkpoint."""
-        return folder.checkpoint_steps(self.folder)[-1]
+        step = int(folder.latest_model(path).parent.name)
+        if isinstance(record.get("config"), dict):
+            record["config"] = _known(TrainConfig, record["config"])
+        with at(path / folder.RECORD):
+            return schema.build(cls, _known(cls, record) | {"folder": path, "step": step})
 
     @property
     def is_new(self) -> bool:
-        return str(self.config.get("model")).startswith(NEW)
+        return str(self.config.model).startswith(NEW)
 
-    def content(self, name: str) -> Any:
-        """The fingerprint of what a setting named when the run was trained."""
-        return self.record.get("contents", {}).get(name)
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.config.steps
 
-    def source(self, name: str) -> str | None:
-        """What a setting such as `model` or `data` names: a path, a hub id or `new:FAMILY`."""
-        if name in (paths := self.record.get("paths") or {}):
-            return paths[name]
-        value = self.config.get(name)
-        if value is None or value.startswith(NEW):
-            return value
-        path = self._working_directory() / Path(value).expanduser()
-        from_hub = not name.endswith("data") and hub.looks_like_hub_id(value) and not path.exists()
-        return value if from_hub else str(path)
+    def source(self, setting: str) -> str | None:
+        """The path or hub id that a setting such as `model` or `data` names."""
+        found = self.paths.get(setting) or getattr(self.config, setting)
+        return None if found is None else str(found)
 
-    def _working_directory(self) -> Path:
-        """Where the run was trained, if its relative `out` still shows that."""
-        out, here = Path(self.config.get("out") or "").parts, self.folder.resolve().parts
-        return Path(*here[: -len(out)]) if 0 < len(out) < len(here) and here[-len(out) :] == out else Path()
+
+def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys that a report has no use for, or that another version wrote."""
+    return {field.name: data[field.name] for field in dataclasses.fields(kind) if field.name in data}

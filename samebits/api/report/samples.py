@@ -75,13 +75,13 @@ def _marked_words(text: str, wanted: str) -> Marked:
 
 
 def prompts_of(windows: Sequence[Any]) -> list[Prompt]:
-    """The start of a few windows spread over the data or, where only an answer is scored, its question."""
+    """From a few windows' longest documents: the start or, where only an answer is scored, the question."""
     prompts = []
     for index in _spread(range(len(windows)), _PROMPTS):
         window = windows[index]
-        first = window["segments"] == 1
-        ids, answer = window["ids"][first].tolist(), int(window["scored"][first].argmax())
-        cut = answer if answer > 1 else min(_PROMPT_TOKENS, len(ids) // 2)
+        longest = window["segments"] == np.bincount(window["segments"])[1:].argmax() + 1
+        ids, answer = window["ids"][longest].tolist(), int(window["scored"][longest].argmax())
+        cut = answer if answer > 1 else min(_PROMPT_TOKENS, -(-len(ids) // 2))
         prompts.append(Prompt(index, ids[:cut], ids[cut : cut + _NEW_TOKENS]))
     return prompts
 

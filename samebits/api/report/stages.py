@@ -40,7 +40,7 @@ class Lineup:
     def __init__(self, run: Run, teacher: ModelLike | None) -> None:
         self.run = run
         self.notes: list[str] = []
-        self.last = as_model(run.folder)
+        self.last = as_model(folder.model_at(run.folder, run.step))
         self.loaded: Model | None = None
         self.original: Model | None = None
         self.teacher: Model | None = None
@@ -69,7 +69,7 @@ class Lineup:
         """The model that the run loaded if that was float, or else the checkpoint that it began as."""
         teacher, origin, source = self.teacher, self.last.origin, str(self.run.source("model"))
         problem = None
-        if teacher is not None and store.fingerprint(teacher) == self.run.content("model"):
+        if teacher is not None and store.fingerprint(teacher) == self.run.contents.get("model"):
             self.loaded = teacher
         else:
             try:
@@ -104,12 +104,12 @@ class Lineup:
 
     def _as_it_was(self, source: str, setting: str) -> Model:
         model = as_model(source)
-        if self.run.content(setting) not in (None, store.fingerprint(model)):
+        if self.run.contents.get(setting) not in (None, store.fingerprint(model)):
             raise InputError(f"{source}: its weights have changed since the run")
         return model
 
     def _may_be_original(self, model: Model) -> bool:
-        """A vendor's file does not record its origin, so any float model of its shapes is taken to be that."""
+        """A vendor's file does not record its origin, so any float model of its shapes will do."""
         if is_quantized(model) or model.family != self.last.family:
             return False
         if self.last.origin.source is not None:
@@ -143,13 +143,14 @@ class Lineup:
     def stages(self) -> Iterator[tuple[Stage, Model]]:
         """In order. The rounded, calibrated and best models are made one at a time, to spare memory."""
         run, original, loaded, step = self.run, self.original, self.loaded, self.run.step
-        quantized, calibrated = is_quantized(self.last), self._calibrated()
+        quantized = is_quantized(self.last)
+        calibrated = quantized and run.calibrated
         if self.teacher is not None and self.teacher is not original and self.teacher is not loaded:
             yield Stage("teacher", "The model that KL is measured from"), self.teacher
         if original is not None:
             yield Stage("float", "Before quantization"), original
         rounded = Stage("rounded", "Plain rounding, without data")
-        last_is_rounded = quantized and not step and not calibrated and loaded is original is not None
+        last_is_rounded = quantized and not step and run.calibrated is False and loaded is original is not None
         if not quantized:
             self.notes.append("The run quantizes nothing, so there is no rounded or calibrated model.")
         elif original is not None and not last_is_rounded:
@@ -163,31 +164,20 @@ class Lineup:
             yield Stage("loaded", "The quantized model that the run began from"), loaded
 
         start = Stage("calibrated", "Rounded with data, before training")
-        if step and (run.folder / START).is_dir():
+        if calibrated and step and (run.folder / START).is_dir():
             yield start, self._completed(as_model(run.folder / START))
-        elif quantized and not calibrated:
+        elif quantized and run.calibrated is False:
             self.notes.append("The run did not calibrate, so there is no calibrated model.")
-        elif quantized and step:
+        elif calibrated and step:
             self.notes.append("The run did not keep its calibrated start, so that is left out.")
         if not step:
             self.notes.append("The run has taken no step, so there is no trained model.")
             untrained = rounded if last_is_rounded else Stage("untrained", "The run's model at step 0")
             yield start if calibrated else untrained, self.last
             return
-        best = run.record.get("best_step")
+        # Until the run has finished, its best model may be newer than its record.
+        best = run.best_step if run.is_finished else None
         if best not in (None, 0, step) and (run.folder / folder.BEST).is_dir():
             description = f"Step {best:,}, the best on the run's evaluation data"
             yield Stage("best", description), self._completed(as_model(run.folder / folder.BEST))
         yield Stage("trained", f"After {step:,} step{'s' * (step != 1)}"), self.last
-
-    def _calibrated(self) -> bool:
-        """As recorded, or else as the run's settings imply."""
-        for said in (self.run.record.get("calibrated"), self.run.config.get("calibrate")):
-            if said is not None:
-                return bool(said) and is_quantized(self.last)
-        if self.run.is_new or not is_quantized(self.last):
-            return False
-        if self.loaded is None:
-            return self.run.config.get("recipe") is not None
-        before = {path: slot.format for path, slot in slots(self.loaded).items()}
-        return any(slot.format not in (None, before.get(path)) for path, slot in slots(self.last).items())
