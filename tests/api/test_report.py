@@ -12,7 +12,6 @@ from flax import nnx
 import samebits
 from samebits import DataOptions, InputError, Recipe
 from samebits.api.report import charts, samples
-from samebits.api.report.run import Run
 from samebits.api.report.weights import weight_errors
 from samebits.data.speech import normalize
 from samebits.layers.slots import slots
@@ -73,9 +72,7 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
         settings = {"recipe": "int4.yaml", "data": "train.jsonl", "eval_data": "<b>dev.jsonl", "steps": 2}
-        samebits.finetune(
-            model="models/the float", **settings, calibrate=False, learning_rate=0.01, out="run"
-        )
+        samebits.finetune(model="models/the float", **settings, calibration_batches=1, out="run")
     return home
 
 
@@ -94,21 +91,22 @@ def no_charts(monkeypatch):
     monkeypatch.setattr(charts, "_svg", lambda figure: "")
 
 
+@pytest.fixture
+def no_samples(monkeypatch):
+    """Each length of prompt costs a compilation."""
+    monkeypatch.setattr(samples, "prompts_of", lambda windows: [])
+
+
 def test_every_model_has_the_scores_that_eval_gives(run, cli):
     original, data = run.parent / "models" / "the float", run.parent / "<b>dev.jsonl"
-    start = samebits.load(run)
-    bias = slots(start)["transformer.ln_f.bias"]
-    bias.set_latent(bias.value() + 0.1)
-    samebits.save(start, run / "start")
-    curve = [{"step": n, "loss": 1 / n, "gradient_norm": 2.0, "learning_rate": 1e-3} for n in (1, 2)]
-    edit_record(run, calibrated=True, best_step=2, curve=[curve[0], curve[1] | {"changed_codes": 0.25}])
-
+    edit_record(run, best_step=2)
     assert cli("report", run)[:2] == (0, f"{run / 'report.html'}\n")
     page = Page(run / "report.html")
+    shared = ["--data", data, "--teacher", original]
     commands = {
-        "float": ["eval", original, "--data", data],
-        "rounded": ["eval", original, "--data", data, "--recipe", run.parent / "int4.yaml"],
-        "calibrated": ["eval", run / "start", "--data", data],
+        "float": ["eval", original, *shared],
+        "rounded": ["eval", original, *shared, "--recipe", run.parent / "int4.yaml"],
+        "calibrated": ["eval", run / "start", *shared],
         "trained": shlex.split(page.command)[1:],
     }
     assert list(page.scores) == list(commands)
@@ -136,30 +134,43 @@ def test_what_has_moved_is_left_out_until_its_flag_names_it(run, no_charts, capl
     assert "the run's evaluation data" in page.text and "did not calibrate" in page.text
 
 
-def test_an_unfinished_run_without_held_out_data_says_so(run, no_charts, monkeypatch):
+def test_an_unfinished_run_without_held_out_data_says_so(run, no_charts, no_samples, monkeypatch):
     monkeypatch.setattr("samebits.api.report.findings._TRAINING_SAMPLE", 2)
     record = edit_record(run)
-    edit_record(run, config=record["config"] | {"steps": 50}, paths=record["paths"] | {"eval_data": None})
+    none = {"eval_data": None}
+    edit_record(run, config=record["config"] | none | {"steps": 50}, paths=record["paths"] | none)
     text = Page(samebits.report(run)).text
     for words in ("step 2 of 50", "scores are on training data", "2 windows of 128 tokens"):
         assert words in text
 
 
-def test_relative_paths_are_found_from_another_directory(run):
-    edit_record(run, paths=None)
-    assert Run.read(run).source("model") == str(run.parent / "models" / "the float")
-    assert Run.read(run).source("eval_data") == str(run.parent / "<b>dev.jsonl")
+def test_relative_paths_are_found_from_another_directory(home, no_charts, no_samples, tmp_path):
+    page = Page(samebits.report(home / "run", out=tmp_path / "page.html"))
+    assert {"float", "rounded", "calibrated", "trained"} <= page.scores.keys()
+    assert str(home / "<b>dev.jsonl") in page.text
 
 
+def test_changed_float_weights_are_not_taken_for_the_runs(run, no_charts, no_samples):
+    original = run.parent / "models" / "the float"
+    model = samebits.load(original)
+    bias = slots(model)["transformer.ln_f.bias"]
+    bias.set_latent(bias.value() + 0.1)
+    samebits.export(model, original, to="safetensors")
+    page = Page(samebits.report(run))
+    assert "float" not in page.scores and "its weights have changed" in page.text
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "models", "sentence"),
     [
-        ({"calibrate": False}, ["float", "rounded"], "no trained model"),
+        ({"calibration_batches": 1}, ["float", "rounded", "calibrated"], "no trained model"),
+        ({"calibrate": False}, ["float", "rounded"], "did not calibrate"),
         ({"recipe": "none"}, ["float", "untrained"], "quantizes nothing"),
         ({"model": "run", "recipe": None}, ["float", "rounded", "loaded", "untrained"], "did not calibrate"),
     ],
 )
-def test_runs_without_steps(home, tmp_path, no_charts, monkeypatch, settings, models, sentence):
+def test_runs_without_steps(home, tmp_path, no_charts, no_samples, monkeypatch, settings, models, sentence):
     monkeypatch.chdir(home)
     usual = {"model": "models/the float", "recipe": "int4.yaml", "data": "train.jsonl", "steps": 0}
     samebits.finetune(**usual | settings, out=tmp_path / "run")
@@ -168,6 +179,7 @@ def test_runs_without_steps(home, tmp_path, no_charts, monkeypatch, settings, mo
     assert sentence in page.text and "there are no curves" in page.text
 
 
+@pytest.mark.slow
 def test_new_music_has_notes_and_no_float_model(tmp_path, no_charts):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     middle_c = [39 + 60 * 13 + 8, 17_227, 16_776]
@@ -181,6 +193,7 @@ def test_new_music_has_notes_and_no_float_model(tmp_path, no_charts):
     assert "began from random weights" in page.text and "PromptC4" in page.text
 
 
+@pytest.mark.slow
 def test_speech_has_transcripts_and_the_scores_of_whole_recordings(
     whisper_checkpoint, speech, tmp_path, no_charts
 ):
@@ -190,10 +203,9 @@ def test_speech_has_transcripts_and_the_scores_of_whole_recordings(
     INT4.write(recipe := tmp_path / "int4.yaml")
     run = tmp_path / "run"
     samebits.finetune(model=whisper_checkpoint, recipe=recipe, data=data, steps=0, calibrate=False, out=run)
-    edit_record(run, calibrated=True)
     page, wanted = Page(samebits.report(run)), samebits.evaluate(run, data)
-    assert list(page.scores) == ["float", "rounded", "calibrated"]
-    assert page.scores["calibrated"] == {key: wanted[key] for key in ("kl", "wer", "loss")}
+    assert list(page.scores) == ["float", "rounded"]
+    assert page.scores["rounded"] == {key: wanted[key] for key in ("kl", "wer", "loss")}
     assert MARKUP in page.text and "script" not in page.tags
 
     task = SpeechTask(samebits.load(run), None, DataOptions())
@@ -204,7 +216,7 @@ def test_speech_has_transcripts_and_the_scores_of_whole_recordings(
     assert wanted["wer"] == jiwer.wer(*pairs)
 
     page = Page(samebits.report(run, tmp_path / "long.wav"))
-    assert list(page.scores["calibrated"]) == ["kl"] and "has no transcripts" in page.text
+    assert list(page.scores["rounded"]) == ["kl"] and "has no transcripts" in page.text
 
 
 def test_each_windows_sums_are_its_own(home):
@@ -245,6 +257,25 @@ def test_a_fold_is_not_counted_as_weight_error():
     assert weight_errors(model, original, [matrix, other]) == pytest.approx({matrix: 0, other: 0.25})
 
 
+def test_an_adapter_counts_as_weight_error(home):
+    original, path = samebits.load(home / "models" / "the float"), "transformer.h.0.mlp.c_fc.weight"
+    samebits.quantize(model := nnx.clone(original), Recipe(adapter_rank=2))
+    adapter = slots(model)[path].weight.adapter
+    adapter.b[...] += 0.01
+    before, after = (np.asarray(slots(m)[path].weight.unquantized()) for m in (original, model))
+    wanted = np.linalg.norm(after - before) / np.linalg.norm(before)
+    assert wanted > 0 and weight_errors(model, original, [path]) == pytest.approx({path: wanted})
+
+
+def test_prompts_come_from_a_windows_longest_document():
+    window = {"ids": np.arange(8), "segments": np.array([1, 2, 2, 2, 2, 0, 0, 0])}
+    text, chat = (window | {"scored": np.isin(window["ids"], scored)} for scored in ([2, 3, 4], [4]))
+    assert samples.prompts_of([text, chat]) == [
+        samples.Prompt(0, [1, 2], [3, 4]),
+        samples.Prompt(1, [1, 2, 3], [4]),
+    ]
+
+
 def test_labels_in_charts_stay_text():
     name = "</text><script>$\\frac$ & #010200"
     svg = ElementTree.fromstring(charts.ranking("", "", {name: {"trained": 0.1}}).svg)
@@ -259,6 +290,7 @@ def test_marks_ignore_case_and_punctuation():
 def test_bad_input_is_refused_and_writes_nothing(run):
     for arguments, message in (
         ({"run": run.parent}, "is not a run"),
+        ({"run": run / "nothing"}, "no such folder"),
         ({"run": run, "out": run / "run.json"}, "is not an HTML file"),
         ({"run": run, "out": run / "run.json" / "a.html"}, "cannot be written"),
         ({"run": run, "data": run / "nothing.txt"}, "no such file"),
@@ -266,3 +298,18 @@ def test_bad_input_is_refused_and_writes_nothing(run):
         with pytest.raises(InputError, match=message):
             samebits.report(**arguments)
     assert not list(run.glob("*.html*"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"curve": [{"loss": 1}]}, "curve: item 1: expected a step"),
+        ({"config": {"steps": "many"}}, "steps: expected a whole number"),
+        ({"config": None}, "config: expected keys and values"),
+        ({"paths": {"data": None}, "config": {}}, "names no model or no data"),
+    ],
+)
+def test_a_damaged_record_gets_status_2(run, cli, damage, message):
+    edit_record(run, **damage)
+    status, output, error = cli("report", run)
+    assert (status, output) == (2, "") and "run.json" in error and message in error

@@ -50,6 +50,10 @@ class Run:
     curve: tuple[Point, ...] = ()
     evaluations: tuple[Point, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.source("model") is None or self.source("data") is None:
+            raise InputError("names no model or no data; restore it from a copy")
+
     @classmethod
     def read(cls, path: Path) -> Self:
         if not (path / folder.RECORD).is_file():
