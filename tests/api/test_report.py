@@ -21,10 +21,12 @@ from samebits.train.language import LanguageTask
 from samebits.train.scores import Scores
 from samebits.train.speech import SpeechTask
 from tests.data.text_samples import VOCAB, prose, tokenizer_files, write_rows
+from tests.models import parakeets
 from tests.whispers import INT4, write_wav
 
 MARKUP = "<script>alert(1)</script> $x^$ &amp; {{ 7 * 7 }}"
 RECIPE = Recipe([("*.c_fc", NNCFInt(group_size=16))])
+USUAL = {"model": "models/the float", "recipe": "int4.yaml", "data": "train.jsonl"}
 
 
 class Page(HTMLParser):
@@ -57,8 +59,8 @@ def edit_record(run, **changes):
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """A float GPT-2, text, and a run that was trained with paths relative to this folder."""
+def inputs(tmp_path_factory):
+    """A folder with a float GPT-2, the same quantized, its recipe and text."""
     home = tmp_path_factory.mktemp("home")
     sizes = {"vocab_size": VOCAB, "n_positions": 128, "n_embd": 16, "n_layer": 1, "n_head": 2}
     model = samebits.create("gpt2", sizes)
@@ -69,20 +71,28 @@ def home(tmp_path_factory):
     write_rows(home / "train.jsonl", [{"text": prose(60, seed)} for seed in range(6)])
     write_rows(home / "<b>dev.jsonl", [{"text": f"<script>$x^$ {prose(30, seed)}"} for seed in range(9)])
     RECIPE.write(home / "int4.yaml")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(home)
-        settings = {"recipe": "int4.yaml", "data": "train.jsonl", "eval_data": "<b>dev.jsonl", "steps": 2}
-        samebits.finetune(model="models/the float", **settings, calibration_batches=1, out="run")
+    samebits.quantize(model := samebits.load(home / "models" / "the float"), RECIPE)
+    samebits.save(model, home / "quantized")
     return home
+
+
+@pytest.fixture(scope="module")
+def home(inputs):
+    """The inputs, and a run with adapters that was trained with paths relative to their folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(inputs)
+        settings = {"steps": 2, "calibration_batches": 1, "guided_rounding": False, "adapter_rank": 2}
+        samebits.finetune(**USUAL | settings, eval_data="<b>dev.jsonl", learning_rate=0.01, out="run")
+    return inputs
 
 
 @pytest.fixture
 def run(home, tmp_path):
-    """A copy of everything, away from the working directory."""
-    run = shutil.copytree(home, tmp_path / "home") / "run"
-    names = {"model": "models/the float", "data": "train.jsonl", "eval_data": "<b>dev.jsonl"}
-    edit_record(run, paths={key: str(run.parent / name) for key, name in names.items()})
-    return run
+    """The run. Whatever a test does to `home` is undone."""
+    backup = shutil.copytree(home, tmp_path / "backup")
+    yield home / "run"
+    shutil.rmtree(home)
+    backup.rename(home)
 
 
 @pytest.fixture
@@ -122,7 +132,7 @@ def test_every_model_has_the_scores_that_eval_gives(run, cli):
     assert len(set(page.ids)) == len(page.ids)
 
 
-def test_what_has_moved_is_left_out_until_its_flag_names_it(run, no_charts, caplog):
+def test_what_has_moved_is_left_out_until_its_flag_names_it(run, no_charts, no_samples, caplog):
     original = (run.parent / "models").rename(run.parent / "elsewhere") / "the float"
     data = (run.parent / "<b>dev.jsonl").rename(run.parent / "dev.jsonl")
     page = Page(samebits.report(run))
@@ -130,8 +140,8 @@ def test_what_has_moved_is_left_out_until_its_flag_names_it(run, no_charts, capl
     for words in ("name it with --data", "name the float one with --teacher"):
         assert words in page.text and words in caplog.text
     page = Page(samebits.report(run, data, teacher=original, out=run.parent / "new" / "page.html"))
-    assert [name for name in page.scores if name != "best"] == ["float", "rounded", "trained"]
-    assert "the run's evaluation data" in page.text and "did not calibrate" in page.text
+    assert [name for name in page.scores if name != "best"] == ["float", "rounded", "calibrated", "trained"]
+    assert "the run's evaluation data" in page.text
 
 
 def test_an_unfinished_run_without_held_out_data_says_so(run, no_charts, no_samples, monkeypatch):
@@ -155,7 +165,8 @@ def test_changed_float_weights_are_not_taken_for_the_runs(run, no_charts, no_sam
     model = samebits.load(original)
     bias = slots(model)["transformer.ln_f.bias"]
     bias.set_latent(bias.value() + 0.1)
-    samebits.export(model, original, to="safetensors")
+    shutil.rmtree(original)
+    samebits.save(model, original)
     page = Page(samebits.report(run))
     assert "float" not in page.scores and "its weights have changed" in page.text
 
@@ -167,13 +178,12 @@ def test_changed_float_weights_are_not_taken_for_the_runs(run, no_charts, no_sam
         ({"calibration_batches": 1}, ["float", "rounded", "calibrated"], "no trained model"),
         ({"calibrate": False}, ["float", "rounded"], "did not calibrate"),
         ({"recipe": "none"}, ["float", "untrained"], "quantizes nothing"),
-        ({"model": "run", "recipe": None}, ["float", "rounded", "loaded", "untrained"], "did not calibrate"),
+        ({"model": "quantized", "recipe": None}, ["float", "rounded", "loaded", "untrained"], "did not calibrate"),
     ],
 )
-def test_runs_without_steps(home, tmp_path, no_charts, no_samples, monkeypatch, settings, models, sentence):
-    monkeypatch.chdir(home)
-    usual = {"model": "models/the float", "recipe": "int4.yaml", "data": "train.jsonl", "steps": 0}
-    samebits.finetune(**usual | settings, out=tmp_path / "run")
+def test_runs_without_steps(inputs, tmp_path, no_charts, no_samples, monkeypatch, settings, models, sentence):
+    monkeypatch.chdir(inputs)
+    samebits.finetune(**USUAL | settings, steps=0, out=tmp_path / "run")
     page = Page(samebits.report(tmp_path / "run"))
     assert list(page.scores) == models
     assert sentence in page.text and "there are no curves" in page.text
@@ -217,6 +227,18 @@ def test_speech_has_transcripts_and_the_scores_of_whole_recordings(
 
     page = Page(samebits.report(run, tmp_path / "long.wav"))
     assert list(page.scores["rounded"]) == ["kl"] and "has no transcripts" in page.text
+
+
+@pytest.mark.slow
+def test_an_encoder_without_a_head_has_its_states_error(speech, tmp_path, no_charts):
+    samebits.save(parakeets.tiny(vocab_size=0), model := tmp_path / "float")
+    Recipe([("*.linear1", NNCFInt(group_size=8))]).write(recipe := tmp_path / "int4.yaml")
+    run, settings = tmp_path / "run", {"steps": 0, "calibrate": False, "max_examples": 2}
+    samebits.finetune(model=model, recipe=recipe, data=speech, out=run, **settings)
+    page = Page(samebits.report(run))
+    wanted = samebits.evaluate(run, speech, teacher=model, options=DataOptions(max_examples=2))
+    assert page.scores == {"float": {"state_error": 0}, "rounded": {"state_error": wanted["state_error"]}}
+    assert "has no head, so there are no transcripts" in page.text
 
 
 def test_each_windows_sums_are_its_own(home):

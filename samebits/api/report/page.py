@@ -178,7 +178,7 @@ def _curves(run: Run, is_speech: bool) -> list[charts.Chart]:
             )
             for metric in (distance, _LABELLED[0 if is_speech else 1])
         ),
-        (steps, _Metric("changed_codes", "Changed codes", "the share that differs from the start's", True)),
+        (steps, _Metric("changed_codes", "Changed codes", "since the first step, in a sample", True)),
         (steps, _Metric("gradient_norm", "Gradient norm", "before clipping")),
         (steps, _Metric("learning_rate", "Learning rate", "of the weights")),
     ]

@@ -13,9 +13,6 @@ from samebits.errors import InputError, at
 from samebits.train import folder
 from samebits.train.config import TrainConfig
 
-START = "start"
-"""The run's folder for the calibrated model, before any training."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Point:

@@ -9,7 +9,7 @@ from flax import nnx
 
 from samebits.api import store
 from samebits.api.companions import ModelLike, as_model
-from samebits.api.report.run import START, Run
+from samebits.api.report.run import Run
 from samebits.errors import InputError
 from samebits.layers.apply import apply_recipe, is_quantized, recipe_of
 from samebits.layers.slots import slots
@@ -150,7 +150,9 @@ class Lineup:
         if original is not None:
             yield Stage("float", "Before quantization"), original
         rounded = Stage("rounded", "Plain rounding, without data")
-        last_is_rounded = quantized and not step and run.calibrated is False and loaded is original is not None
+        last_is_rounded = (
+            quantized and not step and run.calibrated is False and loaded is original is not None
+        )
         if not quantized:
             self.notes.append("The run quantizes nothing, so there is no rounded or calibrated model.")
         elif original is not None and not last_is_rounded:
@@ -164,8 +166,8 @@ class Lineup:
             yield Stage("loaded", "The quantized model that the run began from"), loaded
 
         start = Stage("calibrated", "Rounded with data, before training")
-        if calibrated and step and (run.folder / START).is_dir():
-            yield start, self._completed(as_model(run.folder / START))
+        if calibrated and step and (run.folder / folder.START).is_dir():
+            yield start, self._completed(as_model(run.folder / folder.START))
         elif quantized and run.calibrated is False:
             self.notes.append("The run did not calibrate, so there is no calibrated model.")
         elif calibrated and step:
