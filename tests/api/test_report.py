@@ -231,7 +231,7 @@ def test_speech_has_transcripts_and_the_scores_of_whole_recordings(
 
 @pytest.mark.slow
 def test_an_encoder_without_a_head_has_its_states_error(speech, tmp_path, no_charts):
-    samebits.save(parakeets.tiny(vocab_size=0), model := tmp_path / "float")
+    samebits.save(parakeets.tiny(), model := tmp_path / "float")
     Recipe([("*.linear1", NNCFInt(group_size=8))]).write(recipe := tmp_path / "int4.yaml")
     run, settings = tmp_path / "run", {"steps": 0, "calibrate": False, "max_examples": 2}
     samebits.finetune(model=model, recipe=recipe, data=speech, out=run, **settings)

@@ -145,7 +145,7 @@ def _formatter(percent: bool) -> Any:
 
 
 def _numbers(axis: Any, percent: bool) -> None:
-    axis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10], min_n_ticks=3))
     axis.set_major_formatter(_formatter(percent))
     axis.grid(True)
 

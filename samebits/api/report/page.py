@@ -148,7 +148,7 @@ def _headlines(findings: Findings, metrics: list[_Metric]) -> list[tuple[str, st
             with np.errstate(all="ignore"):
                 paired = scores.interval(ours.resampled(metric.key) / rounded.resampled(metric.key))
             if paired and ours.interval(metric.key):
-                remark += f" ({_number(paired[0], 2)} to {_number(paired[1], 2)})"
+                remark += " (" + "\N{NO-BREAK SPACE}to\N{NO-BREAK SPACE}".join(_number(x, 2) for x in paired) + ")"
         found.append((f"{metric.label}, {last.label.lower()}", metric.show(value), remark))
     size, full = findings.summary.bytes, 4 * findings.summary.parameters
     remark = "in float32" if size == full else f"{size / full:.0%} of float32's {_bytes(full)}"
