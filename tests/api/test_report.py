@@ -98,7 +98,8 @@ def run(home, tmp_path):
 @pytest.fixture
 def no_charts(monkeypatch):
     """Drawing is most of a tiny report's time."""
-    monkeypatch.setattr(charts, "_svg", lambda figure: "")
+    for name in ("intervals", "curve", "profile", "ranking"):
+        monkeypatch.setattr(charts, name, lambda title, caption, *_, **__: charts.Chart(title, caption, ""))
 
 
 @pytest.fixture
@@ -107,7 +108,8 @@ def no_samples(monkeypatch):
     monkeypatch.setattr(samples, "prompts_of", lambda windows: [])
 
 
-def test_every_model_has_the_scores_that_eval_gives(run, cli):
+def test_every_model_has_the_scores_that_eval_gives(run, cli, monkeypatch):
+    monkeypatch.setattr(samples, "_PROMPTS", 1)
     original, data = run.parent / "models" / "the float", run.parent / "<b>dev.jsonl"
     edit_record(run, best_step=2)
     assert cli("report", run)[:2] == (0, f"{run / 'report.html'}\n")
@@ -178,7 +180,11 @@ def test_changed_float_weights_are_not_taken_for_the_runs(run, no_charts, no_sam
         ({"calibration_batches": 1}, ["float", "rounded", "calibrated"], "no trained model"),
         ({"calibrate": False}, ["float", "rounded"], "did not calibrate"),
         ({"recipe": "none"}, ["float", "untrained"], "quantizes nothing"),
-        ({"model": "quantized", "recipe": None}, ["float", "rounded", "loaded", "untrained"], "did not calibrate"),
+        (
+            {"model": "quantized", "recipe": None},
+            ["float", "rounded", "loaded", "untrained"],
+            "did not calibrate",
+        ),
     ],
 )
 def test_runs_without_steps(inputs, tmp_path, no_charts, no_samples, monkeypatch, settings, models, sentence):

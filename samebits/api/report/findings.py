@@ -70,7 +70,7 @@ def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: Dat
         summary=inspect(last),
         compared=weights.compared_paths(last),
         data=data,
-        command=data and _command(lineup, data),
+        command=None if data is None else _command(lineup, data),
         reference=None if lineup.teacher is None else reference,
         notes=notes,
     )

@@ -148,7 +148,9 @@ def _headlines(findings: Findings, metrics: list[_Metric]) -> list[tuple[str, st
             with np.errstate(all="ignore"):
                 paired = scores.interval(ours.resampled(metric.key) / rounded.resampled(metric.key))
             if paired and ours.interval(metric.key):
-                remark += " (" + "\N{NO-BREAK SPACE}to\N{NO-BREAK SPACE}".join(_number(x, 2) for x in paired) + ")"
+                remark += (
+                    " (" + "\N{NO-BREAK SPACE}to\N{NO-BREAK SPACE}".join(_number(x, 2) for x in paired) + ")"
+                )
         found.append((f"{metric.label}, {last.label.lower()}", metric.show(value), remark))
     size, full = findings.summary.bytes, 4 * findings.summary.parameters
     remark = "in float32" if size == full else f"{size / full:.0%} of float32's {_bytes(full)}"
@@ -193,7 +195,9 @@ def _curves(run: Run, is_speech: bool) -> list[charts.Chart]:
 
 
 def _layer_charts(findings: Findings) -> list[charts.Chart]:
-    errors = {stage.kind: each for stage, each in findings.errors.items() if each}
+    errors: dict[str, dict[str, float]] = {
+        stage.kind: each for stage, each in findings.errors.items() if each
+    }
     if not errors:
         return []
     lines = {kind: [each.get(path, math.nan) for path in findings.compared] for kind, each in errors.items()}

@@ -47,8 +47,8 @@ def transcript_samples(clips: Sequence[Clip], heard: Mapping[Stage, Sequence[str
     recordings = [clip for clip in clips if not clip.continues]
     disputed: list[int] = []
     agreed: list[int] = []
-    for index, texts in enumerate(zip(*heard.values(), strict=True)):
-        (disputed if len(set(map(normalize, texts))) > 1 else agreed).append(index)
+    for index, versions in enumerate(zip(*heard.values(), strict=True)):
+        (disputed if len(set(map(normalize, versions))) > 1 else agreed).append(index)
     chosen = _spread(disputed, _RECORDINGS)
     samples = []
     for index in chosen + _spread(agreed, _RECORDINGS - len(chosen)):
