@@ -9,7 +9,7 @@ export CI := true
 export NNCF_CI := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint accelerator-check
 
 demo: $(VENV)/.demo
 	$(BIN)/samebits demo
@@ -25,6 +25,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# On a TPU, add ACCELERATOR=tpu. JAX_PLATFORMS makes it fail where it would fall back on the CPU.
+ACCELERATOR ?= cuda
+COMMA := ,
+accelerator-check: export JAX_PLATFORMS := $(ACCELERATOR)$(if $(filter cpu,$(ACCELERATOR)),,$(COMMA)cpu)
+accelerator-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+accelerator-check: $(VENV)/.dev
+	$(if $(filter cpu,$(ACCELERATOR)),,$(BIN)/python -m pip install --quiet --editable '.[$(ACCELERATOR)]')
+	$(BIN)/python -c 'import jax; print(jax.devices())'
+	JAX_DEFAULT_MATMUL_PRECISION=highest $(BIN)/python -m pytest -q -m "not slow" tests/quant tests/layers tests/train/test_step.py
+	$(BIN)/python -m benchmarks.train_step
+	$(if $(filter cpu,$(ACCELERATOR)),,$(BIN)/python -m benchmarks.train_step --dtype bfloat16)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

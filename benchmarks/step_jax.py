@@ -14,6 +14,7 @@ from jax.extend import core
 
 import samebits
 from benchmarks.peak_memory import peak_resident_bytes
+from samebits.layers.compiled import lean_options
 from samebits.layers.delta_rule import chunked_delta_rule
 from samebits.layers.slots import slots
 from samebits.quant import NNCFInt, Palette, Recipe, Rule
@@ -66,7 +67,7 @@ class Side:
         both = jax.jit(jax.value_and_grad(loss, range(5)))
         self._step: Callable[[], Any] = lambda: jax.block_until_ready(both(*inputs))[0]
         self._forward = lambda: jax.make_jaxpr(loss)(*inputs)
-        self.scratch = lambda: both.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+        self._compile = lambda: both.lower(*inputs).compile()
         return arrays
 
     def _model(self, name: str, quantized: bool, shape: Any, settings: Any) -> dict[str, np.ndarray]:
@@ -94,6 +95,8 @@ class Side:
         config = samebits.TrainConfig(steps=1000, weight_decay=0.01, dtype=self.dtype, **settings)
         stepper, objective = Stepper(model, None, loss, Objective(distill=0), config), Objective(distill=0)
         self._step = lambda: stepper(self.count, [batch] * config.accumulate).loss
+        whole = jax.jit(stepper.step.whole, donate_argnums=0, compiler_options=lean_options())
+        self._compile = lambda: whole.lower(stepper.step.state, None, batch, 0, 1.0).compile()
         plain = samebits.models.family(name)(model.config)
         graph, variables = nnx.split(plain)
 
@@ -113,6 +116,9 @@ class Side:
 
     def peak(self) -> int:
         return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or peak_resident_bytes()
+
+    def scratch(self) -> int:
+        return self._compile().memory_analysis().temp_size_in_bytes
 
     def flops(self) -> float:
         """Three times the forward pass's products. What is computed twice to save memory counts once."""

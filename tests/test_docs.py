@@ -23,7 +23,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_commands_and_yaml_are_valid(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", re.sub("`[^`]*`", "", page.read_text())):
         assert (page.parent / link).exists(), link
     for block in blocks(page, "sh"):
         for line in block.replace("\\\n", " ").splitlines():

@@ -1,12 +1,17 @@
 """Parsing the arguments, and turning errors into messages and exit statuses."""
 
 import argparse
+import contextlib
 import io
 import logging
+import os
+import platform
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import jax
 import tyro
 
 from samebits.api import manifest
@@ -15,6 +20,7 @@ from samebits.cli.commands import COMMANDS, Train
 from samebits.errors import InputError, RunError
 from samebits.train.progress import console
 
+_CACHE_BYTES = 1 << 31
 _DESCRIPTION = (
     "Train a model through its deployment format's own quantizer, export it, and prove that the bits match."
 )
@@ -29,6 +35,8 @@ class _Handler(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command. The result is 0 when it is done, 1 for a failed check or run, and 2 for bad input."""
+    if arguments is None:
+        _keep_compilations()
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if arguments == ["--version"]:
         print(f"samebits {manifest.versions()['samebits']}")
@@ -52,6 +60,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.setLevel(level)
         log.propagate = propagate
+
+
+def _keep_compilations() -> None:
+    """Unless the user has chosen a place. Each host has its own, since CPU code is made for one processor."""
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # There may be no home, or a read-only one.
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        (folder := home / "samebits" / platform.node()).mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
 def _parse(arguments: list[str]) -> Any:

@@ -8,22 +8,21 @@ import jax
 from flax import nnx
 
 
-def lean_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, scheduled for the least memory. It cannot be called inside another `jit`.
+def lean_options() -> dict[str, Any] | None:
+    """XLA's default schedule on a CPU starts everything that is ready. It would decode every layer's weights
+    at once, and undo rematerialization."""
+    if jax.default_backend() != "cpu":
+        return None
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
-    XLA's default schedule on a CPU starts everything that is ready. It would decode every layer's weights at
-    once, and undo rematerialization.
-    """
+
+def lean_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, scheduled for the least memory. It cannot be called inside another `jit`."""
     made: dict[str, Any] = {}
 
     def call(*arguments: Any) -> Any:
         if (backend := jax.default_backend()) not in made:  # Asking earlier would start JAX on import.
-            lean = (
-                {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-                if backend == "cpu"
-                else None
-            )
-            made[backend] = jax.jit(function, compiler_options=lean, **options)
+            made[backend] = jax.jit(function, compiler_options=lean_options(), **options)
         return made[backend](*arguments)
 
     return call

@@ -1,9 +1,7 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,7 @@ from flax import nnx
 import samebits
 from samebits import InputError, RunError, TrainConfig
 from samebits.api import run_record, store
-from samebits.train import folder
+from samebits.layers.slots import slots
 from samebits.train.speech import SpeechTask
 from samebits.train.stepper import Stepper
 from samebits.train.task import Objective
@@ -66,6 +64,13 @@ def test_a_run_learns_logs_and_keeps_its_best_step(run, whisper_checkpoint):
     events = EventAccumulator(str(run / "logs")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 13))
     assert [event.step for event in events.Scalars("eval/wer")] == [6, 12]
+    rounded = samebits.load(whisper_checkpoint)
+    samebits.quantize(rounded, INT4)
+    before, after = (
+        np.concatenate([s.encoded().codes.ravel() for s in slots(model).values() if s.format])
+        for model in (rounded, samebits.load(run))
+    )
+    assert data["curve"][-1]["changed_codes"] == pytest.approx(np.mean(before != after), rel=0.1)
 
     trained, start = samebits.load(run), samebits.load(whisper_checkpoint)
     assert not trained.head_has_changed()
@@ -84,30 +89,50 @@ def test_a_trained_run_is_what_openvino_runs(run, speech, tmp_path, cli):
     assert in_openvino["kl"] == pytest.approx(in_jax["kl"], rel=1e-3)
 
 
+INTERRUPTED = """
+import os, signal, sys
+from samebits.cli import main
+from samebits.train.loop import Loop
+
+where, step, name, config = sys.argv[1:]
+method = getattr(Loop, where.partition(".")[2])
+
+def signalling(loop, *arguments):
+    if loop.progress.step == int(step):
+        send, write = lambda: os.kill(os.getpid(), signal.Signals[name]), loop.write_model
+        if where == "Loop._save":
+            loop.write_model = lambda folder: (write(folder), send())
+        else:
+            send()
+    return method(loop, *arguments)
+
+setattr(Loop, method.__name__, signalling)
+sys.exit(main(["train", "--config", config]))
+"""
+
+
 @pytest.mark.slow
 def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, tmp_path):
-    """Six examples in twos: step 4 is in the second epoch."""
+    """Six examples in twos: step 5 is in the second epoch. The second kill comes in the middle of a save."""
     out = tmp_path / "run"
     (tmp_path / "c.json").write_text(json.dumps({**settings, "out": "run"}))
-    # Steps take milliseconds, so each waits a little for its signal.
-    slowed = (
-        "import sys, time; from samebits.train import stepper as step; from samebits.cli import main;"
-        "rate = step.rate_factor;"
-        "step.rate_factor = lambda *a: time.sleep(0.3) or rate(*a); sys.exit(main())"
-    )
-    for sent, after, status in ((signal.SIGKILL, 4, -9), (signal.SIGTERM, 6, 1)):
-        with subprocess.Popen(
-            [sys.executable, "-c", slowed, "train", "--config", tmp_path / "c.json"], cwd=ROOT
-        ) as process:
-            while process.poll() is None and max(folder.checkpoint_steps(out), default=0) < after:
-                time.sleep(0.01)
-            process.send_signal(sent)
-        assert process.returncode == status
-    (out / "checkpoints" / ".12.partial-x").mkdir()
+    for where, step, name, status in (
+        ("Loop._note", 5, "SIGKILL", -9),
+        ("Loop._save", 8, "SIGKILL", -9),
+        ("Loop._note", 9, "SIGTERM", 1),
+    ):
+        command = [sys.executable, "-c", INTERRUPTED, where, str(step), name, tmp_path / "c.json"]
+        assert subprocess.run(command, cwd=ROOT).returncode == status
+        assert bool(list(out.glob("checkpoints/.*.partial-*"))) == (where == "Loop._save")
     samebits.finetune(tmp_path / "c.json")
-    assert len(record(out)["resumed_at"]) == 2
+    assert record(out)["resumed_at"] == [4, 6, 9]
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["12"]
     assert store.fingerprint(samebits.load(out)) == store.fingerprint(samebits.load(run))
+    exports = [
+        samebits.export(source, tmp_path / name, to="openvino") for source, name in ((out, "a"), (run, "b"))
+    ]
+    assert len({(export / "openvino_encoder_model.bin").read_bytes() for export in exports}) == 1
+    assert record(out)["curve"] == record(run)["curve"]
 
 
 def test_a_finished_run_is_left_alone_and_other_settings_are_refused(run, settings, speech, tmp_path):

@@ -45,8 +45,11 @@ def test_every_step_lowers_for_cuda_and_tpu_in_bfloat16_over_eight_devices(famil
     text = exported.mlir_module()
     assert (exported.platforms, exported.nr_devices) == (("cuda", "tpu"), 8)
     assert "callback" not in text
-    products = [line for line in text.splitlines() if "dot_general" in line]
-    assert sum("bf16" in line for line in products) >= (0.5 if family == "deltanet" else 1) * len(products)
+    with_weights = [line for line in text.splitlines() if "dot_general" in line and "batching" not in line]
+    # The delta rule stays in float32, and has one product that all heads share.
+    wide = [line for line in with_weights if "bf16" not in line and "24x24xf32" not in line]
+    assert with_weights
+    assert not wide
 
 
 def test_bfloat16_and_rematerialization_keep_the_gradient():
