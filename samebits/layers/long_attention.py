@@ -58,7 +58,7 @@ def _for_platform(function: Callable[..., Any], segments: Array | None, *arrays:
 
 def _forward(count: int, segments: Array | None, q: Array, k: Array, v: Array) -> tuple[Array, ...]:
     def block(part: tuple[Array, ...]) -> tuple[Array, Array]:
-        scores = _scores(*part, k, segments)
+        scores = _scores(part[0], part[1], k, segments)
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(-1, keepdims=True)

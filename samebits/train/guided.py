@@ -20,7 +20,7 @@ def round_for_loss(
     """`task.model` is calibrated, and `original` is what it was before. It uses `count` batches."""
     chosen = calibration.roundable(task.model, paths)
     matrices = [path for path, slot in chosen.items() if not (slot.weight.frozen or slot.weight.tied_as)]
-    if not matrices:
+    if not matrices or task.teacher is None:
         return
     batches = [task.batch(examples, _DISTANCE, None) for examples in task.spread(data, count)]
     graph, variables = nnx.split(settled(task.teacher))

@@ -174,7 +174,7 @@ class Step:
             else:
                 decay = config.weight_decay * value if value.ndim > 1 and config.weight_decay else 0
                 moved.append(value - factor * config.learning_rate * (direction + decay))
-        keep = functools.partial(jnp.where, finite)
+        keep: Any = functools.partial(jnp.where, finite)
         moved, moments = jax.tree.map(keep, (moved, moments), (state.parameters, state.moments))
         changed = {index: keep(new, state.others[index]) for index, new in changed.items()}
         new = State(moved, changed, moments)  # type: ignore[arg-type]

@@ -64,7 +64,9 @@ class Stepper:
 
     @functools.cached_property
     def teacher(self) -> list[jax.Array] | None:
-        return self._teacher and _put(values_of(all_variables(self._teacher)), self.step.teacher)
+        if self._teacher is None:
+            return None
+        return _put(values_of(all_variables(self._teacher)), self.step.teacher)
 
     @property
     def state(self) -> State:
@@ -99,7 +101,8 @@ class Stepper:
 
     def sums(self, step: int, batches: Sequence[Batch]) -> tuple[Any, Any]:
         """The sums of `Step.gradient` over the batches, and all that the passes changed."""
-        state, sums, changed = self.state, None, {}
+        changed: dict[int, Any] = {}
+        state, sums = self.state, None
         values = self._values(state, step)
         for number, batch in enumerate(batches, start=step * len(batches)):
             current = state._replace(others=_changed(state.others, changed))
