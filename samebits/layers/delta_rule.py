@@ -61,11 +61,11 @@ def chunked_delta_rule(
     state: Array | None = None,
     segments: Array | None = None,
     *,
-    chunk: int = 64,
+    chunk: int | None = None,
 ) -> tuple[Array, Array]:
     """The same, from matrix products over `chunk` tokens. Its gradient keeps one state for each chunk."""
     batch, time, heads, _ = v.shape
-    chunk = min(chunk, time)
+    chunk = min(chunk or (32 if jax.default_backend() == "cpu" else 64), time)
     count = -(-time // chunk)
 
     def split(x: Array) -> Array:
@@ -128,7 +128,7 @@ def _solve(lower: Array, right: Array) -> Array:
 
 
 def _solve_forward(lower: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
-    inverse = _inverse(lower)
+    inverse = lax.platform_dependent(lower, cpu=_inverse_by_substitution, default=_inverse)
     solution = inverse @ right
     return solution, (inverse, solution)
 
@@ -140,6 +140,11 @@ def _solve_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array
 
 
 _solve.defvjp(_solve_forward, _solve_backward)
+
+
+def _inverse_by_substitution(lower: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, unit_diagonal=True)
 
 
 def _inverse(lower: Array) -> Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_CPU_SCORES, _ACCELERATOR_SCORES = 1 << 20, 1 << 27
+_CPU_SCORES, _ACCELERATOR_SCORES = 600_000, 1 << 27
 """How many exist at once. A CPU takes one head at a time, so that they stay in its cache."""
 
 

@@ -7,7 +7,9 @@ from jax import Array
 
 def cross_entropy(logits: Array, targets: Array) -> Array:
     logits = logits.astype(jnp.float32)
-    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    # The gradient of a lookup would be a scatter, which takes a pass of its own over the logits.
+    chosen = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1)
+    return jax.nn.logsumexp(logits, -1) - chosen
 
 
 def kl_divergence(teacher_logits: Array, logits: Array) -> Array:

@@ -1,6 +1,5 @@
 """One optimizer step as pure functions: quantize once, take gradients over some batches, clip, and AdamW."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +20,9 @@ from samebits.train.task import Objective
 Loss = Callable[[Any, Any, Any, Objective], tuple[Array, Array]]
 Values = dict[str, Array]
 """What the forward pass computes with, by weight path."""
+
+
+_DECAYS = 0.9, 0.999
 
 
 class State(NamedTuple):
@@ -89,7 +91,7 @@ class Step:
         owned = {id(v) for slot in self._slots.values() for v in variables_of(slot.weight)[0]}
         self._loose = [index for index, parameter in enumerate(parameters) if id(parameter) not in owned]
         self._trained = {path for path, slot in self._slots.items() if variables_of(slot.weight)[0]}
-        self.adam = optax.scale_by_adam()
+        self.adam = optax.scale_by_adam(*_DECAYS)
         shapes = self._placed(self._model, parameters)
         count = self._placed(self._model, [nnx.Variable(jax.ShapeDtypeStruct((), jnp.int32))])[0]
         self.state = State(
@@ -147,41 +149,50 @@ class Step:
     def parameter_gradients(self, state: State, sums: Sums, step: Array) -> list[Array]:
         """The mean loss's gradient, taken back through the quantizers."""
         by_path, loose = sums.gradients
-        # The barrier makes the quantizers' masks again here, instead of keeping them through the passes.
-        parameters, by_path = lax.optimization_barrier((state.parameters, by_path))
 
         def trained(parameters: list[Any]) -> Any:
             values = self._decode(parameters, state.others, step)
             return {path: values[path] for path in by_path}, {index: parameters[index] for index in loose}
 
-        (gradients,) = jax.vjp(trained, parameters)[1]((by_path, loose))
+        (gradients,) = jax.vjp(trained, state.parameters)[1]((by_path, loose))
         return [gradient / jnp.maximum(sums.weight, 1) for gradient in gradients]
 
     def update(
         self, state: State, changed: Mapping[int, Array], sums: Sums, step: Array, factor: Array
     ) -> tuple[State, Any]:
         """The next state; and the loss, the gradient's norm and whether both were finite."""
-        config, gradients = self.config, self.parameter_gradients(state, sums, step)
+        # Each stage is a branch of its own. A CPU's kernels have one result each, so XLA would otherwise
+        # repeat every stage inside the later ones, from copies of the moments.
+        gradients = lax.cond(
+            jnp.isfinite(sums.loss),
+            lambda: self.parameter_gradients(state, sums, step),
+            lambda: [jnp.full_like(x, jnp.nan) for x in state.parameters],
+        )
         norm = optax.tree.norm(gradients)
-        finite = jnp.isfinite(sums.loss) & jnp.isfinite(norm)
-        shrink = jnp.minimum(1, config.clip_norm / norm)
-        directions: Any
-        directions, moments = self.adam.update([g * shrink for g in gradients], state.moments)
-        moved = []
-        for is_state, value, direction in zip(self._is_state, state.parameters, directions, strict=True):
-            if is_state:
-                moved.append(value - factor * config.state_learning_rate * direction)
-            else:
-                decay = config.weight_decay * value if value.ndim > 1 and config.weight_decay else 0
-                moved.append(value - factor * config.learning_rate * (direction + decay))
-        keep: Any = functools.partial(jnp.where, finite)
-        moved, moments = jax.tree.map(keep, (moved, moments), (state.parameters, state.moments))
-        changed = {index: keep(new, state.others[index]) for index, new in changed.items()}
+        finite, shrink = jnp.isfinite(norm), jnp.minimum(1, self.config.clip_norm / norm)
+        moments = _if(
+            finite, lambda old: self.adam.update([g * shrink for g in gradients], old)[1], state.moments
+        )
+        moved = _if(finite, lambda old: self._moved(old, moments, factor), state.parameters)
+        changed = {index: jnp.where(finite, new, state.others[index]) for index, new in changed.items()}
         new = State(moved, changed, moments)  # type: ignore[arg-type]
         if self.mesh is not None:
             like = self.state._replace(others={index: self.state.others[index] for index in changed})  # type: ignore[arg-type]
             new = jax.tree.map(lambda x, shape: lax.with_sharding_constraint(x, shape.sharding), new, like)
         return new, (sums.loss / jnp.maximum(sums.weight, 1), norm, finite)
+
+    def _moved(self, parameters: Sequence[Array], moments: Any, factor: Array) -> list[Array]:
+        config, moved = self.config, []
+        first, second = (1 / (1 - rate**moments.count) for rate in _DECAYS)
+        for is_state, value, mu, nu in zip(self._is_state, parameters, moments.mu, moments.nu, strict=True):
+            direction = first * mu / (jnp.sqrt(second * nu) + 1e-8)
+            if value.ndim > 1 and config.weight_decay and not is_state:
+                direction += config.weight_decay * value
+            moved.append(
+                value
+                - factor * (config.state_learning_rate if is_state else config.learning_rate) * direction
+            )
+        return moved
 
     def _copy(self, parameters: Sequence[Any], others: Sequence[Any], count: Array) -> nnx.Module:
         model = nnx.clone(self._model)
@@ -226,6 +237,10 @@ class Step:
 def narrowed(slot: Slot, value: Array, config: TrainConfig) -> Array:
     """Matrices have the dtype of the computation. Norms, biases and other vectors stay float32."""
     return value if slot.kind == "vector" else value.astype(config.dtype)
+
+
+def _if(condition: Array, change: Callable[[Any], Any], value: Any) -> Any:
+    return lax.cond(condition, change, lambda same: same, value)
 
 
 def _abstract(model: nnx.Module) -> nnx.Module:

@@ -1,16 +1,17 @@
 """Running optimizer steps on the devices at hand."""
 
+import ctypes
 import dataclasses
 import functools
+import platform
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from samebits.layers.compiled import lean_jit
+from samebits.layers.compiled import lean_options
 from samebits.layers.placement import place
 from samebits.layers.slots import slots
 from samebits.train import devices
@@ -37,6 +38,23 @@ class StepResult:
     """False if the loss or the gradient was not finite, and nothing changed."""
 
 
+class _Program:
+    """`lean_jit`, which gives the compiler's memory back to the system before a step takes its own."""
+
+    def __init__(self, function: Any, **options: Any) -> None:
+        self._jitted = jax.jit(function, compiler_options=lean_options(), **options)
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        key = structure, tuple(getattr(x, "shape", ()) for x in leaves)
+        if key not in self._compiled:
+            self._compiled[key] = self._jitted.lower(*arguments).compile()
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
+        return self._compiled[key](*arguments)
+
+
 class Stepper:
     """Trains a model in place. In one process the model always has the current values; else call `sync`."""
 
@@ -55,10 +73,10 @@ class Stepper:
         self._variables = variables_of(model)
         self._local = mesh is None or not mesh.is_multi_process
         self._teacher = teacher
-        self._values, self._gradient = lean_jit(step.values), lean_jit(step.gradient)
+        self._values, self._gradient = _Program(step.values), _Program(step.gradient)
         # Steps write over the memory of the parameters and the moments.
         self._whole, self._update = (
-            lean_jit(_donating(f), donate_argnums=(0, 1)) for f in (step.whole, step.update)
+            _Program(_donating(f), donate_argnums=(0, 1)) for f in (step.whole, step.update)
         )
         self._state: State | None = None
 
@@ -78,10 +96,12 @@ class Stepper:
                 if self._local:
                     variable.set_value(parameters[-1])
             others = _put(values_of(self._variables[1]), shapes.others)
-            moments = jax.tree.map(
-                lambda x: devices.put(np.zeros(x.shape, x.dtype), x.sharding), shapes.moments
+            shardings = jax.tree.map(lambda x: x.sharding, shapes.moments)
+            zeros = jax.jit(
+                lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes.moments),
+                out_shardings=shardings,
             )
-            self._state = State(parameters, others, jax.tree.map(jnp.copy, moments))
+            self._state = State(parameters, others, zeros())
         return self._state
 
     def set_moments(self, moments: Any) -> None:

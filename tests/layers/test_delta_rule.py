@@ -73,6 +73,12 @@ def test_chunked_equals_recurrent_in_values_and_gradients(time, case):
     assert_equal_rules(make_inputs(time, case))
 
 
+@pytest.mark.parametrize("case", ["any decay", "repeated keys"])
+def test_the_accelerators_inverse_and_chunks_give_the_same(case, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, cpu, default: default(*arrays))
+    assert_equal_rules(make_inputs(200, case), chunked=functools.partial(chunked_delta_rule, chunk=64))
+
+
 def test_recurrence_is_the_published_equation():
     q, k, v, g, beta, state = make_inputs(9)
     outputs, final = jax.jit(recurrent_delta_rule)(q, k, v, g, beta, state)

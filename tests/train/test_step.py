@@ -45,7 +45,9 @@ def test_every_step_lowers_for_cuda_and_tpu_in_bfloat16_over_eight_devices(famil
     text = exported.mlir_module()
     assert (exported.platforms, exported.nr_devices) == (("cuda", "tpu"), 8)
     assert "callback" not in text
-    with_weights = [line for line in text.splitlines() if "stablehlo.dot_general" in line and "batching" not in line]
+    with_weights = [
+        line for line in text.splitlines() if "stablehlo.dot_general" in line and "batching" not in line
+    ]
     # The delta rule stays in float32, and has one product that all heads share.
     wide = [line for line in with_weights if "bf16" not in line and "24x24xf32" not in line]
     assert with_weights
