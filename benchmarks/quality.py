@@ -24,6 +24,7 @@ from benchmarks import vendor_quantizers
 from benchmarks.judges import SpeechJudge, TextJudge
 from samebits import files
 from samebits.api.companions import task_for
+from samebits.api.training import read_config
 from samebits.layers.slots import slots
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -83,6 +84,20 @@ class Suite:
 
         return {"planned, calibrated": plan}
 
+    def without_text(self, example: str) -> Rows:
+        """To compare with the row `calibrated`, on as many tokens."""
+
+        def sampled(out: Path) -> None:
+            if not (data := self.work / "sampled.npy").exists():
+                samebits.sample(
+                    self.model, data, sequences=4 * read_config(EXAMPLES / example).calibration_batches
+                )
+            self.ship(
+                samebits.finetune(EXAMPLES / example, data=data, out=self.work / "run-sampled", steps=0), out
+            )
+
+        return {"calibrated on its own text": sampled}
+
     def peer(
         self, quantizer: Callable[..., None], key: str, *arguments: Any, **settings: Any
     ) -> Callable[[Path], None]:
@@ -102,6 +117,8 @@ def whisper(suite: Suite) -> Rows:
         "float": functools.partial(suite.rounded, "none"),
         **suite.ours("whisper-openvino.yaml", "openvino-int4"),
         "NNCF GPTQ": nncf(gptq=True),
+        "NNCF GPTQ at damping 0.01": nncf(0.01, gptq=True),
+        "NNCF AWQ": nncf(awq=True),
         "NNCF AWQ, scale estimation": nncf(awq=True, scale_estimation=True),
         "NNCF AWQ, scale estimation, GPTQ at damping 0.01": nncf(
             0.01, awq=True, scale_estimation=True, gptq=True
@@ -133,6 +150,7 @@ def onnx(suite: Suite) -> Rows:
         **{f"ONNX Runtime {method}": runtime(method, 4) for method in ("default", "k_quant", "hqq", "gptq")},
         "ONNX Runtime gptq, mse": runtime("gptq", 4, mse=True),
         **suite.planned("gpt2-onnx.yaml"),
+        **suite.without_text("gpt2-onnx.yaml"),
     }
 
 

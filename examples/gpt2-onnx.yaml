@@ -7,6 +7,6 @@ recipe: onnx-int4
 data: ../../shared/data/wikitext2/wiki.train.head.raw
 sequence_length: 256
 batch_size: 4
-calibration_batches: 16
+calibration_batches: 8
 steps: 10
 learning_rate: 3e-5

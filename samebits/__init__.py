@@ -7,6 +7,7 @@ from samebits.api.loading import create, load
 from samebits.api.planning import plan
 from samebits.api.quantizing import quantize
 from samebits.api.report import report
+from samebits.api.sampling import sample
 from samebits.api.scoring import evaluate
 from samebits.api.shipping import export
 from samebits.api.store import save
@@ -39,6 +40,7 @@ __all__ = [
     "quantize",
     "report",
     "reseed",
+    "sample",
     "save",
     "verify",
 ]

@@ -15,6 +15,7 @@ from samebits.api import (
     planning,
     quantizing,
     report,
+    sampling,
     scoring,
     shipping,
     training,
@@ -218,6 +219,24 @@ class Generate:
 
 
 @_command
+class Sample:
+    """Let a language model write its own training data, for when you have none."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    out: Path
+    """A new .npy file, for --data."""
+    sequences: int = 256
+    length: int = 256
+    """Tokens in each sequence."""
+    seed: int = 0
+
+    def run(self) -> int:
+        print(sampling.sample(**vars(self)))
+        return 0
+
+
+@_command
 class Demo:
     """Train whisper-tiny through OpenVINO's int4 on synthetic speech, then export, verify and score it."""
 
@@ -235,5 +254,5 @@ class Demo:
 
 COMMANDS: dict[str, Any] = {
     command.__name__.lower(): command
-    for command in (Inspect, Plan, Train, Export, Verify, Eval, Report, Generate, Demo)
+    for command in (Inspect, Plan, Train, Export, Verify, Eval, Report, Generate, Sample, Demo)
 }

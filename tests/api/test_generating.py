@@ -149,3 +149,16 @@ def test_aria_continues_a_piece_longer_than_its_context(tmp_path):
 def test_a_bad_request_is_named(model, prompt, options, message):
     with pytest.raises(InputError, match=message):
         generate(model, prompt, **options)
+
+
+def test_sampled_text_follows_the_upstream_models_distribution(model, upstream, tmp_path):
+    ids = np.load(samebits.sample(model, tmp_path / "ids.npy", sequences=70, length=12))
+    assert ids.shape == (70, 12)
+    assert len(np.unique(ids, axis=0)) == 70
+    logs = torch.tensor(qwen.logits_of(upstream, ids)[:, :-1]).log_softmax(-1).numpy()
+    surprise = -np.take_along_axis(logs, ids[:, 1:, None], -1)[..., 0]
+    gaps = surprise + (np.exp(logs) * logs).sum(-1)
+    error = gaps.std() / np.sqrt(gaps.size)
+    assert abs(gaps.mean()) < 3 * error < (-logs.mean() - surprise.mean()) / 3
+    with pytest.raises(InputError, match=r"has to be a new \.npy file"):
+        samebits.sample(model, tmp_path / "ids.npy", length=12)
