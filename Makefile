@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# These tests are about what the compiler does to our arithmetic, so they get it as users have it.
+ARITHMETIC := tests/quant tests/layers
 
 # The vendors' telemetry stays off.
 export CI := true
@@ -15,7 +17,8 @@ demo: $(VENV)/.demo
 	$(BIN)/samebits demo
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(ARITHMETIC)
+	$(PYTEST) -m "not slow" $(addprefix --ignore=,$(ARITHMETIC)) --quick-compile
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --durations 10
@@ -34,7 +37,7 @@ accelerator-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
 accelerator-check: $(VENV)/.dev
 	$(if $(filter cpu,$(ACCELERATOR)),,$(BIN)/python -m pip install --quiet --editable '.[$(ACCELERATOR)]')
 	$(BIN)/python -c 'import jax; print(jax.devices())'
-	JAX_DEFAULT_MATMUL_PRECISION=highest $(BIN)/python -m pytest -q -m "not slow" tests/quant tests/layers tests/train/test_step.py
+	JAX_DEFAULT_MATMUL_PRECISION=highest $(BIN)/python -m pytest -q -m "not slow" $(ARITHMETIC) tests/train/test_step.py
 	$(BIN)/python -m benchmarks.train_step
 	$(if $(filter cpu,$(ACCELERATOR)),,$(BIN)/python -m benchmarks.train_step --dtype bfloat16)
 
