@@ -5,6 +5,11 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # These tests are about what the compiler does to our arithmetic, so they get it as users have it.
 ARITHMETIC := tests/quant tests/layers
+# So do those that run real models. The longest come first, so that both workers end together.
+REAL_SIZE := tests/test_install.py tests/targets/test_openvino_pipeline.py tests/targets/dmx/test_dmx_vendor.py \
+	tests/targets/coreml/test_hybrid_reference.py tests/targets/coreml/test_conformer_reference.py \
+	tests/targets/test_openvino.py tests/targets/onnx/test_aria_example.py tests/train/test_language.py \
+	tests/models $(ARITHMETIC)
 
 # The vendors' telemetry stays off.
 export CI := true
@@ -21,7 +26,8 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(addprefix --ignore=,$(ARITHMETIC)) --quick-compile
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow --durations 10
+	$(PYTEST) -m slow --no-loadscope-reorder --durations 5 $(REAL_SIZE)
+	$(PYTEST) -m slow $(addprefix --ignore=,$(REAL_SIZE)) --quick-compile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

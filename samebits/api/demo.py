@@ -40,9 +40,8 @@ def demo(out: Path | None = None) -> DemoResult:
             recipe=_RECIPE,
             data=SPEECH / "train.jsonl",
             out=out / "run",
-            calibration_batches=8,
-            steps=12,
-            state="tuned",
+            calibration_batches=3,
+            steps=3,
         )
         scores = {}
         for name, model in {"float": original, "rounded": rounded, "trained": trained}.items():

@@ -36,7 +36,10 @@ def compare_with_transformers(theirs, ours, x, ids):
     import torch
 
     result = theirs(torch.tensor(x).transpose(1, 2), decoder_input_ids=torch.tensor(ids[:, :-1]))
-    torch.nn.functional.cross_entropy(result.logits.transpose(1, 2), torch.tensor(ids[:, 1:])).backward()
+    # In float32, PyTorch's sum over 51,865 strided classes is too coarse for confident predictions.
+    torch.nn.functional.cross_entropy(
+        result.logits.double().transpose(1, 2), torch.tensor(ids[:, 1:])
+    ).backward()
 
     def loss(model):
         states = model.encode(x)

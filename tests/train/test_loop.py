@@ -119,7 +119,7 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     for where, step, name, status in (
         ("Loop._note", 5, "SIGKILL", -9),
         ("Loop._save", 8, "SIGKILL", -9),
-        ("Loop._note", 9, "SIGTERM", 1),
+        ("Loop._note", 8, "SIGTERM", 1),
     ):
         command = [sys.executable, "-c", INTERRUPTED, where, str(step), name, tmp_path / "c.json"]
         assert subprocess.run(command, cwd=ROOT).returncode == status
