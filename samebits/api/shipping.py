@@ -21,7 +21,7 @@ _RANGE_BATCHES = 8
 
 
 def export(
-    model: nnx.Module,
+    model: nnx.Module | files.PathLike,
     out: files.PathLike,
     to: str = "openvino",
     like: files.PathLike | None = None,
@@ -38,6 +38,9 @@ def export(
     (feature frames) size a new fixed-shape graph. `out` appears whole or not at all.
     """
     out, target = Path(out).expanduser(), targets.target(to)
+    if not isinstance(model, nnx.Module):
+        check_source(out, Path(model))
+        model = as_model(model)
     like = None if like is None else hub.locate(Path(like))
     sizes = {"lengths": None if lengths is None else tuple(lengths), "window": window}
     target.check_request(model, ExportOptions(like=like, batches=None if data is None else [], **sizes))  # type: ignore[arg-type]
