@@ -106,7 +106,8 @@ class Suite:
                 self.rounded("none", source)
             task = task_for(samebits.load(self.model), None, samebits.DataOptions(batch_size=1))
             inputs = [batch[key] for batch in task.spread_inputs(task.read(self.data), self.peer_windows)]
-            quantizer(source, out, inputs, *arguments, **settings)
+            with files.staged(out) as new:
+                quantizer(source, new, inputs, *arguments, **settings)
 
         return make
 
@@ -202,8 +203,7 @@ def main() -> None:
             continue
         if not out.exists():
             start = time.process_time()
-            with files.staged(out) as new:
-                make(new)
+            make(out)
             stored = sum(path.stat().st_size for path in out.iterdir() if path.suffix in (".bin", ".data"))
             files.write_json(record, {"cpu_seconds": time.process_time() - start, "bytes": stored})
         if "scores" not in (result := json.loads(record.read_text())):

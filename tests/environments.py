@@ -1,7 +1,6 @@
 """Virtual environments for vendors' tools whose pins conflict with ours. They are kept between test runs."""
 
 import hashlib
-import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -11,23 +10,14 @@ from filelock import FileLock
 CACHE = Path.home() / ".cache" / "samebits-tests"
 
 
-def _lend_torch(folder):
-    """Links to this interpreter's PyTorch, which takes a minute to unpack."""
-    torch, (packages,) = importlib.metadata.distribution("torch"), folder.glob("lib/*/site-packages")
-    if torch.version.partition("+")[0] == "2.13.0":
-        for name in {path.parts[0] for path in torch.files} - {".."}:
-            (packages / name).symlink_to(torch.locate_file(name))
-
-
 def environment(name, packages, *, bare=(), without=()):
     """The `bin` folder of an environment with PyTorch and `packages`, and `bare` without its dependencies."""
-    key = hashlib.sha256(repr((sys.prefix, sys.version, packages, bare, without)).encode()).hexdigest()[:8]
+    key = hashlib.sha256(repr((sys.version, packages, bare, without)).encode()).hexdigest()[:8]
     folder = CACHE / f"{name}-{key}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / "ready").exists():
             subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-            _lend_torch(folder)
             install = ["install", "--no-compile"]
             steps = [[*install, "torch==2.13.0"], [*install, *packages]]
             steps += [[*install, "--no-deps", *bare]] * bool(bare) + [
