@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-import os
 from typing import Any, TypeVar
 
 from samebits.errors import InputError
+from samebits.layers.placement import physical_memory
 from samebits.layers.slots import slots
 from samebits.models.base import Model
 
@@ -38,12 +38,3 @@ def declare(family: type[M], config: Any) -> M:
             f"the largest is {largest}, {list(shapes[largest])}. Check the sizes, or use a larger machine"
         )
     return model
-
-
-def physical_memory() -> float:
-    """In bytes, or infinity where the system does not say."""
-    try:
-        pages = os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):
-        return math.inf
-    return pages * os.sysconf("SC_PAGE_SIZE") if pages > 0 else math.inf

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from samebits.errors import InputError
+from samebits.layers.placement import physical_memory
 from samebits.train.step import Step
 
 _log = logging.getLogger(__name__)
@@ -92,9 +92,7 @@ def capacity() -> float:
     """The bytes of one device. Simulated devices share their host's."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / jax.local_device_count()
+    return physical_memory() / jax.local_device_count()
 
 
 def _bytes(tree: Any) -> int:

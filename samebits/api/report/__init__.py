@@ -38,6 +38,5 @@ def report(
     except OSError as error:
         raise InputError(f"{out}: cannot be written ({error.strerror}); choose another --out") from None
     findings = examine(record, None if data is None else Path(data), teacher, options or DataOptions())
-    partial.write_text(render(findings), encoding="utf-8", errors="backslashreplace")
-    partial.replace(out)
+    files.write_whole(out, render(findings).encode(errors="backslashreplace"))
     return out
