@@ -2,8 +2,6 @@
 
 import contextlib
 import contextvars
-import math
-import os
 from collections.abc import Iterator
 
 import jax
@@ -50,12 +48,3 @@ def on_one_device(x: Array) -> Array:
     for shard in x.addressable_shards:
         whole[shard.index] = shard.data
     return jnp.asarray(whole)
-
-
-def physical_memory() -> float:
-    """In bytes, or infinity where the system does not say."""
-    try:
-        pages = os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):
-        return math.inf
-    return pages * os.sysconf("SC_PAGE_SIZE") if pages > 0 else math.inf

@@ -5,8 +5,8 @@ import math
 from typing import Any, TypeVar
 
 from samebits.errors import InputError
-from samebits.layers.placement import physical_memory
 from samebits.layers.slots import slots
+from samebits.machine import usable_memory
 from samebits.models.base import Model
 
 M = TypeVar("M", bound=Model)
@@ -30,7 +30,7 @@ def declare(family: type[M], config: Any) -> M:
     check_config(config)
     model = family(config)
     shapes = {path: slot.shape for path, slot in slots(model).items() if not slot.is_head}
-    needed, memory = 4 * sum(map(math.prod, shapes.values())), physical_memory()
+    needed, memory = 4 * sum(map(math.prod, shapes.values())), usable_memory()
     if needed > memory:
         largest = max(shapes, key=lambda path: math.prod(shapes[path]))
         raise InputError(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from samebits.errors import InputError
-from samebits.layers.placement import physical_memory
+from samebits.machine import usable_memory
 from samebits.train.step import Step
 
 _log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def capacity() -> float:
     """The bytes of one device. Simulated devices share their host's."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
-    return physical_memory() / jax.local_device_count()
+    return usable_memory() / jax.local_device_count()
 
 
 def _bytes(tree: Any) -> int:
