@@ -1,4 +1,7 @@
-"""Quantization-aware training in JAX: the weights that you train with are the weights that you ship."""
+"""Quantization-aware training in JAX: the weights that you train with are the weights that you ship.
+
+The public names are those in `__all__` here, in `samebits.quant` and in `samebits.data`.
+"""
 
 from samebits import data, quant
 from samebits.api.generating import generate
