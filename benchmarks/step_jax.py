@@ -64,7 +64,7 @@ class Side:
         def loss(q: Any, k: Any, v: Any, g: Any, beta: Any, target: Any) -> Any:
             return jnp.square(chunked_delta_rule(q * 128**-0.5, k, v, g, beta)[0] - target).mean(dtype="f4")
 
-        both = jax.jit(jax.value_and_grad(loss, range(5)))
+        both = jax.jit(jax.value_and_grad(loss, range(5)), compiler_options=lean_options())
         self._step: Callable[[], Any] = lambda: jax.block_until_ready(both(*inputs))[0]
         self._forward = lambda: jax.make_jaxpr(loss)(*inputs)
         self._compile = lambda: both.lower(*inputs).compile()

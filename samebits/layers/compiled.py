@@ -9,11 +9,15 @@ from flax import nnx
 
 
 def lean_options() -> dict[str, Any] | None:
-    """XLA's default schedule on a CPU starts everything that is ready. It would decode every layer's weights
-    at once, and undo rematerialization."""
+    """Options for XLA's compiler, where it compiles for a CPU."""
     if jax.default_backend() != "cpu":
         return None
-    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    return {
+        # The default schedule starts everything that is ready. It would decode every layer's weights at once,
+        # and undo rematerialization.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_cpu_prefer_vector_width": 512,
+    }
 
 
 def lean_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from samebits.layers.attention import positions_in
 
@@ -100,12 +101,17 @@ def _prepare(
     return (q, k, v, g, beta), jnp.asarray(state, jnp.float32)
 
 
-# Computing a chunk again from its state is faster than storing its matrices, and takes half the memory.
-@functools.partial(jax.checkpoint, prevent_cse=False)
+_keep = functools.partial(checkpoint_name, name="kept")
+
+
+# The backward pass keeps three small products, and makes the rest of a chunk again without any large one.
+@functools.partial(
+    jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names("kept")
+)
 def _one_chunk(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
     """`state: [heads, key_size, value_size]` through inputs `[heads, chunk, ...]`."""
     q, k, v, g, beta = inputs
-    size = g.shape[-1]
+    size, beta = g.shape[-1], beta[..., None]
     upto, below = np.tri(size, dtype=np.float32), np.tri(size, k=-1, dtype=np.float32)
     # decay[i, j] = exp(g[j + 1] + ... + g[i]). Each sum is taken by itself: as a difference of two running
     # sums, one strong decay would cost all later tokens of the chunk their precision.
@@ -114,11 +120,14 @@ def _one_chunk(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
     from_start = jnp.exp(g[:, :1] + spans[:, :, 0])[..., None]
     to_end = decay[:, -1, :, None]
 
+    # Keys and queries meet the same matrices, so they share their products.
+    both = jnp.concatenate([k, q], axis=1)
+    on_keys = _keep(both @ k.mT)
+    on_state = (jnp.concatenate([beta * from_start, from_start], axis=1) * both) @ state
     # What each token writes depends on what the earlier ones wrote: a triangular system.
-    overlap = beta[..., None] * (k @ k.mT) * decay * below
-    written = _solve(overlap, beta[..., None] * (v - from_start * (k @ state)))
-    outputs = from_start * (q @ state) + ((q @ k.mT) * decay) @ written
-    return from_start[:, -1:] * state + k.mT @ (to_end * written), outputs
+    written = _solve(beta * on_keys[:, :size] * decay * below, beta * v - on_state[:, :size])
+    outputs = on_state[:, size:] + (on_keys[:, size:] * decay) @ written
+    return from_start[:, -1:] * state + (to_end * k).mT @ written, outputs
 
 
 @jax.custom_vjp
@@ -128,8 +137,8 @@ def _solve(lower: Array, right: Array) -> Array:
 
 
 def _solve_forward(lower: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
-    inverse = lax.platform_dependent(lower, cpu=_inverse_by_substitution, default=_inverse)
-    solution = inverse @ right
+    inverse = _keep(_inverse(lower))
+    solution = _keep(inverse @ right)
     return solution, (inverse, solution)
 
 
@@ -142,16 +151,12 @@ def _solve_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array
 _solve.defvjp(_solve_forward, _solve_backward)
 
 
-def _inverse_by_substitution(lower: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, unit_diagonal=True)
-
-
 def _inverse(lower: Array) -> Array:
     """`(I + lower)^-1`, by doubling the inverted blocks on the diagonal.
 
     Every intermediate is part of the result, and so is bounded. The shorter product of `I + (-lower)^(2^n)`
-    is not: with repeated keys and `beta` near 1 its terms reach 1e17 before they cancel.
+    is not: with repeated keys and `beta` near 1 its terms reach 1e17 before they cancel. LAPACK's
+    solver is as fast, but the threads that it leaves spinning slow the rest of a step.
     """
     index = np.arange(lower.shape[-1])
     # Two indices first fall in one block when blocks grow to 2 ** level.

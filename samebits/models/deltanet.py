@@ -130,6 +130,11 @@ def _unit(x: Array) -> Array:
     return wide * lax.rsqrt(jnp.square(wide).sum(-1, keepdims=True) + 1e-6)
 
 
+@jax.checkpoint  # Computing the sigmoid again is cheaper than keeping it.
+def _gated(x: Array, gate: Array) -> Array:
+    return x * jax.nn.silu(gate)
+
+
 class DeltaCache(NamedTuple):
     """The convolution's last inputs `[batch, kernel - 1, channels]`, and the delta rule's state."""
 
@@ -186,7 +191,7 @@ class GatedDelta(nnx.Module):
 
         rule = recurrent_delta_rule if time == 1 else chunked_delta_rule
         y, state = rule(q * config.linear_key_head_dim**-0.5, k, v, g, beta, state, segments)
-        y = self.norm(y).reshape(batch, time, -1) * jax.nn.silu(self.in_proj_z(x))
+        y = _gated(self.norm(y).reshape(batch, time, -1), self.in_proj_z(x))
         return self.out_proj(y), DeltaCache(earlier.astype(jnp.float32), state)
 
 
@@ -233,7 +238,7 @@ class SwiGLU(nnx.Module):
         self.down_proj = Linear(inner, width, bias=False, init=_init(config, residual=True))
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(_gated(self.up_proj(x), self.gate_proj(x)))
 
 
 class Block(Layer):

@@ -62,6 +62,7 @@ DECODER_FIELDS = (
 )
 
 
+@jax.checkpoint  # Computing it again is cheaper than keeping its parts.
 def _gelu(x: Array) -> Array:
     return 0.5 * x * (1 + lax.erf(x * 2**-0.5))
 

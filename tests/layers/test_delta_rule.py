@@ -74,8 +74,7 @@ def test_chunked_equals_recurrent_in_values_and_gradients(time, case):
 
 
 @pytest.mark.parametrize("case", ["any decay", "repeated keys"])
-def test_the_accelerators_inverse_and_chunks_give_the_same(case, monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, cpu, default: default(*arrays))
+def test_the_accelerators_chunks_give_the_same(case):
     assert_equal_rules(make_inputs(200, case), chunked=functools.partial(chunked_delta_rule, chunk=64))
 
 
