@@ -81,8 +81,12 @@ class Quantizer(nnx.Module):
         return formats.encode(self.format, w, self._start_state() if self.mode == "tuned" else state), state
 
     def decoded(self, w: Array) -> Array:
-        """The value of a call, without its gradient, and as fast outside `jit` as inside."""
-        return formats.decode(self.format, *self._encode(w))
+        """The value of a call, without its gradient, and as fast outside `jit` as inside.
+
+        A weight that is its own value, as an imported one is, is not held twice.
+        """
+        value = formats.decode(self.format, *self._encode(w))
+        return w if not isinstance(value, jax.core.Tracer) and _same_floats(value, w) else value
 
     def encoded(self, w: Array) -> Encoded:
         codes, state = self._encode(w)
@@ -102,6 +106,11 @@ class Quantizer(nnx.Module):
 
     def keep(self, codes: Codes) -> None:
         self.kept = nnx.List([Buffer(jnp.asarray(leaf)) for leaf in jax.tree.leaves(codes)])
+
+
+@jax.jit
+def _same_floats(a: Array, b: Array) -> Array:
+    return jnp.array_equal(*(lax.bitcast_convert_type(x, jnp.uint32) for x in (a, b)))
 
 
 def _on_device(leaf: Any) -> Any:

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -75,3 +76,12 @@ def test_a_tuned_scale_moves_without_flipping_a_code_and_has_the_exact_gradient(
     assert same_bits(after.codes, before.codes)
     assert same_bits(after.state["scale"], (before.state["scale"] + 0.25 * unit).astype(np.float32))
     assert same_bits(nnx.jit(lambda weight: weight())(slot.weight), after.decode())
+
+
+def test_a_weight_on_its_grid_is_not_held_twice():
+    slot = slots(tiny_whisper(INT4))[PATH]
+    assert slot.quantizer.decoded(w := slot.weight.unquantized()) is not w
+    slot.set_unquantized(values := slot.value())
+    assert slot.quantizer.decoded(w := slot.weight.unquantized()) is w
+    other_zeros = jnp.where(values == 0, -values, values)
+    assert same_bits(slot.quantizer.decoded(other_zeros), values)
