@@ -120,6 +120,10 @@ def whisper(suite: Suite) -> Rows:
         "NNCF GPTQ": nncf(gptq=True),
         "NNCF GPTQ at damping 0.01": nncf(0.01, gptq=True),
         "NNCF AWQ": nncf(awq=True),
+        "NNCF scale estimation": nncf(scale_estimation=True),
+        "NNCF scale estimation with a weight penalty, GPTQ": nncf(
+            0.01, 100, scale_estimation=True, gptq=True
+        ),
         "NNCF AWQ, scale estimation": nncf(awq=True, scale_estimation=True),
         "NNCF AWQ, scale estimation, GPTQ at damping 0.01": nncf(
             0.01, awq=True, scale_estimation=True, gptq=True
@@ -131,16 +135,22 @@ def whisper(suite: Suite) -> Rows:
 def palette(suite: Suite) -> Rows:
     recipe = EXAMPLES / "whisper-palette4.recipe.yaml"
 
-    def kmeans(out: Path) -> None:
+    def kmeans(channels: int | None, out: Path) -> None:
         model, formats = samebits.load(suite.model), samebits.load(suite.model)
         samebits.quantize(formats, recipe)
         for path, slot in slots(model).items():
             if slots(formats)[path].format is not None:
-                slot.set_unquantized(vendor_quantizers.coreml_kmeans(slot.value(), 4).astype(np.float32))
+                groups = np.split(slot.value(), slot.shape[0] // channels if channels else 1)
+                slot.set_unquantized(np.concatenate([vendor_quantizers.coreml_kmeans(w, 4) for w in groups]))
         suite.ship(model, out)
 
     ours = suite.ours("whisper-palette4.yaml", recipe)
-    return {"coremltools k-means": kmeans, "trained": ours["trained"], "calibrated": ours["calibrated"]}
+    return {
+        "coremltools k-means": functools.partial(kmeans, None),
+        "coremltools k-means per 16 channels": functools.partial(kmeans, 16),
+        "trained": ours["trained"],
+        "calibrated": ours["calibrated"],
+    }
 
 
 def onnx(suite: Suite) -> Rows:
@@ -167,11 +177,11 @@ def dmx(suite: Suite) -> Rows:
 
 
 SUITES = {
-    "whisper": (whisper, WHISPER, SPEECH, "openvino"),
-    "palette": (palette, WHISPER, SPEECH, None),
-    "onnx": (onnx, GPT2, TEXT, "onnx"),
-    "onnx2": (onnx2, GPT2, TEXT, "onnx"),
-    "dmx": (dmx, GPT2, TEXT, "dmx"),
+    "whisper": (whisper, WHISPER, SPEECH, "openvino", 64),
+    "palette": (palette, WHISPER, SPEECH, None, 0),
+    "onnx": (onnx, GPT2, TEXT, "onnx", 32),
+    "onnx2": (onnx2, GPT2, TEXT, "onnx", 32),
+    "dmx": (dmx, GPT2, TEXT, "dmx", 0),
 }
 
 
@@ -188,13 +198,13 @@ def main() -> None:
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--rows", nargs="+", default=["*"], help="shell patterns of the rows to make")
     parser.add_argument("--work", type=Path, default=ROOT / "runs" / "quality")
-    parser.add_argument("--peer-windows", type=int, default=32, help="what the vendors calibrate on")
+    parser.add_argument("--peer-windows", type=int, help="what the vendors calibrate on; by default, ours")
     parser.add_argument("--text-windows", type=int, default=64, help="what language models are scored on")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("samebits").setLevel(logging.INFO)
-    rows, model, data, target = SUITES[arguments.suite]
-    suite = Suite(model, data, target, arguments.work / arguments.suite, arguments.peer_windows)
+    rows, model, data, target, windows = SUITES[arguments.suite]
+    suite = Suite(model, data, target, arguments.work / arguments.suite, arguments.peer_windows or windows)
     judge = SpeechJudge(model, DEV) if model == WHISPER else TextJudge(model, VALID, arguments.text_windows)
     for name, make in rows(suite).items():
         out = suite.work / name.replace(",", "").replace(" ", "-")
