@@ -1,11 +1,10 @@
 """Time, memory and file size of exporting the full-size Aria, with random weights, to ONNX at 4 bits.
 
-    python benchmarks/aria_export.py
+    python -m benchmarks.aria_export
 
 Time and memory cover creating the weights, quantizing and writing. It exits 1 if a limit is passed.
 """
 
-import resource
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import samebits
+from benchmarks.peak_memory import peak_resident_bytes
 from samebits.layers.slots import slots
 
 LIMITS = {"seconds": 180, "peak memory, GB": 8, "size, MB": 472}
@@ -25,10 +25,9 @@ def main() -> int:
         model = samebits.create("aria")
         samebits.quantize(model, "onnx-int4")
         out = samebits.export(model, Path(scratch, "aria"), to="onnx")
-        unit = 1 if sys.platform == "darwin" else 1024
         figures = {
             "seconds": time.perf_counter() - start,
-            "peak memory, GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9,
+            "peak memory, GB": peak_resident_bytes() / 1e9,
             "size, MB": sum(path.stat().st_size for path in out.iterdir()) / 1e6,
         }
         print(f"parameters: {sum(np.prod(slot.shape) for slot in slots(model).values()):,}")

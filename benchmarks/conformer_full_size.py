@@ -24,6 +24,7 @@ import numpy as np
 from flax import nnx
 
 import samebits
+from benchmarks.peak_memory import peak_resident_bytes
 from samebits.models.conformer import Conformer
 from samebits.targets.base import relative_l2
 from samebits.targets.coreml import TARGET
@@ -34,16 +35,12 @@ FEATURES = np.random.default_rng(0).normal(size=(1, 404, 128)).astype(np.float32
 FILES = ["model.mil", "weights/weight.bin"]
 
 
-def peak_gb(who: int = resource.RUSAGE_SELF) -> float:
-    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
 @contextmanager
 def timed(name: str) -> Iterator[None]:
     wall, cpu = time.perf_counter(), time.process_time()
     yield
     times = f"{time.perf_counter() - wall:.0f} s ({time.process_time() - cpu:.0f} CPU seconds)"
-    print(f"{name}: {times}, peak so far {peak_gb():.1f} GB", flush=True)
+    print(f"{name}: {times}, peak so far {peak_resident_bytes() / 1e9:.1f} GB", flush=True)
 
 
 def palettized(options: argparse.Namespace) -> Conformer:
@@ -109,7 +106,7 @@ def train(options: argparse.Namespace, text: Path) -> None:
     ]
     start = time.perf_counter()
     subprocess.run([*command, "--steps", str(options.steps), "--out", text.with_name("run")], check=True)
-    minutes, peak = (time.perf_counter() - start) / 60, peak_gb(resource.RUSAGE_CHILDREN)
+    minutes, peak = (time.perf_counter() - start) / 60, peak_resident_bytes(resource.RUSAGE_CHILDREN) / 1e9
     print(f"calibration and {options.steps} steps: {minutes:.1f} minutes, peak {peak:.1f} GB")
 
 

@@ -39,7 +39,6 @@ def export(
     """
     out, target = Path(out).expanduser(), targets.target(to)
     if not isinstance(model, nnx.Module):
-        check_source(out, Path(model))
         model = as_model(model)
     like = None if like is None else hub.locate(Path(like))
     sizes = {"lengths": None if lengths is None else tuple(lengths), "window": window}
@@ -65,18 +64,13 @@ def sample_inputs(model: Model, data: Path | None, options: DataOptions, count: 
     return list(task.spread_inputs(task.read(data), count))
 
 
-def check_source(out: Path, source: Path) -> None:
-    """Refuses an `out` that is, or holds, something that the export is made from."""
-    source = source.expanduser()
-    if source.exists() and source.resolve().is_relative_to(out.resolve()):
-        raise InputError(
-            f"{out}: would overwrite {source}, which the export is made from; choose another place"
-        )
-
-
 def _check_place(out: Path, like: Path | None, model: Model) -> None:
-    for source in filter(None, (like, model.origin.source, read_from(model))):
-        check_source(out, Path(str(source)))
+    for name in filter(None, (like, model.origin.source, read_from(model))):
+        source = Path(str(name)).expanduser()
+        if source.exists() and source.resolve().is_relative_to(out.resolve()):
+            raise InputError(
+                f"{out}: would overwrite {source}, which the export is made from; choose another place"
+            )
     if like is not None and out.resolve().is_relative_to(like.resolve()):
         raise InputError(f"{out}: lies inside --like; choose a place outside it")
     manifest.check_replaceable(out, "export")

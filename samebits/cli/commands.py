@@ -115,7 +115,6 @@ class Export(DataOptions):
         if self.recipe is not None:
             quantizing.quantize(model, self.recipe)
         companions.complete(model, None, options)
-        shipping.check_source(self.out, Path(self.model))
         options = dataclasses.replace(options, head_from=None)
         sizes: dict[str, Any] = {"lengths": self.lengths, "window": self.window}
         print(shipping.export(model, self.out, self.to, self.like, data=self.data, options=options, **sizes))

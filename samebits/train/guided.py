@@ -9,9 +9,7 @@ from jax import Array
 
 from samebits.layers.settled import settled
 from samebits.train import calibration, curvature
-from samebits.train.task import Dataset, Objective, Task
-
-_DISTANCE = Objective(distill=1)
+from samebits.train.task import DISTANCE, Dataset, Task
 
 
 def round_for_loss(
@@ -22,11 +20,11 @@ def round_for_loss(
     matrices = [path for path, slot in chosen.items() if not (slot.weight.frozen or slot.weight.tied_as)]
     if not matrices or task.teacher is None:
         return
-    batches = [task.batch(examples, _DISTANCE, None) for examples in task.spread(data, count)]
+    batches = task.distance_batches(data, count)
     graph, variables = nnx.split(settled(task.teacher))
 
     def loss(model: Any, variables: Any, batch: Any) -> Array:
-        return task.loss(model, nnx.merge(graph, variables, copy=True), batch, _DISTANCE)[0]
+        return task.loss(model, nnx.merge(graph, variables, copy=True), batch, DISTANCE)[0]
 
     with jax.default_matmul_precision("highest"):
         curvatures = curvature.measure(task.model, matrices, loss, variables, batches)

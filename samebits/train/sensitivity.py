@@ -14,9 +14,8 @@ from samebits.layers.slots import slots
 from samebits.quant.format import Format, State, decode, encode
 from samebits.train import calibration, rounding
 from samebits.train.progress import bar
-from samebits.train.task import Dataset, Objective, Task
+from samebits.train.task import DISTANCE, Dataset, Task
 
-_DISTANCE = Objective(distill=1)
 _SAMPLED_ROWS = 256
 
 
@@ -32,8 +31,8 @@ def distances(
     It is measured on `count` batches with the weight calibrated in its format in `probes`. The loss is
     quadratic in the error, so the other formats scale it by their errors on a sample of the rows.
     """
-    batches = [task.batch(examples, _DISTANCE, None) for examples in task.spread(data, count)]
-    loss = compiled(lambda model, teacher, batch: jnp.stack(task.loss(model, teacher, batch, _DISTANCE)))
+    batches = task.distance_batches(data, count)
+    loss = compiled(lambda model, teacher, batch: jnp.stack(task.loss(model, teacher, batch, DISTANCE)))
     by_path, found = slots(task.model), {}
 
     def measure(path: str, problem: rounding.Problem | None) -> None:

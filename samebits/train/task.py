@@ -35,6 +35,10 @@ class Objective:
     hidden_weight: float = 0.0
 
 
+DISTANCE = Objective(distill=1)
+"""How far a model is from its teacher."""
+
+
 class Task(abc.ABC):
     """Made for one model, one teacher (or None) and one set of options. It keeps no training state."""
 
@@ -65,6 +69,10 @@ class Task(abc.ABC):
     def calibration_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
         """Inputs that reach every quantized layer."""
         return self.spread_inputs(dataset, count)
+
+    def distance_batches(self, dataset: Dataset, count: int) -> list[Batch]:
+        """What `loss` takes to measure `DISTANCE`, for the examples of `spread_inputs`."""
+        return [self.batch(examples, DISTANCE, None) for examples in self.spread(dataset, count)]
 
     def spread(self, dataset: Dataset, count: int) -> Iterator[list[Any]]:
         total = len(dataset.examples)
