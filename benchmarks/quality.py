@@ -22,7 +22,7 @@ import numpy as np
 import samebits
 from benchmarks import vendor_quantizers
 from benchmarks.judges import SpeechJudge, TextJudge
-from samebits import files
+from samebits import output
 from samebits.api.companions import task_for
 from samebits.api.training import read_config
 from samebits.layers.slots import slots
@@ -106,7 +106,7 @@ class Suite:
                 self.rounded("none", source)
             task = task_for(samebits.load(self.model), None, samebits.DataOptions(batch_size=1))
             inputs = [batch[key] for batch in task.spread_inputs(task.read(self.data), self.peer_windows)]
-            with files.staged(out) as new:
+            with output.staged(out) as new:
                 quantizer(source, new, inputs, *arguments, **settings)
 
         return make
@@ -215,9 +215,9 @@ def main() -> None:
             start = time.process_time()
             make(out)
             stored = sum(path.stat().st_size for path in out.iterdir() if path.suffix in (".bin", ".data"))
-            files.write_json(record, {"cpu_seconds": time.process_time() - start, "bytes": stored})
+            output.write_json(record, {"cpu_seconds": time.process_time() - start, "bytes": stored})
         if "scores" not in (result := json.loads(record.read_text())):
-            files.write_json(record, result := result | {"scores": judge(out)})
+            output.write_json(record, result := result | {"scores": judge(out)})
         print(_line(name, result), flush=True)
 
 

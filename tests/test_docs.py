@@ -8,7 +8,7 @@ import shlex
 
 import pytest
 
-from samebits import Recipe, TrainConfig, files, schema
+from samebits import Recipe, TrainConfig, schema, yamls
 from samebits.cli import entry
 from samebits.quant import recipe
 from tests.conftest import ROOT
@@ -32,7 +32,7 @@ def test_links_commands_and_yaml_are_valid(page, monkeypatch):
                     assert entry._parse(shlex.split(line, comments=True)[1:]), line
     for block in blocks(page, "yaml"):
         if not re.search(r"!\w", block):  # Tags mark a d-Matrix config.
-            data = files.parse_yaml(block, page)
+            data = yamls.parse_yaml(block, page)
             assert schema.build(Recipe if {"rules", "activations"} & data.keys() else TrainConfig, data)
 
 

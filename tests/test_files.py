@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from samebits import InputError, Recipe, files
+from samebits import InputError, Recipe, files, yamls
 from samebits.api.training import read_config
 from samebits.quant import NNCFInt
 
@@ -57,7 +57,7 @@ def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
         read_config(tmp_path / "c.yaml")
 
 
-@pytest.mark.parametrize(("read", "megabytes"), [(files.read_yaml, 16), (files.read_json, 256)])
+@pytest.mark.parametrize(("read", "megabytes"), [(yamls.read_yaml, 16), (files.read_json, 256)])
 def test_a_file_past_its_limit_is_refused_unread(tmp_path, read, megabytes):
     with (tmp_path / "large").open("wb") as file:
         file.truncate((megabytes << 20) + 1)

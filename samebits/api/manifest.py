@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from flax import nnx
 
-from samebits import files, schema
+from samebits import files, output, schema
 from samebits.errors import InputError
 from samebits.layers.apply import recipe_of
 from samebits.models.base import Model
@@ -45,7 +45,7 @@ def write(folder: Path, kind: Kind, model: nnx.Module, **more: Any) -> None:
             "config": schema.plain(model.config),
             "origin": schema.plain(model.origin),
         }
-    files.write_json(folder / NAME, {**data, "recipe": schema.plain(recipe_of(model)), **more})
+    output.write_json(folder / NAME, {**data, "recipe": schema.plain(recipe_of(model)), **more})
 
 
 def read(folder: Path, kind: Kind) -> dict[str, Any] | None:

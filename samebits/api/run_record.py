@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 import jax
 
-from samebits import files, schema
+from samebits import files, output, schema
 from samebits.api import manifest
 from samebits.errors import InputError
 from samebits.train import checkpoints, devices, folder
@@ -108,7 +108,7 @@ class RunRecord:
             self.data |= dataclasses.asdict(progress)
             self.data["finished"] = progress.step >= self.data["config"]["steps"]
         if devices.leads():
-            files.write_json(self.path, self.data)
+            output.write_json(self.path, self.data)
 
 
 def _absolute(source: str | Path | None) -> str | None:

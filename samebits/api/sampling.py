@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from samebits import files
+from samebits import files, output
 from samebits.api.companions import ModelLike, as_model
 from samebits.errors import InputError, RunError
 from samebits.layers.compiled import compiled
@@ -44,7 +44,7 @@ def sample(
     if ids.min() < 0:
         raise RunError("the model's logits are not finite; use an earlier checkpoint")
     np.save(buffer := io.BytesIO(), ids)
-    files.write_whole(out, buffer.getvalue())
+    output.write_whole(out, buffer.getvalue())
     return out
 
 

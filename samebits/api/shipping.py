@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flax import nnx
 
-from samebits import files, targets
+from samebits import files, output, targets
 from samebits.api import hub, manifest
 from samebits.api.companions import as_model, task_for
 from samebits.api.loading import read_from
@@ -47,7 +47,7 @@ def export(
     _check_place(out, like, model)
     if isinstance(data, str | Path):
         data = sample_inputs(model, Path(data), options or DataOptions(), _RANGE_BATCHES)
-    with files.staged(out) as new:
+    with output.staged(out) as new:
         written = target.write(model, new, ExportOptions(like=like, batches=data, **sizes))  # type: ignore[arg-type]
         hashes = manifest.file_hashes(new)
         manifest.write(new, "export", model, target=to, untouched=written.untouched, files=hashes)

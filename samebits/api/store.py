@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from samebits import files, models, schema
+from samebits import files, models, output, schema
 from samebits.api import manifest
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import apply_recipe
@@ -31,7 +31,7 @@ def save(model: nnx.Module, folder: files.PathLike) -> None:
     The codes that this device computes are stored too, so that no other device can round them differently.
     """
     manifest.check_replaceable(Path(folder), "model")
-    with files.staged(Path(folder)) as new:
+    with output.staged(Path(folder)) as new:
         write(model, new)
 
 

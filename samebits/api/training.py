@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from samebits import files, schema
+from samebits import files, schema, yamls
 from samebits.api import hub, run_record, store
 from samebits.api.companions import as_model, task_for
 from samebits.api.loading import NEW, create
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 def read_config(path: files.PathLike) -> TrainConfig:
     """Reads a YAML or JSON config. Its relative paths are relative to the file."""
     path = Path(path)
-    data = files.read_yaml(path)
+    data = yamls.read_yaml(path)
     with at(path):
         config = schema.build(TrainConfig, data)
     moved: dict[str, Any] = {}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import mido
 
-from samebits import files
+from samebits import files, output
 from samebits.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -195,6 +195,6 @@ def write_notes(notes: Iterable[Note], path: Path) -> None:
     mido.MidiFile(type=0, ticks_per_beat=_TICKS_PER_BEAT, tracks=[track]).save(file=data)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_whole(path, data.getvalue())
+        output.write_whole(path, data.getvalue())
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror}); choose another place") from None

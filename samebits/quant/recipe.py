@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import yaml
 
-from samebits import files, schema
+from samebits import files, output, schema, yamls
 from samebits.errors import InputError, at, suggest
 from samebits.quant.format import Format, StateMode
 
@@ -110,12 +110,12 @@ class Recipe:
     @classmethod
     def read(cls, path: files.PathLike) -> "Recipe":
         """Reads a YAML or JSON recipe file."""
-        data = files.read_yaml(Path(path))
+        data = yamls.read_yaml(Path(path))
         with at(path):
             return schema.build(cls, data)
 
     def write(self, path: files.PathLike) -> None:
-        files.write_whole(Path(path), yaml.safe_dump(schema.plain(self), sort_keys=False).encode())
+        output.write_whole(Path(path), yaml.safe_dump(schema.plain(self), sort_keys=False).encode())
 
 
 def assign(rules: Sequence[Rule], kinds: Mapping[str, Kind | None]) -> dict[str, Rule]:

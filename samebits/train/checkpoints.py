@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from samebits import files, schema
+from samebits import files, output, schema
 from samebits.errors import InputError, at
 from samebits.train import devices, folder
 
@@ -37,10 +37,10 @@ def save(
             checkpointer.save(moments, jax.tree.leaves(optimizer_state))
     if not devices.leads():
         return
-    with files.staged(folder.model_at(run, progress.step).parent) as new:
+    with output.staged(folder.model_at(run, progress.step).parent) as new:
         (new / "model").mkdir()
         write_model(new / "model")
-        files.write_json(new / "progress.json", schema.plain(progress))
+        output.write_json(new / "progress.json", schema.plain(progress))
         if optimizer_state is not None:
             moments.rename(new / "optimizer")
     for step in folder.checkpoint_steps(run)[:-1]:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from samebits import files
+from samebits import output
 from samebits.errors import RunError
 from samebits.train import checkpoints, code_changes, devices, folder, memory
 from samebits.train.checkpoints import Progress
@@ -184,7 +184,7 @@ class Loop:
 
     def _store(self, name: str) -> None:
         if devices.leads():
-            with files.staged(self.run / name) as new:
+            with output.staged(self.run / name) as new:
                 self.write_model(new)
 
     def _score(self, metrics: Metrics) -> float:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from samebits import files
+from samebits import files, output
 from samebits.api.companions import ModelLike
 from samebits.api.report.findings import examine
 from samebits.api.report.run import Run
@@ -38,5 +38,5 @@ def report(
     except OSError as error:
         raise InputError(f"{out}: cannot be written ({error.strerror}); choose another --out") from None
     findings = examine(record, None if data is None else Path(data), teacher, options or DataOptions())
-    files.write_whole(out, render(findings).encode(errors="backslashreplace"))
+    output.write_whole(out, render(findings).encode(errors="backslashreplace"))
     return out

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from samebits import files
+from samebits import files, yamls
 
 _TAGS = ("!Format", "!Sparseness", "!ApproximationFunction", "!DmxModule")
 _TELLTALE = re.compile(
@@ -26,7 +26,7 @@ class Table(dict[Any, Any]):
     lines: dict[Any, int]
 
 
-class _Loader(files.YamlLoader):
+class _Loader(yamls.YamlLoader):
     def table(self, node: yaml.MappingNode) -> Table:
         table = Table(self.construct_mapping(node, deep=True))
         table.lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
@@ -44,7 +44,7 @@ class _Dumper(yaml.SafeDumper):
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.table)
 for _tag in _TAGS:
     _Loader.add_constructor(_tag, _Loader.tagged)
-_Dumper.add_representer(files.Key, lambda dumper, key: dumper.represent_str(str(key)))
+_Dumper.add_representer(yamls.Key, lambda dumper, key: dumper.represent_str(str(key)))
 _Dumper.add_representer(Table, _Dumper.represent_dict)
 _Dumper.add_representer(Tagged, lambda dumper, value: dumper.represent_scalar(value.tag, value.text))
 
@@ -57,7 +57,7 @@ def is_config(path: Path) -> bool:
 
 
 def read(path: Path) -> Any:
-    return files.read_yaml(path, _Loader)
+    return yamls.read_yaml(path, _Loader)
 
 
 def write(path: Path, document: dict[str, Any]) -> None:

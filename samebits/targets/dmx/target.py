@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from samebits import files
+from samebits import output
 from samebits.errors import InputError, some
 from samebits.layers.apply import apply_recipe, check_finite
 from samebits.layers.slots import Slot, slots
@@ -70,9 +70,9 @@ class DmxTarget(Target):
             decoded[path], stored[path] = _values(slot)
         table = checkpoint(model.family)
         model.assets.write(out)
-        files.write_json(out / "config.json", table.write_config(model))
+        output.write_json(out / "config.json", table.write_config(model))
         write_tensors(out / SINGLE, dict(table.layout(model, None).write(decoded.__getitem__)))
-        urls, home = {}, files.destination(out) / states.FOLDER
+        urls, home = {}, output.destination(out) / states.FOLDER
         for path, module in by_module.items():
             if module.parameters and (like is None or path in like.entries):
                 tensors = {name: stored[place] for name, place in module.parameters.items()}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 from flax import nnx
 
-from samebits import files
+from samebits import output
 from samebits.errors import InputError, require
 from samebits.layers.slots import sites, slots
 from samebits.models.base import LanguageModel, Model
@@ -64,7 +64,7 @@ class OnnxTarget(Target):
         else:
             notes = existing.fill(_open(options.like), model, out)
         model.assets.write(out)
-        files.write_json(out / "config.json", checkpoint(model.family).write_config(model))
+        output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
         if adapter := slots(model).get(ADAPTER_PATH):
             write_tensors(out / ADAPTER, {ADAPTER_PATH: adapter.value()})
             notes.append(f"The graph runs unconditioned; the conditioning matrix is beside it in {ADAPTER}.")

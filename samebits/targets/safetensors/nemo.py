@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from samebits import files, schema
+from samebits import files, schema, yamls
 from samebits.errors import InputError, at, require
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
@@ -168,7 +168,7 @@ class _StateDict(Mapping[str, np.ndarray]):
 
 
 def _read(archive: _Archive) -> Conformer:
-    data = files.parse_yaml(files.decode_text(archive.small_file(_CONFIG), _CONFIG), _CONFIG)
+    data = yamls.parse_yaml(files.decode_text(archive.small_file(_CONFIG), _CONFIG), _CONFIG)
     weights = archive.open(_WEIGHTS)
     with at(_WEIGHTS):
         tensors = _StateDict(weights)

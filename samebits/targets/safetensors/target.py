@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from samebits import files, models, schema
+from samebits import files, models, output, schema
 from samebits.errors import InputError, at, suggest
 from samebits.layers.apply import check_finite, recipe_of
 from samebits.layers.slots import slots
@@ -111,7 +111,7 @@ class SafetensorsTarget(Target):
                 f"{lost[0]}: the checkpoint has no place for it; give it the format of its table"
             )
         model.assets.write(out)
-        files.write_json(out / "config.json", table.write_config(model))
+        output.write_json(out / "config.json", table.write_config(model))
         values = layout.write(lambda path: check_finite(by_path[path], by_path[path].checkpoint_value()))
         write_tensors(out / SINGLE, dict(values))
         if recipe_of(model).activations:

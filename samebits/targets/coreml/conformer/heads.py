@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samebits import files, schema
+from samebits import files, output, schema
 from samebits.errors import InputError, at
 from samebits.layers.apply import check_finite
 from samebits.layers.slots import slots
@@ -46,7 +46,7 @@ def write(model: Conformer, out: Path, window: int) -> tuple[str, ...]:
         out / _TENSORS, {p: check_finite(by_path[p], by_path[p].value()) for p in model.head_paths()}
     )
     settings = {name: fields[name] for name in HEAD_FIELDS}
-    files.write_json(out / _SETTINGS, settings | {"window": window if model.window == window else None})
+    output.write_json(out / _SETTINGS, settings | {"window": window if model.window == window else None})
     return (f"The head has been trained, so the app needs it too: it is beside the program, in {_TENSORS}.",)
 
 
