@@ -67,10 +67,15 @@ class Suite:
         def run() -> Path:
             return self.run(example, recipe=str(recipe))
 
+        def calibrated(out: Path) -> None:
+            if not (start := self.work / "run" / "start").exists():
+                start = self.run(example, "run-calibrated", recipe=str(recipe), steps=0)
+            self.ship(samebits.load(start), out)
+
         return {
             "rounded": functools.partial(self.rounded, recipe),
             "trained": lambda out: self.ship(samebits.load(run()), out),
-            "calibrated": lambda out: self.ship(samebits.load(run() / "start"), out),
+            "calibrated": calibrated,
         }
 
     def planned(self, example: str) -> Rows:
@@ -119,11 +124,7 @@ def whisper(suite: Suite) -> Rows:
         **suite.ours("whisper-openvino.yaml", "openvino-int4"),
         "NNCF GPTQ": nncf(gptq=True),
         "NNCF GPTQ at damping 0.01": nncf(0.01, gptq=True),
-        "NNCF AWQ": nncf(awq=True),
-        "NNCF scale estimation": nncf(scale_estimation=True),
-        "NNCF scale estimation with a weight penalty, GPTQ": nncf(
-            0.01, 100, scale_estimation=True, gptq=True
-        ),
+        "NNCF AWQ, GPTQ at damping 0.01": nncf(0.01, awq=True, gptq=True),
         "NNCF AWQ, scale estimation": nncf(awq=True, scale_estimation=True),
         "NNCF AWQ, scale estimation, GPTQ at damping 0.01": nncf(
             0.01, awq=True, scale_estimation=True, gptq=True

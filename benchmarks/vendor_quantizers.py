@@ -12,12 +12,7 @@ ENCODER = "openvino_encoder_model.xml"
 
 
 def nncf_encoder(
-    source: Path,
-    out: Path,
-    features: Sequence[np.ndarray],
-    damping: float = 0.1,
-    penalty: float = -1.0,
-    **methods: bool,
+    source: Path, out: Path, features: Sequence[np.ndarray], damping: float = 0.1, **methods: bool
 ) -> None:
     """Symmetric int4 in groups of 128 for every matrix, as in the reference layout."""
     import nncf
@@ -27,9 +22,7 @@ def nncf_encoder(
     advanced = nncf.AdvancedCompressionParameters(
         gptq_params=nncf.AdvancedGPTQParameters(damp_percent=damping, subset_size=count),
         awq_params=nncf.AdvancedAWQParameters(subset_size=count),
-        scale_estimation_params=nncf.AdvancedScaleEstimationParameters(
-            subset_size=count, weight_penalty=penalty
-        ),
+        scale_estimation_params=nncf.AdvancedScaleEstimationParameters(subset_size=count),
     )
     compressed = nncf.compress_weights(
         openvino.Core().read_model(source / ENCODER),

@@ -7,6 +7,6 @@ recipe: dmx-bfp4
 data: ../../shared/data/wikitext2/wiki.train.head.raw
 sequence_length: 256
 batch_size: 4
-calibration_batches: 12
+calibration_batches: 20
 steps: 15
 learning_rate: 3e-5

@@ -3,8 +3,5 @@
 model: openai/whisper-tiny
 recipe: openvino-int4
 distill: 1
-hidden_weight: 0.3
 calibration_batches: 32
-steps: 100
-learning_rate: 1e-4
-state_learning_rate: 1.5e-3
+steps: 40
