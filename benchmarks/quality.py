@@ -124,7 +124,6 @@ def whisper(suite: Suite) -> Rows:
         **suite.ours("whisper-openvino.yaml", "openvino-int4"),
         "NNCF GPTQ": nncf(gptq=True),
         "NNCF GPTQ at damping 0.01": nncf(0.01, gptq=True),
-        "NNCF AWQ, GPTQ at damping 0.01": nncf(0.01, awq=True, gptq=True),
         "NNCF AWQ, scale estimation": nncf(awq=True, scale_estimation=True),
         "NNCF AWQ, scale estimation, GPTQ at damping 0.01": nncf(
             0.01, awq=True, scale_estimation=True, gptq=True
@@ -161,6 +160,7 @@ def onnx(suite: Suite) -> Rows:
         **suite.ours("gpt2-onnx.yaml", "onnx-int4"),
         **{f"ONNX Runtime {method}": runtime(method, 4) for method in ("default", "k_quant", "hqq", "gptq")},
         "ONNX Runtime gptq, mse": runtime("gptq", 4, mse=True),
+        **{f"ONNX Runtime {m}, float head": runtime(m, 4, head=False) for m in ("k_quant", "hqq")},
         **suite.planned("gpt2-onnx.yaml"),
         **suite.without_text("gpt2-onnx.yaml"),
     }

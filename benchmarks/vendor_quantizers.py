@@ -38,15 +38,22 @@ def nncf_encoder(
 
 
 def onnx_runtime(
-    source: Path, out: Path, ids: Sequence[np.ndarray], method: str, bits: int, **settings: Any
+    source: Path,
+    out: Path,
+    ids: Sequence[np.ndarray],
+    method: str,
+    bits: int,
+    head: bool = True,
+    **settings: Any,
 ) -> None:
-    """Asymmetric blocks of 64 for every product. It cannot tie a table, so lookups stay float."""
+    """Asymmetric blocks of 64, with or without the `head`. It cannot tie a table, so lookups stay float."""
     import onnx
     from onnxruntime.quantization import matmul_nbits_quantizer as tools
 
     logging.getLogger().setLevel(logging.ERROR)
     model = onnx.load(source / "model.onnx")
-    _store_transposes(model)
+    if head:
+        _store_transposes(model)
     caches = {
         value.name: np.zeros([size.dim_value for size in value.type.tensor_type.shape.dim], np.float32)
         for value in model.graph.input
