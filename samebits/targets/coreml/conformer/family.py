@@ -21,7 +21,6 @@ from samebits.targets.base import Batch, Check, ExportOptions, Written, compare_
 from samebits.targets.coreml.conformer import graph, heads
 from samebits.targets.coreml.conformer.constants import Constants
 from samebits.targets.coreml.conformer.matching import Match, match
-from samebits.targets.coreml.conformer.recipes import head_modules
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.running import Case, Runner, check_cases
 
@@ -36,7 +35,7 @@ def read(container: Container) -> Conformer:
     _check_paths(found, model)
     constants, by_path = Constants(found.function), slots(model)
     tensors |= {path: constants.read(by_path[path], pieces) for path, pieces in found.weights.items()}
-    adopt(model, tensors, Recipe(frozen=head_modules(model)))
+    adopt(model, tensors, Recipe(frozen=model.head_modules()))
     return model
 
 

@@ -28,7 +28,7 @@ def recipe(preset: str, model: nnx.Module) -> Recipe:
         path: None if path in head or slot.is_head else _format(model, slot, _BITS[preset])
         for path, slot in slots(model).items()
     }
-    frozen = head_modules(model) if isinstance(model, SpeechModel) and model.origin.sha256 else []
+    frozen = model.head_modules() if isinstance(model, SpeechModel) and model.origin.sha256 else []
     return Recipe(rules_for(formats), frozen=frozen)
 
 
@@ -39,10 +39,6 @@ def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
         for path, slot in slots(model).items()
         if path.startswith("encoder.") and isinstance(_format(model, slot, 4), Outliers | Sliced)
     }
-
-
-def head_modules(model: SpeechModel) -> list[str]:
-    return sorted({path.partition(".")[0] for path in model.head_paths()})
 
 
 def is_depthwise(slot: Slot) -> bool:
