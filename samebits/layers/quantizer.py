@@ -110,7 +110,7 @@ class Quantizer(nnx.Module):
 
 @jax.jit
 def _same_floats(a: Array, b: Array) -> Array:
-    return jnp.array_equal(*(lax.bitcast_convert_type(x, jnp.uint32) for x in (a, b)))
+    return (lax.bitcast_convert_type(a, jnp.uint32) == lax.bitcast_convert_type(b, jnp.uint32)).all()
 
 
 def _on_device(leaf: Any) -> Any:
