@@ -12,7 +12,7 @@ from samebits.api.quantizing import resolve
 from samebits.layers.apply import apply_recipe
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.train import memory
-from samebits.train.devices import AXES, by_example
+from samebits.train.devices import AXES, AXIS_TYPES, by_example
 from samebits.train.language import LanguageTask
 from samebits.train.step import Step
 from samebits.train.task import Objective
@@ -36,7 +36,7 @@ def abstract_step(devices: int, adapter_rank: int = 0) -> tuple[Step, Any]:
     model = DeltaNet(SHAPE)
     recipe = resolve("onnx-int4", model)
     apply_recipe(model, type(recipe)(recipe.rules, adapter_rank=adapter_rank), state="abstract")
-    mesh = jax.sharding.AbstractMesh((devices, 1), AXES)
+    mesh = jax.sharding.AbstractMesh((devices, 1), AXES, AXIS_TYPES)
     config = TrainConfig(dtype="bfloat16", remat=True)
     kinds = {"ids": "int32", "segments": "int32", "scored": "bool"}
     batch = {

@@ -60,13 +60,12 @@ def count_samples(path: Path) -> int:
 def _decode(path: Path) -> Iterator[np.ndarray]:
     import av
 
+    # Tags are often in a Windows code page, and are not used. PyAV stopped on them before version 19.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
             files.check_file(path).open("rb") as file,
-            # Tags are often in a Windows code page, and are not used.
-            av.open(
-                file, "r", options={"format_whitelist": _DEMUXERS}, metadata_errors="ignore"
-            ) as container,
+            av.open(file, "r", options={"format_whitelist": _DEMUXERS}, **lenient) as container,
         ):
             if not container.streams.audio:
                 raise InputError(f"{path}: has no audio stream")

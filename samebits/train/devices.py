@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from samebits.errors import InputError
 
 _log = logging.getLogger(__name__)
 
 AXES = ("batch", "spare")
+AXIS_TYPES = (AxisType.Auto, AxisType.Auto)
+"""XLA chooses the activations' shardings. JAX's default differs from version to version."""
 AnyMesh = Mesh | AbstractMesh
 
 _COORDINATOR, _COUNT, _NUMBER = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
@@ -44,7 +46,7 @@ def mesh_shape(batch_size: int, devices: int) -> tuple[int, int]:
 def mesh_of(devices: Sequence[Any], batch_size: int = 1) -> Mesh | None:
     if len(devices) == 1:
         return None
-    return Mesh(np.array(devices).reshape(mesh_shape(batch_size, len(devices))), AXES)
+    return Mesh(np.array(devices).reshape(mesh_shape(batch_size, len(devices))), AXES, AXIS_TYPES)
 
 
 def describe(batch_size: int) -> None:

@@ -33,7 +33,8 @@ def first_step(family, **settings):
 @pytest.mark.parametrize("family", families.SHAPES)
 def test_every_step_lowers_for_cuda_and_tpu_in_bfloat16_over_eight_devices(family):
     model, teacher = families.student_and_teacher(family)
-    config, mesh = TrainConfig(dtype="bfloat16", remat=True), jax.sharding.AbstractMesh((4, 2), devices.AXES)
+    config = TrainConfig(dtype="bfloat16", remat=True)
+    mesh = jax.sharding.AbstractMesh((4, 2), devices.AXES, devices.AXIS_TYPES)
     objective = Objective(distill=families.share_of_distillation(family))
     step = Step(model, plain_copy(teacher, config), families.loss_of(family), objective, config, mesh)
     rows = devices.by_example(mesh)
