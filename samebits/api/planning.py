@@ -131,7 +131,7 @@ def _choose(
         np.concatenate([table[path] for path in sizes], dtype=float) for table in (distances, sizes)
     )
     counts = list(map(len, sizes.values()))
-    one_each = sparse.block_diag([np.ones((1, count)) for count in counts])
+    one_each = sparse.block_diag([sparse.coo_array(np.ones((1, count))) for count in counts])
     unit = np.median(cost[cost > 0]) if cost.any() else 1
     result = optimize.milp(
         cost / unit + 1e-6 * size / size.mean(),  # Of two formats that are equally good, the smaller.

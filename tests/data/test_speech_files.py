@@ -236,3 +236,11 @@ def test_spec_augment_masks_only_the_speech_and_follows_its_seed():
 def test_an_empty_cell_is_a_missing_transcript(folder):
     (folder / "m.csv").write_text("path,text\na.wav,\na.wav\na.wav,one\n")
     assert [entry.text for entry in read_listing(folder / "m.csv", Problems())] == [None, None, "one"]
+
+
+def test_tags_in_a_windows_code_page_do_no_harm(tmp_path):
+    write_wav(plain := tmp_path / "plain.wav", np.sin(np.arange(4000) / 9) / 2)
+    tags = b"INFOINAM\x06\0\0\0Caf\xe9\0\0"
+    body = plain.read_bytes()[8:] + b"LIST" + len(tags).to_bytes(4, "little") + tags
+    (tagged := tmp_path / "tagged.wav").write_bytes(b"RIFF" + len(body).to_bytes(4, "little") + body)
+    np.testing.assert_array_equal(read_audio(tagged), read_audio(plain))
