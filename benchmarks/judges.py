@@ -35,7 +35,7 @@ class SpeechJudge:
     def __init__(self, checkpoint: str, data: Path) -> None:
         self.teacher = samebits.load(checkpoint)
         self.task = task_for(self.teacher, None, samebits.DataOptions())
-        self.clips = self.task.read(data).examples
+        self.clips = sorted(self.task.read(data).examples, key=lambda clip: clip.seconds)
 
     @functools.cached_property
     def _wanted(self) -> list[Any]:

@@ -15,11 +15,12 @@ from samebits.api.scoring import evaluate
 from samebits.api.shipping import export
 from samebits.api.store import save
 from samebits.api.training import finetune
+from samebits.api.transcribing import transcribe
 from samebits.api.verifying import verify
+from samebits.calibration.sequential import calibrate
 from samebits.errors import InputError, RunError
 from samebits.layers.slots import reseed
 from samebits.quant.recipe import Recipe, Rule
-from samebits.train.calibration import calibrate
 from samebits.train.config import DataOptions, TrainConfig
 
 __all__ = [
@@ -45,5 +46,6 @@ __all__ = [
     "reseed",
     "sample",
     "save",
+    "transcribe",
     "verify",
 ]

@@ -1,19 +1,23 @@
 """What a model is trained and scored with: its task, its teacher, and a tokenizer or head that it borrows."""
 
+import logging
 from pathlib import Path
 
 from flax import nnx
 
-from samebits import files
-from samebits.api import hub
-from samebits.api.loading import load
+from samebits import files, schema
+from samebits.api import hub, manifest
+from samebits.api.loading import NEW, load, load_with_runtime, read_from
 from samebits.errors import InputError
 from samebits.models.assets import Assets
-from samebits.models.base import LanguageModel, Model, SpeechModel
+from samebits.models.base import LanguageModel, Model, Origin, SpeechModel
+from samebits.models.runtime import Runtime
 from samebits.train.config import DataOptions
 from samebits.train.language import LanguageTask
 from samebits.train.speech import SpeechTask
 from samebits.train.task import Task
+
+_log = logging.getLogger(__name__)
 
 ModelLike = nnx.Module | files.PathLike
 
@@ -25,6 +29,35 @@ def as_model(source: ModelLike) -> Model:
     if not isinstance(model, Model):
         raise InputError(f"{type(model).__name__} is not one of the five families; use it in your own loop")
     return model
+
+
+def open_model(source: ModelLike) -> tuple[Model, Runtime | None, Origin]:
+    """A copy of a model to run, the runtime of an export, and where the weights began."""
+    if isinstance(source, nnx.Module):
+        model = nnx.clone(as_model(source))
+        model.eval()
+        return model, None, model.origin
+    model, runtime = load_with_runtime(source)
+    exported = None if str(source).startswith(NEW) else manifest.read(read_from(model), "export")  # type: ignore[arg-type]
+    return (
+        as_model(model),
+        runtime,
+        schema.build(Origin, exported.get("origin", {})) if exported else model.origin,
+    )
+
+
+def float_original(origin: Origin, otherwise: str) -> Model | None:
+    """The float checkpoint that a model began as, if it had one. If that is gone, `otherwise` is logged."""
+    if origin.source is None:
+        return None
+    try:
+        original = as_model(origin.source)
+        if original.origin.sha256 != origin.sha256:
+            raise InputError(f"{origin.source}: its weights have changed")
+    except InputError as error:
+        _log.warning("%s %s", otherwise, error)
+        return None
+    return original
 
 
 def task_for(
@@ -49,7 +82,7 @@ def complete(
         _complete_speech(model, teacher, options, train_batch_norm)
         return
     assert isinstance(model, LanguageModel)
-    _refuse(options, "a language", "head_from", "language", "task")
+    _refuse(options, "a language", "head_from", "language", "task", "normalize_text")
     if train_batch_norm:
         raise InputError("a language model has no batch norm; leave out --train-batch-norm")
     if teacher is not None:
@@ -63,7 +96,7 @@ def complete(
 
 def _refuse(options: DataOptions, kind: str, *names: str) -> None:
     for name in names:
-        if getattr(options, name) is not None:
+        if getattr(options, name) not in (None, False):
             raise InputError(f"--{name.replace('_', '-')} means nothing for {kind} model; leave it out")
 
 

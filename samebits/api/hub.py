@@ -10,6 +10,7 @@ from pathlib import Path
 from samebits.errors import InputError, RunError
 from samebits.files import PathLike
 from samebits.models import assets
+from samebits.progress import bar
 
 _log = logging.getLogger(__name__)
 
@@ -62,7 +63,10 @@ def _download(name: str, *, weights: bool) -> Path:
 
     patterns = [*assets.NAMES, *(_WEIGHTS if weights else ())]
     try:
-        with contextlib.nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
+        with contextlib.ExitStack() as stack:
+            if not sys.stderr.isatty():  # On a terminal, the library's own bars say more.
+                stack.enter_context(utils.disable_progress_bars())
+                stack.enter_context(bar(f"Downloading {name}"))
             return Path(snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise InputError(f"{name}: is gated; accept its terms on the hub, and run `hf auth login`") from None

@@ -13,6 +13,8 @@ from samebits import files, models, schema, targets
 from samebits.api import hub, manifest, store
 from samebits.errors import InputError, at, some
 from samebits.models.base import Model, Origin, SpeechModel
+from samebits.models.runtime import Runtime
+from samebits.progress import bar
 from samebits.targets.base import Target
 from samebits.targets.sizes import declare
 from samebits.train.folder import latest_model
@@ -38,19 +40,41 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
         if into is None and "family" in description:
             with at(path / manifest.NAME):
                 _declare(models.family(description["family"]), description.get("config"))
-        model = store.read(path, description, into)
+        with bar(f"Loading {source}"):
+            model = store.read(path, description, into)
     elif into is not None:
         raise InputError(f"{source}: is not a folder from samebits.save, which `into` needs")
     else:
-        model = _import(path, str(source) if hub.is_hub_id(source) else None)
+        model = _import(path, source)
     model.eval()
     _READ_FROM[model] = path.resolve()
     return model
 
 
+def load_with_runtime(source: files.PathLike) -> tuple[Model, Runtime | None]:
+    """A model and, if `source` is an export that runs outside JAX, its runtime.
+
+    The model may then lack the weights that the runtime has, so it is only for running beside it.
+    """
+    if str(source).startswith(NEW) or (target := target_of(path := hub.locate(source))) is None:
+        return load(source), None
+    model = _import(path, source, for_runtime=True)
+    model.eval()
+    _READ_FROM[model] = path.resolve()
+    with bar(f"Opening {source} in its runtime"):
+        return model, target.runtime(path, model)
+
+
 def read_from(model: nnx.Module) -> Path | None:
     """The file or folder from which `load` made this very object."""
     return _READ_FROM.get(model)
+
+
+def is_float_checkpoint(model: nnx.Module) -> bool:
+    """Whether this very object was read from a float checkpoint that is not one of our exports."""
+    path = read_from(model)
+    target = path and target_of(path)
+    return bool(path and target and not target.stores_codes and not manifest.read(path, "export"))
 
 
 def create(family: str, config: Mapping[str, Any] | None = None, *, seed: int = 0) -> Any:
@@ -81,10 +105,11 @@ def target_of(path: Path) -> Target | None:
     )
 
 
-def _import(path: Path, hub_id: str | None) -> Model:
+def _import(path: Path, source: files.PathLike, *, for_runtime: bool = False) -> Model:
     target = target_of(path)
     assert target is not None
-    model = target.read(path)
+    with bar(f"Loading {source}"):
+        model = target.read_for_runtime(path) if for_runtime else target.read(path)
     description = manifest.read(path, "export")
     # A config that is cut at the end of a line still parses. Users may also edit one, so this is no error.
     if description is not None and (changed := manifest.changed_files(path, description.get("files", {}))):
@@ -93,8 +118,8 @@ def _import(path: Path, hub_id: str | None) -> Model:
         model.origin = schema.build(Origin, description.get("origin", {}))
     elif model.origin.sha256 is None:
         model.origin = dataclasses.replace(model.origin, sha256=files.sha256(*files.files_under(path)))
-    if hub_id and model.origin.source:
-        model.origin = dataclasses.replace(model.origin, source=hub_id)
+    if hub.is_hub_id(source) and model.origin.source:
+        model.origin = dataclasses.replace(model.origin, source=str(source))
     if isinstance(model, SpeechModel):
         model.mark_head_untrained()
     return model

@@ -14,7 +14,7 @@ from samebits.errors import InputError, RunError
 from samebits.layers.compiled import compiled
 from samebits.layers.settled import settled
 from samebits.models.base import LanguageModel
-from samebits.train.progress import track
+from samebits.progress import track
 
 _AT_ONCE = 32
 

@@ -1,20 +1,18 @@
 """`evaluate`: the quality of a model, in JAX or in its target's runtime."""
 
-import logging
 from pathlib import Path
 
 from flax import nnx
 
-from samebits import files, schema
-from samebits.api import hub, manifest
-from samebits.api.companions import ModelLike, as_model, task_for
-from samebits.api.loading import target_of
+from samebits import files
+from samebits.api.companions import ModelLike, as_model, complete, float_original, open_model, task_for
+from samebits.api.loading import is_float_checkpoint
 from samebits.errors import InputError
-from samebits.models.base import Model, Origin
+from samebits.models.base import Model, SpeechModel
 from samebits.train.config import DataOptions
+from samebits.train.speech import SpeechTask
+from samebits.train.speech_scores import check_transcripts_place
 from samebits.train.task import Metrics
-
-_log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -23,41 +21,43 @@ def evaluate(
     *,
     teacher: ModelLike | None = None,
     options: DataOptions | None = None,
+    transcripts: files.PathLike | None = None,
 ) -> Metrics:
     """Scores a model on data. Given the path of an export, it runs in the target's runtime.
 
-    Speech models get `wer`, and language models `perplexity`. `kl` is per token, from `teacher`, which
-    defaults to the float checkpoint that the model began as. `runtime` says what ran.
+    Args:
+        model: A model, a hub id, a checkpoint, a run or an export.
+        data: Recordings, text, token ids or MIDI files.
+        teacher: What `kl` is measured from. The default is the float checkpoint that the model began as, and
+            `"none"` saves the time and the memory of running one.
+        options: How the data is read.
+        transcripts: For speech, a file that gets a line of JSON for each recording, with its `reference` and
+            what was `heard`.
+
+    Returns:
+        `wer` for a speech model and `perplexity` for a language model; `kl` per token if there is a teacher;
+        and `runtime`, which says what ran.
     """
-    scored, runtime = nnx.clone(as_model(model)), None
-    scored.eval()
-    origin = scored.origin
-    if not isinstance(model, nnx.Module) and (target := target_of(path := hub.locate(model))):
-        runtime = target.runtime(path, scored)
-        if description := manifest.read(path, "export"):
-            origin = schema.build(Origin, description.get("origin", {}))
-        elif not target.stores_codes:  # A float checkpoint is its own original.
-            teacher = scored if teacher is None else teacher
-    if teacher is None:
-        reference = _original(origin)
+    options = options or DataOptions()
+    if transcripts is not None:
+        check_transcripts_place(transcripts := Path(transcripts).expanduser())
+    scored, runtime, origin = open_model(model)
+    reference: Model | None = None
+    if teacher == "none":
+        if isinstance(scored, SpeechModel) and not scored.has_head and options.head_from is None:
+            donor = float_original(origin, "There is no head; name one with --head-from.")
+            complete(scored, donor, DataOptions())
+            del donor
+    elif teacher is not None:
+        reference = nnx.clone(as_model(teacher))
+    elif is_float_checkpoint(scored):
+        reference = scored
     else:
-        reference = scored if teacher is scored else nnx.clone(as_model(teacher))
-    task = task_for(scored, reference, options or DataOptions())
+        reference = float_original(origin, "There is no KL without the float model; name it with --teacher.")
+    task = task_for(scored, reference, options)
+    if transcripts is not None and not isinstance(task, SpeechTask):
+        raise InputError("--transcripts means nothing for a language model; leave it out")
     dataset = task.read(Path(data), runtime=runtime)
-    metrics = task.evaluate(dataset, runtime)
+    metrics = task.evaluate(dataset, runtime, *([transcripts] if transcripts else []))
     skipped = {"skipped_rows": dataset.skipped} if dataset.skipped else {}
     return {**metrics, **skipped, "runtime": "JAX" if runtime is None else runtime.name}
-
-
-def _original(origin: Origin) -> Model | None:
-    """The float checkpoint that a model began as, if it had one and that is still to be had."""
-    if origin.source is None:
-        return None
-    try:
-        original = as_model(origin.source)
-        if original.origin.sha256 != origin.sha256:
-            raise InputError(f"{origin.source}: its weights have changed")
-    except InputError as error:
-        _log.warning("There is no KL without the float model; name it with --teacher. %s", error)
-        return None
-    return original

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from flax import nnx
 
@@ -12,6 +13,7 @@ from samebits.api.companions import as_model, task_for
 from samebits.api.loading import read_from
 from samebits.errors import InputError
 from samebits.models.base import Model
+from samebits.progress import bar
 from samebits.targets.base import Batch, ExportOptions
 from samebits.train.config import DataOptions
 
@@ -29,25 +31,28 @@ def export(
     data: files.PathLike | Sequence[Batch] | None = None,
     lengths: Sequence[int] | None = None,
     window: int | None = None,
+    contract: Literal["fluidaudio"] | None = None,
     options: DataOptions | None = None,
 ) -> Path:
     """Writes the codes and state that the model trains with in a target's layout, and returns `out`.
 
     With `like`, that graph is kept and its constants change; without it, a graph is built. `data` is for
     targets that measure activation ranges, and is read under `options`. `lengths` (tokens) and `window`
-    (feature frames) size a new fixed-shape graph. `out` appears whole or not at all.
+    (feature frames) size a new fixed-shape graph. `contract="fluidaudio"` gives a Core ML Conformer the
+    inputs and outputs of FluidAudio's, so that it takes a clip's length and masks its padding. `out` appears
+    whole or not at all.
     """
     out, target = Path(out).expanduser(), targets.target(to)
     if not isinstance(model, nnx.Module):
         model = as_model(model)
     like = None if like is None else hub.locate(Path(like))
-    sizes = {"lengths": None if lengths is None else tuple(lengths), "window": window}
+    sizes = {"lengths": None if lengths is None else tuple(lengths), "window": window, "contract": contract}
     target.check_request(model, ExportOptions(like=like, batches=None if data is None else [], **sizes))  # type: ignore[arg-type]
     model = as_model(model)
     _check_place(out, like, model)
     if isinstance(data, str | Path):
         data = sample_inputs(model, Path(data), options or DataOptions(), _RANGE_BATCHES)
-    with output.staged(out) as new:
+    with bar(f"Writing {out.name}"), output.staged(out) as new:
         written = target.write(model, new, ExportOptions(like=like, batches=data, **sizes))  # type: ignore[arg-type]
         hashes = manifest.file_hashes(new)
         manifest.write(new, "export", model, target=to, untouched=written.untouched, files=hashes)

@@ -18,6 +18,7 @@ from samebits.layers.placement import place
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model, Origin
+from samebits.progress import bar
 from samebits.quant.format import Encoded
 from samebits.quant.recipe import Recipe
 from samebits.targets.safetensors.tensors import Tensors, write_tensors
@@ -35,6 +36,7 @@ def save(model: nnx.Module, folder: files.PathLike) -> None:
         write(model, new)
 
 
+@bar("Saving the model")
 def write(model: nnx.Module, folder: Path) -> None:
     write_tensors(folder / _VARIABLES, {name: _to_numpy(v.get_value()) for name, v in _variables(model)})
     codes: dict[str, np.ndarray] = {}

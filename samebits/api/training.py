@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from samebits.api import hub, run_record, store
 from samebits.api.companions import as_model, task_for
 from samebits.api.loading import NEW, create
 from samebits.api.quantizing import is_preset, resolve
+from samebits.calibration.sequential import calibrate
 from samebits.errors import InputError, at
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.placement import spreading
@@ -22,11 +24,11 @@ from samebits.layers.slots import sites, slots
 from samebits.models.base import Model, SpeechModel
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe, Rule
-from samebits.train import checkpoints, devices, guided
-from samebits.train.calibration import calibrate
+from samebits.train import checkpoints, devices, folder
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
 from samebits.train.loop import Loop
+from samebits.train.step import learning_kind, variables_of
 from samebits.train.task import Dataset, Objective, Task
 
 _log = logging.getLogger(__name__)
@@ -104,6 +106,11 @@ def _prepare(config: TrainConfig, data_path: Path) -> _Job:
     apply_recipe(model, _recipe(model, config), state="keep")
     if config.steps and all(slot.weight.frozen for slot in slots(model).values()):
         raise InputError("every weight is frozen, so there is nothing to train")
+    if config.steps and not variables_of(model, learning_kind(config))[0]:
+        raise InputError(
+            "with a learning rate of 0 only scales and tables train, and the recipe has none that do; "
+            "give --state tuned, or a --learning-rate, or --steps 0"
+        )
     newly_quantized = _newly_quantized(as_loaded, model)
     teacher = as_model(config.teacher) if config.teacher else None
     if teacher is None and not is_new and (newly_quantized or config.distill):
@@ -133,13 +140,14 @@ def _prepare(config: TrainConfig, data_path: Path) -> _Job:
 
 def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
     task, calibrates = job.task, bool(job.to_calibrate)
-    guides = calibrates and config.guided_rounding and config.steps and job.objective.distill
-    uncalibrated = nnx.clone(task.model) if guides else None
+    guided = calibrates and config.guided_rounding and job.objective.distill > 0
     devices.meet("locked")
     record = run_record.RunRecord(
         run, config, job.contents, skipped_rows=job.data.skipped, calibrated=calibrates
     )
     progress = checkpoints.read_progress(run)
+    if progress is not None and guided and not progress.guided and progress.step == 0 < config.steps:
+        progress = None  # The first release stored step 0 before its guided rounding.
     if progress is not None:
         task.model = as_model(run)
     devices.meet("read")
@@ -161,7 +169,7 @@ def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
         objective=job.objective,
         data=job.data,
         eval_data=job.eval_data,
-        progress=progress or Progress(),
+        progress=progress or Progress(guided=guided),
         write_model=functools.partial(store.write, task.model),
         on_checkpoint=record.write,
     )
@@ -169,13 +177,16 @@ def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
     loop.check_memory()
     if progress is None and calibrates:
         calibrate(
-            task.model, task.calibration_inputs(job.data, config.calibration_batches), only=job.to_calibrate
+            task.model,
+            task.calibration_inputs(job.data, config.calibration_batches, guided=guided),
+            only=slots(task.model).keys() & job.to_calibrate,
+            guided=guided,
+            progress=run / folder.CALIBRATION if devices.leads() else None,
         )
     if loop.progress.step == 0:
         loop.start(keep=calibrates and config.steps > 0, stored=progress is not None)
-        if uncalibrated is not None:
-            guided.round_for_loss(task, uncalibrated, job.to_calibrate, job.data, config.calibration_batches)
-    del uncalibrated
+    if devices.leads():
+        shutil.rmtree(run / folder.CALIBRATION, ignore_errors=True)
     loop.finish()
     return task.model
 

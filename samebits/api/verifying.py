@@ -15,6 +15,7 @@ from samebits.api.shipping import sample_inputs
 from samebits.errors import InputError, some
 from samebits.layers.slots import Slot, slots
 from samebits.models.base import Model, SpeechModel
+from samebits.progress import bar, track
 from samebits.quant.format import same_bits
 from samebits.quant.recipe import matches
 from samebits.targets.base import Check
@@ -69,8 +70,9 @@ def verify(
         if not _same_shapes(stored, given):
             return Verification(tuple(checks))
     model = stored if given is None else given
+    del stored
     batches = sample_inputs(model, None if data is None else Path(data), options or DataOptions(), _BATCHES)
-    with jax.default_matmul_precision("highest"):
+    with bar("Comparing the outputs"), jax.default_matmul_precision("highest"):
         checks += target.check(path, model, batches)
     return Verification(tuple(checks))
 
@@ -95,7 +97,9 @@ def _check_tensors(stored: Model, model: Model, untouched: Sequence[str], with_c
     theirs, ours = slots(stored), slots(model)
     compared = [path for path in theirs if not any(matches(pattern, path) for pattern in untouched)]
     faults = [
-        f"{path} {fault}" for path in compared if (fault := _fault(theirs[path], ours.get(path), with_codes))
+        f"{path} {fault}"
+        for path in track(compared, "Comparing the tensors")
+        if (fault := _fault(theirs[path], ours.get(path), with_codes))
     ]
     # Only a speech model's head may be left behind, and only as it came.
     absent = [path for path in ours if path not in theirs or path not in compared]

@@ -19,11 +19,14 @@ from samebits.api import (
     scoring,
     shipping,
     training,
+    transcribing,
     verifying,
 )
 from samebits.cli import printing
 from samebits.errors import InputError
 from samebits.train.config import DataOptions, TrainConfig
+
+_DISTANCES = ("kl", "state_error", "top1_agreement")
 
 _command = dataclasses.dataclass(frozen=True, kw_only=True)
 Model = Annotated[Positional[str], tyro.conf.arg(metavar="MODEL")]
@@ -109,6 +112,8 @@ class Export(DataOptions):
     """The token counts of a new Core ML program, or the longest sequence of a new ONNX graph."""
     window: int | None = None
     """The feature frames of a new Core ML speech encoder."""
+    contract: Literal["fluidaudio"] | None = None
+    """Give a new Core ML speech encoder FluidAudio's inputs: it takes a clip's length, and masks its padding."""
 
     def run(self) -> int:
         model, options = companions.as_model(self.model), fields_as(DataOptions, self)
@@ -116,7 +121,7 @@ class Export(DataOptions):
             quantizing.quantize(model, self.recipe)
         companions.complete(model, None, options)
         options = dataclasses.replace(options, head_from=None)
-        sizes: dict[str, Any] = {"lengths": self.lengths, "window": self.window}
+        sizes: dict[str, Any] = {"lengths": self.lengths, "window": self.window, "contract": self.contract}
         print(shipping.export(model, self.out, self.to, self.like, data=self.data, options=options, **sizes))
         return 0
 
@@ -145,7 +150,10 @@ class Eval(DataOptions):
     """A hub id, checkpoint, run or export."""
     data: Path
     teacher: str | None = None
-    """The model that KL is measured from. The default is the float checkpoint that this one began as."""
+    """The model that KL is measured from, or `none`. The default is the float checkpoint that this one began
+    as."""
+    transcripts: Path | None = None
+    """For speech, a JSON Lines file to write, with each reference beside what was heard."""
     recipe: str | None = None
     """Score the model, in JAX, under plain rounding to this preset or recipe file."""
     json: Switch = False
@@ -155,10 +163,44 @@ class Eval(DataOptions):
         model: Any = self.model
         if self.recipe is not None:
             quantizing.quantize(model := companions.as_model(model), self.recipe)
+        options = fields_as(DataOptions, self)
         metrics = scoring.evaluate(
-            model, self.data, teacher=self.teacher, options=fields_as(DataOptions, self)
+            model, self.data, teacher=self.teacher, options=options, transcripts=self.transcripts
         )
+        if (
+            self.teacher is None and metrics.get("state_error", metrics.get("kl")) == 0
+        ):  # It is the float model.
+            metrics = {name: value for name, value in metrics.items() if name not in _DISTANCES}
         printing.metrics(metrics, as_json=self.json)
+        return 0
+
+
+@_command
+class Transcribe:
+    """Print the text of audio files of any length. With several, each line begins with the path and a tab."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    audio: Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="AUDIO...")]
+    language: str | None = None
+    """Whisper's language, as a code such as `de`."""
+    task: Literal["transcribe", "translate"] | None = None
+    """Whisper's task."""
+    head_from: str | None = None
+    """A checkpoint that lends its head to a bare encoder. The default is the one that the encoder began as."""
+    tokenizer: str | None = None
+    """A tokenizer.json, or a folder or hub id that has one."""
+
+    def run(self) -> int:
+        if not self.audio:
+            raise InputError("give at least one audio file after the model")
+        options = DataOptions(
+            language=self.language, task=self.task, head_from=self.head_from, tokenizer=self.tokenizer
+        )
+        for path, text in zip(
+            self.audio, transcribing.transcripts(self.model, self.audio, options), strict=True
+        ):
+            print(*[path] * (len(self.audio) > 1), text, sep="\t", flush=True)
         return 0
 
 
@@ -253,5 +295,5 @@ class Demo:
 
 COMMANDS: dict[str, Any] = {
     command.__name__.lower(): command
-    for command in (Inspect, Plan, Train, Export, Verify, Eval, Report, Generate, Sample, Demo)
+    for command in (Inspect, Plan, Train, Export, Verify, Eval, Transcribe, Report, Generate, Sample, Demo)
 }

@@ -18,7 +18,7 @@ from samebits.api import manifest
 from samebits.api.training import read_config
 from samebits.cli.commands import COMMANDS, Train
 from samebits.errors import InputError, RunError
-from samebits.train.progress import console
+from samebits.progress import bar, console
 
 _CACHE_BYTES = 1 << 31
 _DESCRIPTION = (
@@ -49,7 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        return _parse(arguments).run()
+        command = _parse(arguments)
+        with bar(f"samebits {arguments[0]}:"):  # For whatever has no bar of its own.
+            return command.run()
     except InputError as error:
         return _fail(error, 2)
     except (RunError, OSError, MemoryError) as error:

@@ -18,8 +18,9 @@ from samebits.data.listings import Entry, read_listing
 from samebits.data.mel import SAMPLE_RATE
 from samebits.data.problems import Problems
 from samebits.errors import InputError
+from samebits.progress import track
 
-_SHORTEST = SAMPLE_RATE // 20
+SHORTEST = SAMPLE_RATE // 20
 _OVERHANG = SAMPLE_RATE // 10
 """How far a listed span may pass the end of its file, since listings round their durations."""
 
@@ -55,7 +56,7 @@ class Clip:
 def read_recordings(source: Path, problems: Problems, limit: int | None = None) -> list[Clip]:
     """Every recording that decodes, of the first `limit`. The others become problems."""
     clips, count_samples = [], functools.lru_cache(maxsize=16)(audio.count_samples)
-    for entry in read_listing(source, problems)[:limit]:
+    for entry in track(read_listing(source, problems)[:limit], "Checking the recordings"):
         with problems.row(entry.place):
             clips.append(_clip(entry, count_samples(entry.path)))
     return clips
@@ -69,8 +70,8 @@ def _clip(entry: Entry, samples: int) -> Clip:
         raise InputError(
             f"{entry.path}: ends at {samples / SAMPLE_RATE:.2f} s, before its offset and duration"
         )
-    if min(stop, samples) - start < _SHORTEST:
-        raise InputError(f"{entry.path}: is under {_SHORTEST / SAMPLE_RATE} s long")
+    if min(stop, samples) - start < SHORTEST:
+        raise InputError(f"{entry.path}: is under {SHORTEST / SAMPLE_RATE} s long")
     return Clip(entry.path, start, min(stop, samples), entry.text, entry.place or str(entry.path))
 
 

@@ -13,6 +13,7 @@ from samebits.errors import InputError, at, some, suggest
 from samebits.layers import foreign
 from samebits.layers.placement import on_one_device
 from samebits.layers.slots import Slot, reseed, sites, slots
+from samebits.progress import track
 from samebits.quant.format import Encoded
 from samebits.quant.recipe import Recipe, assign, rules_for, select
 
@@ -67,7 +68,7 @@ def apply_recipe(
     for path, slot in by_path.items():
         if _gains_from_adapter(slot, recipe.adapter_rank):
             slot.weight.adapt(recipe.adapter_rank, zlib.crc32(path.encode()))
-    for path, rule in weight_rules.items():
+    for path, rule in track(weight_rules.items(), "Quantizing"):
         if (format := rule.format) is None:
             continue
         slot = by_path[path]

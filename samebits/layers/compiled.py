@@ -7,6 +7,10 @@ from typing import Any
 import jax
 from flax import nnx
 
+from samebits.layers.stack import Layer
+
+_FEW_LAYERS = 10
+
 
 def lean_options() -> dict[str, Any] | None:
     """Options for XLA's compiler, where it compiles for a CPU."""
@@ -43,5 +47,22 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(model: nnx.Module, *arrays: Any) -> Any:
         return pure(*nnx.split(model), *arrays)
+
+    return call
+
+
+def compiled_by_layer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `compiled`, but a deep model compiles only its distinct layers, in a fraction of the time."""
+    whole = compiled(function)
+
+    @functools.wraps(function)
+    def call(model: nnx.Module, *arrays: Any) -> Any:
+        layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Layer)]
+        if len(layers) <= _FEW_LAYERS:
+            return whole(model, *arrays)
+        copy = nnx.clone(model)
+        copy.set_attributes(compiled_alone=True)
+        with jax.default_matmul_precision("highest"):
+            return function(copy, *arrays)
 
     return call

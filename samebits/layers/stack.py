@@ -11,6 +11,8 @@ class Layer(nnx.Module):
     """A subclass writes `forward`. `model.set_attributes(recompute=True)` turns rematerialization on."""
 
     recompute = False
+    compiled_alone = False
+    """Outside `jit`, call a compiled function that all layers of this structure share."""
     mesh: Any = None
     """With a mesh, the examples of the first input are held to the mesh's first axis."""
 
@@ -21,7 +23,9 @@ class Layer(nnx.Module):
             x = jax.lax.with_sharding_constraint(
                 x, jax.NamedSharding(self.mesh, jax.P(self.mesh.axis_names[0]))
             )
-        return traced_once(self, x, *rest, recompute=True) if self.recompute else self.forward(x, *rest)
+        if self.recompute or self.compiled_alone:
+            return traced_once(self, x, *rest, recompute=self.recompute)
+        return self.forward(x, *rest)
 
 
 def traced_once(layer: Layer, *inputs: Any, recompute: bool) -> Any:
@@ -29,9 +33,14 @@ def traced_once(layer: Layer, *inputs: Any, recompute: bool) -> Any:
     return (_recomputed if recompute else _stored)(*nnx.split(layer), *inputs)
 
 
-def _forward(structure: nnx.GraphDef[Any], state: nnx.State, *inputs: Any) -> Any:
+def is_layer_call(equation: Any) -> bool:
+    """Whether an equation of a jaxpr is a layer under `traced_once`, or that layer's backward pass."""
+    return equation.params.get("name") == _layer_forward.__name__
+
+
+def _layer_forward(structure: nnx.GraphDef[Any], state: nnx.State, *inputs: Any) -> Any:
     return nnx.merge(structure, state).forward(*inputs)
 
 
-_stored = jax.jit(_forward, static_argnums=0)
-_recomputed = jax.jit(jax.checkpoint(_forward, static_argnums=0), static_argnums=0)
+_stored = jax.jit(_layer_forward, static_argnums=0)
+_recomputed = jax.jit(jax.checkpoint(_layer_forward, static_argnums=0), static_argnums=0)

@@ -41,6 +41,15 @@ class Fold:
     invert: Callable[[Array], Array]
 
 
+@jax.custom_vjp
+def _tapped(outputs: Array, sink: Array) -> Array:
+    """As `outputs + sink` for a sink of zeros, which then need not be kept for the backward pass."""
+    return outputs
+
+
+_tapped.defvjp(lambda outputs, sink: (outputs, None), lambda _, g: (g, g.astype(jnp.float32)))
+
+
 class Weight(nnx.Module):
     """A tensor of a model: the latent array, and the quantizer that stands between it and every use.
 
@@ -72,7 +81,7 @@ class Weight(nnx.Module):
         self.quantizer: Quantizer | None = nnx.data(None)
         self.head_quantizer: Quantizer | None = nnx.data(None)
         self.listener: Callable[[Array], None] | None = None
-        self.probe: Callable[[Array], Array] | None = None
+        self.sink: Buffer | None = nnx.data(None)
 
     @property
     def shape(self) -> Shape:
@@ -113,8 +122,8 @@ class Weight(nnx.Module):
             self.listener(inputs)
 
     def tap(self, outputs: Array) -> Array:
-        """Layers pass the product's `outputs: [..., out]` through here, to show their gradient."""
-        return outputs if self.probe is None else self.probe(outputs)
+        """Layers pass the product's `outputs: [..., out]` through here. A `sink` gets their gradient."""
+        return outputs if self.sink is None else _tapped(outputs, self.sink[...])
 
     def set_frozen(self, frozen: bool) -> None:
         """A frozen weight is no `nnx.Param`, so `nnx.grad` and optimizers pass it by."""

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 
 from samebits.data.speech import train_transcript_tokenizer
+from samebits.data.transcript_style import unknown_characters
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.basic import matmul
 from samebits.layers.slots import initialize, slots
@@ -115,6 +116,11 @@ class SpeechModel(Model):
         """The longest result of `tokenize` that the head can take."""
         return None
 
+    @property
+    def head_reads_tokens(self) -> bool:
+        """Whether `logits` depends on the transcript."""
+        return self.has_head
+
     def features(self, audio: np.ndarray) -> np.ndarray:
         """Mono float32 samples to `[frames, mels]`, 100 frames a second, padded to `window` if set."""
         raise NotImplementedError
@@ -130,6 +136,10 @@ class SpeechModel(Model):
     def tokenize(self, text: str) -> list[int]:
         """The `tokens` of a transcript, with any special ones."""
         raise NotImplementedError
+
+    def unknown_characters(self, text: str) -> list[str]:
+        """Those of a transcript for which `tokenize` has only the unknown token."""
+        return unknown_characters(self.assets.tokenizer, text)
 
     def new_tokenizer(self, texts: Sequence[str]) -> bytes:
         """The `tokenizer.json` of a BPE trained on these transcripts, for a model with random weights.

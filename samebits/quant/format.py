@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from samebits import schema
 from samebits.errors import InputError, suggest
@@ -92,6 +93,18 @@ class Format(abc.ABC):
         """
         w = jnp.zeros((shape[0], math.prod(shape[1:])), column.dtype).at[:, index].set(column)
         return self.decode(self.encode(w.reshape(shape), state), state).reshape(w.shape)[:, index]
+
+    def column_rounder(self, state: State, shape: Shape, rows: Array) -> Partial:
+        """`round_column` for only these `rows`, as a function of their values and the column's index.
+
+        Calibration rounds some rows at a time. Override it to prepare, once, what all the columns share.
+        """
+
+        def rounded(state: State, values: Array, index: Array) -> Array:
+            column = jnp.zeros(shape[0], values.dtype).at[rows].set(values)
+            return self.round_column(column, index, state, shape)[rows]
+
+        return Partial(rounded, state)
 
     @property
     def stochastic(self) -> bool:

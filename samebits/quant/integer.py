@@ -8,6 +8,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from samebits.quant.exact import straight_through
 from samebits.quant.format import Format, Shape, State, StateMode
@@ -79,6 +80,10 @@ class GroupInt(Format):
     def round_column(self, column: Array, index: Array, state: State, shape: Shape) -> Array:
         state = jax.tree.map(lambda x: x[:, index // self.inputs_per_group(shape)], state)
         return self._values(self._codes(column, state), state)
+
+    def column_rounder(self, state: State, shape: Shape, rows: Array) -> Partial:
+        own = jax.tree.map(lambda x: jnp.asarray(x)[rows], state)
+        return Partial(lambda own, values, index: self.round_column(values, index, own, shape), own)
 
     def _codes(self, w: Array, state: State) -> Array:
         return jnp.clip(self.round(w, state), *self.code_range)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from samebits.errors import InputError
 from samebits.quant.exact import fp16_bits, from_fp16_bits, straight_through
@@ -115,13 +116,21 @@ class Outliers(Format):
         return self.dense.inputs_per_group(shape)
 
     def round_column(self, column: Array, index: Array, state: State, shape: Shape) -> Array:
-        positions, beneath = jnp.asarray(state["positions"]), jnp.asarray(state["beneath"])
-        places = jnp.arange(shape[0]) * math.prod(shape[1:]) + index
-        found = jnp.searchsorted(positions, places).clip(max=len(positions) - 1)
-        is_outlier = positions[found] == places
-        seen = jnp.where(is_outlier, beneath[found], column)
-        dense = self.dense.round_column(seen, index, state["dense"], shape)
-        return jnp.where(is_outlier, _rounded(column, lax.optimization_barrier(dense)), dense)
+        return self.column_rounder(state, shape, jnp.arange(shape[0]))(column, index)
+
+    def column_rounder(self, state: State, shape: Shape, rows: Array) -> Partial:
+        # By column, what lies beneath each outlier of these rows, and NaN in every other place.
+        width, positions = math.prod(shape[1:]), jnp.asarray(state["positions"])
+        places = jnp.full(shape[0] + 1, len(rows)).at[rows].min(jnp.arange(len(rows)))
+        at = positions % width, places[jnp.minimum(positions // width, shape[0])]
+        beneath = jnp.full((width, len(rows)), jnp.nan).at[at].set(state["beneath"], mode="drop")
+
+        def rounded(beneath: Array, round_dense: Partial, values: Array, index: Array) -> Array:
+            is_dense = jnp.isnan(under := beneath[index])
+            dense = round_dense(jnp.where(is_dense, values, under), index)
+            return jnp.where(is_dense, dense, _rounded(values, lax.optimization_barrier(dense)))
+
+        return Partial(rounded, beneath, self.dense.column_rounder(state["dense"], shape, rows))
 
 
 def _largest(w: np.ndarray, count: int) -> np.ndarray:

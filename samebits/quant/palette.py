@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from samebits import schema
 from samebits.errors import InputError
@@ -17,6 +18,8 @@ from samebits.quant.format import Format, Shape, State, StateMode
 from samebits.quant.host import on_host
 
 WIDTHS = (1, 2, 3, 4, 6, 8)
+_COMPARED_BITS = 4
+"""Up to this width, comparing with every bound is faster than bisection."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +97,18 @@ class Palette(Format):
     def round_column(self, column: Array, index: Array, state: State, shape: Shape) -> Array:
         return self.decode(self.encode(column, state), state)
 
+    def column_rounder(self, state: State, shape: Shape, rows: Array) -> Partial:
+        _, entries, bounds = _cells(round_fp16(state["table"]))
+        groups = rows // (self.group_size or shape[0])
+        entries, bounds = entries[groups], bounds[groups]
+        if self.bits <= _COMPARED_BITS:
+            return Partial(lambda bounds, entries, x, _: _compare(x, bounds, entries), bounds.T, entries.T)
+        return Partial(
+            lambda bounds, entries, x, _: _look_up(entries, _bisect(x[:, None], bounds))[:, 0],
+            bounds,
+            entries,
+        )
+
 
 def _look_up(tables: Array, indices: Array) -> Array:
     """`tables[g, indices[g, n]]`."""
@@ -110,15 +125,35 @@ def _ordinal(x: Array) -> Array:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-@jax.jit
-def _nearest(w: Array, tables: Array) -> Array:
-    """The index of the nearest entry for `w: [groups, n]`, by bisection of the sorted entries' midpoints."""
-    tables = lax.stop_gradient(tables)
+def _cells(tables: Array) -> tuple[Array, Array, Array]:
+    """The entries' ascending order, the entries in it, and the `_ordinal` of each cell's upper end."""
     order = jnp.argsort(_ordinal(tables), axis=-1, stable=True)
     entries = jnp.take_along_axis(tables, order, axis=-1)
     lower, upper = entries[:, :-1], entries[:, 1:]
-    bounds = jnp.minimum(_ordinal((lower + upper) / 2), _ordinal(upper) - 1)
-    w, size = lax.stop_gradient(w), tables.shape[1]
+    return order, entries, jnp.minimum(_ordinal((lower + upper) / 2), _ordinal(upper) - 1)
+
+
+@jax.jit
+def _nearest(w: Array, tables: Array) -> Array:
+    """The index of the nearest entry for `w: [groups, n]`."""
+    order, _, bounds = _cells(lax.stop_gradient(tables))
+    w, order = lax.stop_gradient(w), order.astype(jnp.uint8)
+    if tables.shape[1] <= 1 << _COMPARED_BITS:
+        return _compare(w, bounds.T[..., None], order.T[..., None])
+    return _look_up(order, _bisect(w, bounds))
+
+
+def _compare(w: Array, bounds: Array, results: Array) -> Array:
+    """`results[cell]`, for `bounds: [cells - 1, ...]` and `results: [cells, ...]` that broadcast to `w`."""
+    found, ordinals = results[0], _ordinal(w)
+    for bound, result in zip(bounds, results[1:], strict=True):
+        found = jnp.where(ordinals > bound, result, found)
+    return found
+
+
+def _bisect(w: Array, bounds: Array) -> Array:
+    """The number of the cell of each of `w: [groups, n]`."""
+    size = bounds.shape[1] + 1
 
     def halve(level: Array, rank: Array) -> Array:
         step = (size // 2) >> level
@@ -127,5 +162,4 @@ def _nearest(w: Array, tables: Array) -> Array:
 
     # Unrolled, this compiles to a kernel that is several times slower on a CPU.
     levels = np.int32(size.bit_length() - 1)
-    rank = lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8))
-    return _look_up(order.astype(jnp.uint8), rank)
+    return lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8))

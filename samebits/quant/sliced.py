@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from samebits import schema
 from samebits.errors import InputError, at
@@ -87,6 +88,17 @@ class Sliced(Format):
             return self.format.round_column(part, index, state, self.slice_shape(shape))
 
         return self._each(round_part)(self._split(column), state).ravel()
+
+    def column_rounder(self, state: State, shape: Shape, rows: Array) -> Partial:
+        own = self.slice_shape(shape)
+
+        def rounded(rounders: Partial, values: Array, index: Array) -> Array:
+            by_slice = self._each(lambda rounder: rounder(values, index))(rounders)
+            return by_slice[rows // own[0], jnp.arange(len(rows))]
+
+        return Partial(
+            rounded, self._each(lambda s: self.format.column_rounder(s, own, rows % own[0]))(state)
+        )
 
     def _split(self, w: Array) -> Array:
         return w.reshape(self.parts, *self.slice_shape(w.shape))

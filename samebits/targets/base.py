@@ -29,6 +29,8 @@ class ExportOptions:
     """The token counts of a new fixed-shape program; for a graph with a cache, its one longest length."""
     window: int | None = None
     """The feature frames of a new fixed-shape speech encoder."""
+    contract: str | None = None
+    """The client whose inputs and outputs a new graph has."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +99,12 @@ class Target(abc.ABC):
     def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
         """Runs the export and compares its outputs with the model's, fitting the batches to its shapes."""
 
+    def read_for_runtime(self, path: Path) -> Model:
+        """As `read`, but it may leave out the weights that `runtime` has its own copy of."""
+        return self.read(path)
+
     def runtime(self, path: Path, model: Model) -> Runtime | None:
-        """The export under exact settings, or None if it runs in JAX. `model` is `read(path)`."""
+        """The export under exact settings, or None if it runs in JAX. `model` was read from `path`."""
         return None
 
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:

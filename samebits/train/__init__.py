@@ -1,1 +1,1 @@
-"""Losses, calibration, the training step, checkpoints and evaluation."""
+"""Losses, the training step, checkpoints and evaluation."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ class Progress:
     """What a run has done. It is stored in each checkpoint, and copied into `run.json`."""
 
     step: int = 0
+    guided: bool = False
+    """Whether step 0 was rounded with guidance."""
     skipped_steps: int = 0
     loss: float | None = None
     evaluations: tuple[dict[str, Any], ...] = ()
@@ -56,8 +58,11 @@ def read_progress(run: Path) -> Progress | None:
         return schema.build(Progress, data)
 
 
-def read_optimizer(run: Path, step: int, like: Any) -> Any:
-    """The optimizer's state, on this machine's devices. At step 0 it is `like` itself."""
+def read_optimizer(run: Path, step: int, like: Any, places: Sequence[int]) -> Any:
+    """The optimizer's state, on this machine's devices. At step 0 it is `like` itself.
+
+    The first release stored moments for weights that did not learn, too. `places` are ours among those.
+    """
     if step == 0:
         return like
     path = folder.model_at(run, step).with_name("optimizer").resolve()
@@ -67,7 +72,14 @@ def read_optimizer(run: Path, step: int, like: Any) -> Any:
         leaf.delete()
     try:
         with _checkpointer() as checkpointer:
-            return jax.tree.unflatten(structure, checkpointer.restore(path, shapes))
+            stored = list(checkpointer.metadata(path).item_metadata.tree)
+            if len(stored) <= len(shapes):
+                return jax.tree.unflatten(structure, checkpointer.restore(path, shapes))
+            wanted = [np.empty(x.shape, x.dtype) for x in stored]
+            for place, shape in zip(places, shapes, strict=True):
+                wanted[place] = shape  # type: ignore[call-overload]
+            restored = checkpointer.restore(path, wanted)
+            return jax.tree.unflatten(structure, [restored[place] for place in places])
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise InputError(
             f"{path}: cannot be restored ({error}); start a new run from this one's model"

@@ -29,6 +29,8 @@ class DataOptions:
     """Use only this many recordings or sequences, from the start of the data."""
     skip_bad_rows: bool = False
     """Leave out rows of the data that cannot be used, and count them, instead of stopping."""
+    normalize_text: bool = False
+    """Respell transcripts as the speech model writes: in its letter case, without marks that it lacks."""
 
     def __post_init__(self) -> None:
         schema.check_positive(self, "batch_size", "sequence_length", "max_examples")
@@ -72,14 +74,15 @@ class TrainConfig(DataOptions):
     calibration_batches: int = 16
     """How many batches of the training data calibration uses."""
     guided_rounding: bool = True
-    """Begin distillation by rounding the calibrated matrices again, by the loss's curvature."""
+    """In a run that distils, calibration weighs each position and output by its effect on the predictions."""
 
     steps: int = 200
     """Optimizer steps. 0 gives calibration alone."""
     accumulate: int = 1
     """Passes whose gradients make one step."""
     learning_rate: float = 3e-5
-    """AdamW's peak rate. It rises linearly and then falls along a cosine to zero."""
+    """AdamW's peak rate. It rises linearly and then falls along a cosine to zero. With 0, only scales and
+    tables learn, and the weights take no memory for gradients or the optimizer."""
     state_learning_rate: float = 3e-4
     """The peak rate of learned scales and tables, relative to their size."""
     warmup: float = 0.05

@@ -7,6 +7,8 @@ from samebits.errors import InputError
 RECORD, CHECKPOINTS, BEST, LOGS = "run.json", "checkpoints", "best", "logs"
 START = "start"
 """The calibrated model, in a run that goes on to train it."""
+CALIBRATION = "calibration"
+"""The progress of calibration, until step 0 is saved."""
 CODE_SAMPLE = "first-codes.npz"
 
 

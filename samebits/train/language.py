@@ -107,9 +107,6 @@ class LanguageTask(Task):
     ) -> Batch:
         return language_scores.stacked(examples, len(examples))
 
-    def inputs_of(self, batch: Batch) -> Batch:
-        return {name: batch[name] for name in ("ids", "segments")}
-
     @staticmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
         return language_losses.summed_loss(model, teacher, batch, objective)

@@ -15,8 +15,8 @@ from samebits.layers.compiled import compiled
 from samebits.layers.settled import settled
 from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime
+from samebits.progress import track
 from samebits.train import language_losses
-from samebits.train.progress import track
 from samebits.train.scores import Scores
 from samebits.train.task import Batch, Dataset, Metrics, Task
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from samebits import output
 from samebits.errors import RunError
+from samebits.progress import bar
 from samebits.train import checkpoints, code_changes, devices, folder, memory
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
-from samebits.train.progress import bar
 from samebits.train.step import rate_factor
 from samebits.train.stepper import Stepper, StepResult
 from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
@@ -63,7 +63,8 @@ class Loop:
         if progress.step >= config.steps:
             return
         first_codes, stepper, streak = self._first_codes(), self._stepper(), 0
-        stepper.set_moments(checkpoints.read_optimizer(self.run, progress.step, stepper.state.moments))
+        like, places = stepper.state.moments, stepper.moments_among_all()
+        stepper.set_moments(checkpoints.read_optimizer(self.run, progress.step, like, places))
         with (
             self._events() as log,
             closing(self._batches()) as batches,

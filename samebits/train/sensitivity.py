@@ -8,12 +8,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from samebits.calibration import rounding
+from samebits.calibration.sequential import float_metrics
 from samebits.errors import InputError
 from samebits.layers.compiled import compiled
 from samebits.layers.slots import slots
+from samebits.progress import bar
 from samebits.quant.format import Format, State, decode, encode
-from samebits.train import calibration, rounding
-from samebits.train.progress import bar
 from samebits.train.task import DISTANCE, Dataset, Task
 
 _SAMPLED_ROWS = 256
@@ -35,17 +36,17 @@ def distances(
     loss = compiled(lambda model, teacher, batch: jnp.stack(task.loss(model, teacher, batch, DISTANCE)))
     by_path, found = slots(task.model), {}
 
-    def measure(path: str, problem: rounding.Problem | None) -> None:
+    def measure(path: str, metric: rounding.Metric | None) -> None:
         w, probe = by_path[path].weight.unquantized(), probes[path]
         copy = nnx.clone(task.model)
         slots(copy)[path].set_unquantized(
-            problem.solve(probe, w)[2] if problem else _rounded(probe, w, probe.fit(w))
+            rounding.solve(probe, w, metric).rounded if metric else _rounded(probe, w, probe.fit(w))
         )
         total, tokens = sum(np.asarray(loss(copy, task.teacher, batch), float) for batch in batches)  # type: ignore[misc]
         if not np.isfinite(total):
             raise InputError(f"{path}: the model's outputs are not finite with it in {probe}")
         importance = (
-            problem.importance if problem else rounding.Importance(*np.ones((2, w[0].size), np.float32))
+            metric.importance if metric else rounding.Importance(*np.ones((2, w[0].size), np.float32))
         )
         errors = {format: _error(format, w, importance) for format in {probe, *choices[path]}}
         found[path] = [
@@ -59,8 +60,8 @@ def distances(
         bar("Measuring each weight's sensitivity", len(choices)) as show,
         jax.default_matmul_precision("highest"),
     ):
-        for path, problem in calibration.float_problems(task.model, choices, inputs):
-            measure(path, problem)
+        for path, metric in float_metrics(task.model, choices, inputs):
+            measure(path, metric)
         for path in choices.keys() - found.keys():
             measure(path, None)
     return {path: found[path] for path in choices}

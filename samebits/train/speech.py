@@ -1,6 +1,9 @@
 """Speech models' batches and losses."""
 
+import dataclasses
 import functools
+import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,17 +17,20 @@ from jax import Array
 from samebits.data import mel, speech
 from samebits.data.problems import Problems
 from samebits.data.speech import Clip
-from samebits.errors import InputError
+from samebits.data.transcript_style import restyled
+from samebits.errors import InputError, some
 from samebits.layers.slots import slots
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import Runtime, SpeechRuntime
+from samebits.progress import track
 from samebits.train import losses, speech_scores
 from samebits.train.config import DataOptions
-from samebits.train.speech_arrays import encode, pad_features, pad_tokens
+from samebits.train.speech_arrays import LONGEST_FRAMES, encode, pad_alike, pad_features, pad_tokens
 from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
 
-_LONGEST_FRAMES = 3000
-"""Where a model that takes any length has long recordings split, unless they are trained against a text."""
+_log = logging.getLogger(__name__)
+
+_STYLE_SAMPLE = 200
 _KEPT_STATE_BYTES = 1 << 28
 
 
@@ -36,6 +42,7 @@ class SpeechTask(Task):
     def __init__(self, model: SpeechModel, teacher: SpeechModel | None, options: DataOptions) -> None:
         super().__init__(model, teacher, options)
         self._teacher_tokens = functools.lru_cache(maxsize=100_000)(self._transcribe_with_teacher)
+        self._knows_style = options.normalize_text
         self._kept_states: dict[Clip, np.ndarray] = {}
         self._teacher_states = functools.lru_cache(maxsize=1)(self._encode_with_teacher)
         # An accelerator runs the teacher faster inside the step, on the whole batch.
@@ -72,6 +79,10 @@ class SpeechTask(Task):
         labelled = any(recording.text is not None for recording in recordings)
         if need_labels and recordings and not labelled:
             raise InputError(f"{data}: has no transcripts, so it can only be distilled on: give --distill 1")
+        if self.options.normalize_text:
+            recordings = [dataclasses.replace(r, text=r.text and self._restyled(r.text)) for r in recordings]
+        elif need_labels:
+            self._warn_about_style(recordings)
         clips = []
         for recording in recordings:
             with problems.row(recording.place):
@@ -79,11 +90,30 @@ class SpeechTask(Task):
                     self._check_transcript(recording)
                     clips.append(recording)
                 else:
-                    clips += recording.split((self.model.window or _LONGEST_FRAMES) * mel.HOP)
+                    clips += recording.split((self.model.window or LONGEST_FRAMES) * mel.HOP)
         skipped = problems.settle(skip=self.options.skip_bad_rows)
         if not clips:
             raise InputError(f"{data}: has no recording that can be used")
         return Dataset(clips, speech.fingerprint(clips), labelled, skipped)
+
+    def _restyled(self, text: str) -> str:
+        return restyled(self.model.assets.tokenizer, text)
+
+    def _warn_about_style(self, clips: Sequence[Clip]) -> None:
+        """Once, if the transcripts take far more tokens than they would in the model's own spelling."""
+        if self._knows_style or not self.model.has_head or "tokenizer.json" not in self.model.assets:
+            return
+        self._knows_style = True
+        texts = [clip.text for clip in clips[:: len(clips) // _STYLE_SAMPLE + 1] if clip.text]
+        given, own = (sum(map(len, map(self.model.tokenize, t))) for t in (texts, map(self._restyled, texts)))
+        if given > 1.2 * own:
+            _log.warning(
+                "The transcripts do not look like the model's own text: they take %.1f times as many tokens, so "
+                "their loss mostly measures spelling. --normalize-text would read %r as %r.",
+                given / own,
+                texts[0][:40],
+                self._restyled(texts[0])[:40],
+            )
 
     def _check_transcript(self, clip: Clip) -> None:
         if clip.text is None:
@@ -93,6 +123,12 @@ class SpeechTask(Task):
                 f"is {clip.seconds:.1f} s long, and a transcript cannot be split "
                 f"to fit {self.model.window / 100:g} s; "
                 "cut the recording and its text, or give --distill 1"
+            )
+        if lacking := self.model.unknown_characters(clip.text):
+            mends = not self.model.unknown_characters(self._restyled(clip.text))
+            raise InputError(
+                f"its transcript has {some(list(map(repr, lacking)))}, which the tokenizer lacks; "
+                + ("give --normalize-text" if mends else "spell it as the model would")
             )
         tokens = self.model.tokenize(clip.text)
         count, frames = len(tokens), self.model.window or (clip.stop - clip.start) // mel.HOP
@@ -109,22 +145,25 @@ class SpeechTask(Task):
     def inputs(self, examples: Sequence[Clip]) -> Batch:
         return pad_features([self.model.features(clip.audio()) for clip in examples], self.model.window)
 
-    def calibration_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
-        """With transcripts if the head is quantized too: the teacher's where there is one."""
-        for clips in self.spread(dataset, count):
-            batch = self.inputs(clips)
-            if self._has_quantized_head():
-                rows = [
-                    self._teacher_tokens(c) if self.teacher else self.model.tokenize(c.text) for c in clips
-                ]
-                batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
-            yield batch
+    def calibration_inputs(self, dataset: Dataset, count: int, *, guided: bool = False) -> Iterator[Batch]:
+        """In few shapes. With transcripts if the head is needed too: the teacher's where there is one."""
+        clips = sorted(itertools.chain(*self.spread(dataset, count)), key=lambda clip: -clip.seconds)
+        batches = pad_alike([self.model.features(clip.audio()) for clip in clips], self.batch_size)
+        if not (self._has_quantized_head() or (guided and self.model.has_head)):
+            return iter(batches)
+        rows = [
+            self._transcript_of(clip) if self.teacher else self.model.tokenize(clip.text or "")
+            for clip in track(clips, "Transcribing the calibration data")
+        ]
+        tokens, counts = pad_tokens(rows, self.model.max_tokens)
+        for index, batch in enumerate(batches):
+            own = slice(index * self.batch_size, (index + 1) * self.batch_size)
+            batch["tokens"], batch["counts"] = tokens[own], counts[own]
+        return iter(batches)
 
-    def inputs_of(self, batch: Batch) -> Batch:
-        inputs = {name: batch[name] for name in ("features", "lengths")}
-        if self._has_quantized_head():
-            inputs["tokens"], inputs["counts"] = batch["teacher_tokens"], batch["teacher_counts"]
-        return inputs
+    def _transcript_of(self, clip: Clip) -> list[int]:
+        """The teacher's tokens, for a head that reads them."""
+        return self._teacher_tokens(clip) if self.model.head_reads_tokens else []
 
     def _has_quantized_head(self) -> bool:
         by_path = slots(self.model)
@@ -155,7 +194,7 @@ class SpeechTask(Task):
                 if self._prefetches and augment is None:
                     states.append(self._teacher_states(clip))
                 if self.model.has_head:
-                    rows.append(self._teacher_tokens(clip))
+                    rows.append(self._transcript_of(clip))
             if states:
                 batch["teacher_states"] = np.concatenate(states)
             if rows:
@@ -206,8 +245,18 @@ class SpeechTask(Task):
             mean += (1 - objective.distill) * total.sum() / jnp.maximum(count, 1)
         return mean * count, count
 
-    def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:
+    def evaluate(
+        self, dataset: Dataset, runtime: Runtime | None = None, transcripts: Path | None = None
+    ) -> Metrics:
+        """`transcripts` is a file to write each reference to, beside what was heard."""
         assert runtime is None or isinstance(runtime, SpeechRuntime)
         if not self.model.has_head and self.teacher is None:
             raise InputError("a bare encoder has no score of its own; give --head-from or --teacher")
-        return speech_scores.score(self, dataset, runtime)
+        if transcripts is not None and not (self.model.has_head and "tokenizer.json" in self.model.assets):
+            raise InputError("there are no transcripts without a head and a tokenizer; give --head-from")
+        self._warn_about_style(dataset.examples)
+        scores = speech_scores.example_scores(self, dataset, runtime)
+        if transcripts is not None:
+            speech_scores.write_transcripts(transcripts, dataset.examples, scores.transcripts)
+        recordings = sum(not clip.continues for clip in dataset.examples)
+        return {"recordings": recordings} | {name: scores.mean(name) for name in scores.sums}

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array
 
-from samebits.layers.compiled import compiled
+from samebits.layers.compiled import compiled_by_layer
 from samebits.models.base import SpeechModel
 from samebits.train.task import Batch
+
+LONGEST_FRAMES = 3000
+"""Where a model that takes any length has long recordings split, unless they are trained against a text."""
 
 
 def _bucket(length: int, smallest: int) -> int:
@@ -23,6 +26,18 @@ def pad_features(rows: Sequence[np.ndarray], window: int | None) -> Batch:
     return {"features": padded, "lengths": np.array([len(row) for row in rows], np.int32)}
 
 
+def pad_alike(rows: Sequence[np.ndarray], batch_size: int) -> list[Batch]:
+    """Batches of features that come longest first. Each shape costs compilations, so there is a new one
+    only where it halves the work of four batches."""
+    batches: list[Batch] = []
+    frames = len(rows[0])
+    for start in range(0, len(rows), batch_size):
+        if 2 * len(rows[start]) <= frames and len(rows) - start >= 4 * batch_size:
+            frames = len(rows[start])
+        batches.append(pad_features(rows[start : start + batch_size], frames))
+    return batches
+
+
 def pad_tokens(rows: Sequence[Sequence[int]], limit: int | None) -> tuple[np.ndarray, np.ndarray]:
     """`tokens: [batch, n]`, padded with zeros, and their `counts`."""
     width = _bucket(max(map(len, rows)), 80)
@@ -32,7 +47,7 @@ def pad_tokens(rows: Sequence[Sequence[int]], limit: int | None) -> tuple[np.nda
     return tokens, np.array([len(row) for row in rows], np.int32)
 
 
-@compiled
+@compiled_by_layer
 def encode(model: SpeechModel, batch: Batch) -> tuple[Array, Array]:
     """The encoder's states, and their real lengths."""
     return model.encode(batch["features"], batch["lengths"]), model.encoded_lengths(batch["lengths"])  # type: ignore[arg-type]

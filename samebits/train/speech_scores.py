@@ -1,23 +1,35 @@
 """Word error rate, task loss and distance from the teacher, in JAX or through a runtime."""
 
 import collections
+import functools
 import itertools
+import json
+import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from samebits.data.speech import normalize, word_error_rate
+from samebits import output
+from samebits.data.mel import SAMPLE_RATE
+from samebits.data.speech import Clip, normalize, word_error_rate
+from samebits.errors import InputError
 from samebits.layers.compiled import compiled
+from samebits.layers.settled import settled
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import SpeechRuntime
-from samebits.train import losses
-from samebits.train.progress import track
+from samebits.progress import track
+from samebits.train import losses, transcription
 from samebits.train.scores import Scores
 from samebits.train.speech_arrays import encode, pad_features, pad_tokens
-from samebits.train.task import Batch, Dataset, Metrics, Task
+from samebits.train.task import Batch, Dataset, Task
+
+_log = logging.getLogger(__name__)
+
+_FIRST_KEY = b'{"reference": '
 
 Encoded = tuple[Array, Array]
 
@@ -25,17 +37,14 @@ _logits = compiled(lambda model, *arrays: model.logits(*arrays))
 _task_loss = compiled(lambda model, *arrays: model.task_loss(*arrays))
 
 
-def score(task: Task, dataset: Dataset, runtime: SpeechRuntime | None) -> Metrics:
-    """`kl` is per token, on the teacher's own transcripts; `state_error` is a relative L2 error."""
-    scores = example_scores(task, dataset, runtime)
-    recordings = sum(not clip.continues for clip in dataset.examples)
-    return {"recordings": recordings} | {name: scores.mean(name) for name in scores.sums}
-
-
 def example_scores(task: Task, dataset: Dataset, runtime: SpeechRuntime | None = None) -> Scores:
-    """Each recording's `wer`, `state_error`, `kl` and `loss`, as far as they exist, and its transcript."""
+    """Each recording's `wer`, `state_error`, `kl` and `loss`, as far as they exist, and its transcript.
+
+    `kl` is per token, on the teacher's own transcripts; `state_error` is a relative L2 error.
+    """
     clips, size = dataset.examples, task.batch_size
-    scorer = _Scorer(task.model, task.teacher, runtime, len(clips))
+    model = settled(task.model)
+    scorer = _Scorer(model, model if task.teacher is task.model else task.teacher, runtime, len(clips))
     # A piece of a split recording has no transcript of its own.
     alone = [not (a.continues or (b and b.continues)) for a, b in itertools.zip_longest(clips, clips[1:])]
     pieces: list[str] = []
@@ -45,14 +54,42 @@ def example_scores(task: Task, dataset: Dataset, runtime: SpeechRuntime | None =
             batch = task.inputs(group + group[-1:] * (size - len(group)))
             texts = [clip.text if ok else None for clip, ok in zip(group, alone[start:], strict=False)]
             pieces += scorer.add(start, batch, texts)
+    if scorer.unspelled:
+        _log.warning(
+            "The loss leaves out %d transcripts with characters that the tokenizer lacks; try --normalize-text.",
+            scorer.unspelled,
+        )
     starts = [index for index, clip in enumerate(clips) if not clip.continues]
     sums = {name: np.add.reduceat(rows, starts) for name, rows in scorer.sums.items()}
     spans = itertools.pairwise([*starts, len(clips)]) if pieces else ()
-    transcripts = [" ".join(pieces[start:stop]) for start, stop in spans]
+    transcripts = [" ".join(filter(None, pieces[start:stop])) for start, stop in spans]
     if transcripts:
         errors = map(_word_errors, (clips[start].text for start in starts), transcripts)
         sums = {"wer": np.array(list(errors), float), **sums}
     return Scores({name: rows for name, rows in sums.items() if rows[:, 1].any()}, transcripts)
+
+
+def check_transcripts_place(path: Path) -> None:
+    """Refuses a file that holds anything but earlier transcripts, such as the data's own labels."""
+    if not path.parent.is_dir():
+        raise InputError(f"{path.parent}: no such folder; choose another place for --transcripts")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_FIRST_KEY)) in (b"", _FIRST_KEY):
+                return
+    if path.is_file() or path.is_dir():
+        raise InputError(f"{path}: exists and was not written by --transcripts; name a new file")
+
+
+def write_transcripts(path: Path, clips: Sequence[Clip], heard: Sequence[str]) -> None:
+    """A line of JSON for each recording."""
+    lines = []
+    for clip, text in zip((clip for clip in clips if not clip.continues), heard, strict=True):
+        errors, words = _word_errors(clip.text, text)
+        row = {"reference": clip.text, "heard": text, "errors": errors, "words": words}
+        place = {"audio": str(clip.path), "offset": clip.start / SAMPLE_RATE}
+        lines.append(json.dumps(row | place, ensure_ascii=False) + "\n")
+    output.write_whole(path, "".join(lines).encode(errors="backslashreplace"))
 
 
 def _word_errors(reference: str | None, transcript: str) -> tuple[int, int]:
@@ -71,12 +108,13 @@ class _Scorer:
         self, model: SpeechModel, teacher: SpeechModel | None, runtime: SpeechRuntime | None, clips: int
     ) -> None:
         self.model, self.teacher, self.runtime = model, teacher, runtime
+        self.unspelled = 0
         self.sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros((clips, 2)))
 
     def add(self, start: int, batch: Batch, texts: Sequence[str | None]) -> list[str]:
         """Scores the first `len(texts)` rows as the clips from `start` on, and returns their transcripts."""
         places = range(start, start + len(texts))
-        encoded = self._encode(batch, self._student_states)
+        encoded = self._encode(batch, functools.partial(transcription.states_of, self.model, self.runtime))
         if self.teacher is not None:
             teacher = self.teacher
             same = teacher is self.model and self.runtime is None
@@ -86,14 +124,7 @@ class _Scorer:
         if not self.model.has_head or "tokenizer.json" not in self.model.assets:
             return []
         self._add_loss(encoded, [*texts, *[None] * (len(batch["lengths"]) - len(texts))], places)
-        rows = self.runtime and self.runtime.greedy(np.asarray(encoded[0]))
-        return [self.model.detokenize(row) for row in (rows or self.model.greedy(*encoded))[: len(texts)]]
-
-    def _student_states(self, batch: Batch) -> Encoded:
-        if self.runtime is None:
-            return encode(self.model, batch)
-        states = self.runtime.encode(batch["features"], batch["lengths"])
-        return jnp.asarray(states, jnp.float32), self.model.encoded_lengths(jnp.asarray(batch["lengths"]))
+        return transcription.decode(self.model, self.runtime, encoded)[: len(texts)]
 
     def _encode(self, batch: Batch, run: Callable[[Batch], Encoded]) -> Encoded:
         """Window by window where the runtime's is fixed. The teacher is run alike, so the frames line up."""
@@ -133,6 +164,9 @@ class _Scorer:
                 self.sums["kl"][place] = values[real].sum(dtype=float), real.sum()
 
     def _add_loss(self, encoded: Encoded, texts: Sequence[str | None], places: range) -> None:
+        spelled = [None if text is None or self.model.unknown_characters(text) else text for text in texts]
+        self.unspelled += spelled.count(None) - list(texts).count(None)
+        texts = spelled
         rows, limit = [self.model.tokenize(text or "") for text in texts], self.model.max_tokens
         scored = np.array(
             [

@@ -13,6 +13,7 @@ from samebits.layers.placement import sharding_of
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.settled import substitute
 from samebits.layers.slots import Slot, reseed, slots
+from samebits.layers.stack import Layer
 from samebits.train import devices
 from samebits.train.config import TrainConfig
 from samebits.train.task import Objective
@@ -37,7 +38,7 @@ class Sums(NamedTuple):
     loss: Array
     weight: Array
     gradients: tuple[Values, dict[int, Array]]
-    """For the weights' values, and for parameters outside any weight."""
+    """For the weights' values, and for the parameters that the forward pass reads itself."""
 
 
 def rate_factor(step: int, config: TrainConfig) -> float:
@@ -47,10 +48,17 @@ def rate_factor(step: int, config: TrainConfig) -> float:
     return float(schedule(step + 1))
 
 
-def variables_of(model: nnx.Module) -> tuple[list[nnx.Variable[Any]], list[nnx.Variable[Any]]]:
-    """The parameters, and the other variables."""
+def learning_kind(config: TrainConfig) -> type:
+    """The class of the variables that a step changes. At a rate of zero, that is only scales and tables."""
+    return nnx.Param if config.learning_rate or not config.state_learning_rate else StateOffset
+
+
+def variables_of(
+    model: nnx.Module, kind: type = nnx.Param
+) -> tuple[list[nnx.Variable[Any]], list[nnx.Variable[Any]]]:
+    """The parameters, which are the variables of that `kind`, and the other variables."""
     found = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
-    return [v for v in found if isinstance(v, nnx.Param)], [v for v in found if not isinstance(v, nnx.Param)]
+    return [v for v in found if isinstance(v, kind)], [v for v in found if not isinstance(v, kind)]
 
 
 def all_variables(model: nnx.Module) -> list[nnx.Variable[Any]]:
@@ -83,14 +91,22 @@ class Step:
         mesh: devices.AnyMesh | None = None,
     ) -> None:
         self.loss, self.objective, self.config, self.mesh = loss, objective, config, mesh
-        self.recompute = bool(config.remat)
+        self.kind = kind = learning_kind(config)
         self._model, self._teacher = _abstract(model), teacher and _abstract(teacher)
-        parameters, others = variables_of(self._model)
+        parameters, others = variables_of(self._model, kind)
         self._is_state = [isinstance(parameter, StateOffset) for parameter in parameters]
-        self._slots = {path: slot for path, slot in slots(self._model).items() if not slot.is_alias}
-        owned = {id(v) for slot in self._slots.values() for v in variables_of(slot.weight)[0]}
+        # A matrix that does not learn is decoded inside its layer, and again in the backward pass. Its value
+        # and its gradient then live only as long as that layer's activations.
+        late = _weights_in_layers(self._model) if kind is StateOffset else set()
+        self.recompute = bool(late if config.remat is None else config.remat)
+        self._slots = {
+            path: slot
+            for path, slot in slots(self._model).items()
+            if not slot.is_alias and id(slot.weight) not in late
+        }
+        owned = {id(v) for slot in self._slots.values() for v in variables_of(slot.weight, kind)[0]}
         self._loose = [index for index, parameter in enumerate(parameters) if id(parameter) not in owned]
-        self._trained = {path for path, slot in self._slots.items() if variables_of(slot.weight)[0]}
+        self._trained = {path for path, slot in self._slots.items() if variables_of(slot.weight, kind)[0]}
         self.adam = optax.scale_by_adam(*_DECAYS)
         shapes = self._placed(self._model, parameters)
         count = self._placed(self._model, [nnx.Variable(jax.ShapeDtypeStruct((), jnp.int32))])[0]
@@ -131,7 +147,7 @@ class Step:
         def summed_loss(trained: tuple[Values, dict[int, Array]]) -> tuple[Array, Any]:
             parameters = [trained[1].get(index, value) for index, value in enumerate(state.parameters)]
             model = self._copy(parameters, state.others, count)
-            others, before = (variables := variables_of(model)[1]), values_of(variables)
+            others, before = (variables := variables_of(model, self.kind)[1]), values_of(variables)
             substitute(model, values | trained[0])
             model.train()
             model.set_attributes(recompute=self.recompute, mesh=self.mesh, raise_if_not_found=False)
@@ -196,7 +212,7 @@ class Step:
 
     def _copy(self, parameters: Sequence[Any], others: Sequence[Any], count: Array) -> nnx.Module:
         model = nnx.clone(self._model)
-        for variables, values in zip(variables_of(model), (parameters, others), strict=True):
+        for variables, values in zip(variables_of(model, self.kind), (parameters, others), strict=True):
             assign(variables, values)
         reseed(model, jax.random.fold_in(jax.random.key(self.config.seed), count))
         return model
@@ -237,6 +253,11 @@ class Step:
 def narrowed(slot: Slot, value: Array, config: TrainConfig) -> Array:
     """Matrices have the dtype of the computation. Norms, biases and other vectors stay float32."""
     return value if slot.kind == "vector" else value.astype(config.dtype)
+
+
+def _weights_in_layers(model: nnx.Module) -> set[int]:
+    layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Layer)]
+    return {id(slot.weight) for layer in layers for slot in slots(layer).values()}
 
 
 def _if(condition: Array, change: Callable[[Any], Any], value: Any) -> Any:

@@ -67,10 +67,10 @@ class Stepper:
         config: TrainConfig,
         mesh: jax.sharding.Mesh | None = None,
     ) -> None:
-        self.config, self.mesh = config, mesh
+        self.config, self.mesh, self._model = config, mesh, model
         teacher = plain_copy(teacher, config) if teacher is not None and objective.distill else None
         self.step = step = Step(model, teacher, loss, objective, config, mesh)
-        self._variables = variables_of(model)
+        self._variables = variables_of(model, step.kind)
         self._local = mesh is None or not mesh.is_multi_process
         self._teacher = teacher
         self._values, self._gradient = _Program(step.values), _Program(step.gradient)
@@ -103,6 +103,12 @@ class Stepper:
             )
             self._state = State(parameters, others, zeros())
         return self._state
+
+    def moments_among_all(self) -> list[int]:
+        """Where the leaves of the moments would be if every parameter had some."""
+        every, own = variables_of(self._model)[0], set(map(id, self._variables[0]))
+        places = [index for index, variable in enumerate(every) if id(variable) in own]
+        return [0, *(1 + index for index in places), *(1 + len(every) + index for index in places)]
 
     def set_moments(self, moments: Any) -> None:
         self._state = self.state._replace(moments=moments)

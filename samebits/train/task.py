@@ -66,8 +66,8 @@ class Task(abc.ABC):
         """Up to `count` batches of `inputs`, of examples spread evenly over the data."""
         return map(self.inputs, self.spread(dataset, count))
 
-    def calibration_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
-        """Inputs that reach every quantized layer."""
+    def calibration_inputs(self, dataset: Dataset, count: int, *, guided: bool = False) -> Iterator[Batch]:
+        """Inputs that reach every quantized layer and, for `guided` rounding, the model's predictions."""
         return self.spread_inputs(dataset, count)
 
     def distance_batches(self, dataset: Dataset, count: int) -> list[Batch]:
@@ -89,10 +89,6 @@ class Task(abc.ABC):
         self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
         """What `loss` takes. Shapes come from a few buckets, since each one costs a compilation."""
-
-    @abc.abstractmethod
-    def inputs_of(self, batch: Batch) -> Batch:
-        """`calibration_inputs` that give each layer the inputs that it has in distillation on `batch`."""
 
     @staticmethod
     @abc.abstractmethod

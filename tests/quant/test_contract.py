@@ -17,12 +17,14 @@ FORMATS = [
     quant.ORTInt(bits=4, block_size=32, symmetric=False),
     quant.ORTGatherInt(block_size=32),
     quant.Palette(bits=4),
+    quant.Outliers(quant.Palette(bits=6, group_size=4), fraction=0.05),
     quant.Sliced(quant.Outliers(quant.Palette(bits=3), fraction=0.01), parts=2),
     quant.parse_format("BFP[4|8]{16}(SN)"),
     quant.parse_format("MXFP8[E4M3]{16}"),
     quant.parse_format("FP[1|5|10,15](FN)"),
     quant.parse_format("XP[8,+4](CSN)"),
 ]
+ROWS = np.array([9, 3, 0, 11, 2, 5])
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,9 @@ def test_contract(format, w):
         columns = jax.vmap(lambda j: format.round_column(w[:, j], j, state, w.shape), out_axes=1)(
             jnp.arange(48)
         )
+        rounder = format.column_rounder(state, w.shape, ROWS)
         return (
+            jax.vmap(lambda j: rounder(w[ROWS, j], j), out_axes=1)(jnp.arange(48)),
             value,
             trained,
             pull(jnp.ones_like(w))[0],
@@ -52,12 +56,13 @@ def test_contract(format, w):
             columns,
         )
 
-    value, trained, gradient, again, columns = everything(w, state)
+    some_rows, value, trained, gradient, again, columns = everything(w, state)
     assert np.isfinite(value).all()
     assert np.abs(value - w).mean() < 0.15
     assert same_bits(trained, value), "training sees other values than export writes"
     np.testing.assert_array_equal(again, value, "encoding again changes values")
     np.testing.assert_array_equal(columns, value, "calibration rounds another way")
+    np.testing.assert_array_equal(some_rows, value[ROWS], "guided rounding rounds another way")
     assert set(np.unique(gradient)) <= {0, 1}
     assert gradient[4:].mean() > 0.95  # It is 0 where codes clip, as in a constant row.
     shapes = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)  # noqa: E731

@@ -1,7 +1,9 @@
 """A FastConformer encoder with a CTC head, a transducer head, or none."""
 
 import dataclasses
+import functools
 import itertools
+import json
 from collections.abc import Sequence
 from typing import Self
 
@@ -10,8 +12,10 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
+from tokenizers import Tokenizer
 
 from samebits.errors import InputError, at
+from samebits.models.assets import Assets
 from samebits.models.base import SpeechModel
 from samebits.models.conformer.config import HEAD_FIELDS, ConformerConfig
 from samebits.models.conformer.convolutions import Conv
@@ -21,8 +25,6 @@ from samebits.models.conformer.transducer import Decoder, Joint, transducer_gree
 
 _BAND = 16
 """How many label positions of each frame a transducer is distilled on."""
-
-_UNKNOWN_TOKENS = ("<unk>", "[UNK]")
 
 
 class Conformer(SpeechModel):
@@ -49,6 +51,10 @@ class Conformer(SpeechModel):
     def window(self) -> int | None:
         return self.config.window
 
+    @property
+    def head_reads_tokens(self) -> bool:
+        return self.config.head in ("tdt", "rnnt")
+
     def features(self, audio: np.ndarray) -> np.ndarray:
         with at("preprocessor_config.json"):
             front_end = FrontEnd.of(self.config.num_mel_bins, self.assets.json("preprocessor_config.json"))
@@ -70,12 +76,15 @@ class Conformer(SpeechModel):
     def encoded_lengths(self, lengths: Array) -> Array:
         return self.config.subsampled(lengths if self.window is None else lengths.clip(self.window))
 
-    def tokenize(self, text: str) -> list[int]:
+    def unknown_characters(self, text: str) -> list[str]:
+        return super().unknown_characters(self._reading(text))
+
+    def _reading(self, text: str) -> str:
         """A transcript that the tokenizer knows better in lower case is read in lower case."""
-        tokenizer = self.assets.tokenizer
-        unknown = set(map(tokenizer.token_to_id, _UNKNOWN_TOKENS))
-        readings = (tokenizer.encode(form, add_special_tokens=False).ids for form in (text, text.lower()))
-        tokens = min(readings, key=lambda ids: sum(token in unknown for token in ids))
+        return min(text, text.lower(), key=lambda form: len(SpeechModel.unknown_characters(self, form)))
+
+    def tokenize(self, text: str) -> list[int]:
+        tokens = _as_sentencepiece(self.assets).encode(self._reading(text), add_special_tokens=False).ids
         if foreign := [
             token for token in tokens if token >= self.config.vocab_size or token == self.config.blank
         ]:
@@ -150,6 +159,11 @@ class Conformer(SpeechModel):
         )
         self.origin = dataclasses.replace(self.origin, head_sha256=None)
 
+    def drop_encoder(self) -> None:
+        """Keeps only the front end and the head, for use around an encoder that runs elsewhere."""
+        del self.encoder.subsampling
+        self.encoder.layers = nnx.List()
+
     def mark_head_untrained(self) -> None:
         # A head that was trained and then written beside a program is still the only copy when read back.
         if self.origin.head_sha256 is None:
@@ -165,6 +179,21 @@ class Conformer(SpeechModel):
     def _need_head(self) -> None:
         if not self.has_head:
             raise InputError("this encoder has no head; borrow a checkpoint's with --head-from")
+
+
+@functools.lru_cache(maxsize=4)
+def _as_sentencepiece(assets: Assets) -> Tokenizer:
+    """The tokenizer, without the added tokens that are single characters of its vocabulary.
+
+    Converted SentencePiece models have digits there. Text is split at an added token before its spaces are
+    marked, so "In 1990," would become "In1990 ,", which is not what the model learned.
+    """
+    data = json.loads(assets.tokenizer.to_str())
+    known = dict(data["model"].get("vocab", ()))
+    data["added_tokens"] = [
+        token for token in data["added_tokens"] if len(token["content"]) > 1 or token["content"] not in known
+    ]
+    return Tokenizer.from_str(json.dumps(data))
 
 
 def _ctc_loss(logits: Array, lengths: Array, tokens: Array, counts: Array, blank: int) -> Array:

@@ -1,23 +1,24 @@
 """New packages, from functions written with coremltools' MIL Builder."""
 
-import io
 import json
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from samebits import files
+from samebits.progress import without_other_output
 from samebits.targets.coreml.container import PACKAGE, PACKAGE_MANIFEST, Container
 from samebits.targets.coreml.program import Var
 from samebits.targets.coreml.protobuf import coremltools
 
 Body = Callable[..., Any]
-"""`body(mb, **inputs)` adds a function's ops through the Builder `mb`, and returns its output."""
+"""`body(mb, **inputs)` adds a function's ops through the Builder `mb`, and returns its output or a
+tuple of them."""
 
 
 def shared_const(mb: Any, name: str, values: np.ndarray) -> Any:
@@ -45,14 +46,15 @@ def built(functions: Mapping[str, tuple[Sequence[Var], Body]]) -> Iterator[Conta
             for var in inputs
         }
         with mil.Function(placeholders, opset_version=ct.target.iOS18) as function:
-            function.set_outputs([body(mil.Builder, **function.inputs)])
+            outputs = body(mil.Builder, **function.inputs)
+            function.set_outputs(list(outputs) if isinstance(outputs, tuple) else [outputs])
         program.add_function(name, function)
     program.default_function_name = next(iter(functions))
     program.export_as_multifunction = list(functions) != ["main"]
     program.skip_all_passes = True
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = Path(scratch) / f"new{PACKAGE}"
-        with _writing(scratch), redirect_stderr(io.StringIO()):  # Progress bars of the passes that it skips.
+        with _writing(scratch), without_other_output():  # Progress bars of the passes that it skips.
             model = ct.converters.mil.converter.mil_convert(
                 program,
                 convert_from="milinternal",

@@ -1,5 +1,6 @@
 """Runs a program op by op in NumPy, where Apple's runtime is absent or cannot show what each op does."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,25 +8,26 @@ import numpy as np
 
 from samebits.errors import InputError
 from samebits.targets.coreml.blobs import numpy_dtype
-from samebits.targets.coreml.kernels import KERNELS, MOVES
+from samebits.targets.coreml.kernels import KERNELS, MOVES, SparseKernel
 from samebits.targets.coreml.program import Argument, Constant, Function, Op, Program
 
 Observer = Callable[[Function, Op, np.ndarray], None]
 """Is shown the result of each op that is not a constant, before any rounding."""
 
-_KEPT_BYTES = 1 << 30
+_KEPT_BYTES = 1 << 29
 
 
 class Evaluator:
     """Each op computes in float32. With `fp16`, each result that the program declares as fp16 is rounded.
 
-    It sees edits that have not been saved. Weights are decoded when an op needs them, up to 1 GB of them
+    It sees edits that have not been saved. Weights are decoded when an op needs them, up to 0.5 GB of them
     is kept for later runs, and a value is freed after its last use.
     """
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self._kept: dict[object, tuple[object, np.ndarray]] = {}
+        self._sparse: dict[Op, tuple[list[Any], SparseKernel]] = {}
         self._room = _KEPT_BYTES
 
     def run(
@@ -80,13 +82,32 @@ class Evaluator:
         assert op is not None
         return self.constant(op.attributes["val"]) if op.kind == "const" else self._apply(function, op, {})[0]
 
+    def _sparse_kernel(self, function: Function, conv: Op) -> SparseKernel | None:
+        """Outliers are 1% of a kernel. As a sparse matrix, they are quick to apply and small to keep."""
+        source = function.producer(conv.inputs["weight"][0]) if "weight" in conv.inputs else None
+        groups = function.constant(conv, "groups")
+        if source is None or source.kind != "constexpr_sparse_to_dense" or (groups and groups.array() != 1):
+            return None
+        mask, values = (function.constant(source, name) for name in ("mask", "nonzero_data"))
+        if mask is None or values is None or mask.shape != source.output.shape:
+            return None
+        edits = [mask.data, values.data]
+        if source not in self._sparse or any(map(operator.is_not, edits, self._sparse[source][0])):
+            try:
+                self._sparse[source] = edits, SparseKernel.of(mask.array(), _widen(values.array()))
+            except ValueError:
+                return None  # The general way names the fault.
+        return self._sparse[source][1]
+
     def _apply(self, function: Function, op: Op, values: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         place = f"{op.kind} {op.name} in {function.name}"
         if op.kind not in KERNELS:
             raise InputError(f"{place}: no supported model has this op, so it cannot be evaluated")
         arguments: dict[str, Any] = {}
-        for key, given in op.inputs.items():
-            arrays = [self._value(function, argument, values) for argument in given]
+        if op.kind == "conv" and (kernel := self._sparse_kernel(function, op)) is not None:
+            arguments["weight"] = kernel
+        for key in op.inputs.keys() - arguments.keys():
+            arrays = [self._value(function, argument, values) for argument in op.inputs[key]]
             arguments[key] = arrays if key == "values" else arrays[0]
         try:
             result = KERNELS[op.kind](**arguments)

@@ -4,13 +4,27 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from samebits.targets.coreml.blobs import numpy_dtype
 
 Array = np.ndarray
+
+
+class SparseKernel(NamedTuple):
+    """A convolution's weight that is almost all zeros, as `matrix: [out, -1]`."""
+
+    shape: tuple[int, ...]
+    matrix: Any
+
+    @classmethod
+    def of(cls, mask: Array, nonzero_data: Array) -> "SparseKernel":
+        width = math.prod(mask.shape[1:])
+        places = np.divmod(_set_bits(mask, nonzero_data), width)
+        return cls(mask.shape, sparse.csr_array((nonzero_data.ravel(), places), shape=(len(mask), width)))
 
 
 def _axes(axes: Array | None) -> tuple[int, ...] | None:
@@ -45,7 +59,7 @@ def _matmul(x: Array, y: Array, transpose_x: Any = False, transpose_y: Any = Fal
 
 def _conv(
     x: Array,
-    weight: Array,
+    weight: Array | SparseKernel,
     bias: Array | None = None,
     strides: Any = 1,
     pad_type: Any = "valid",
@@ -71,7 +85,11 @@ def _conv(
         window = map(slice, starts, starts + (sizes - 1) * strides + 1, strides)
         taps.append(x[(slice(None), slice(None), *window)])
     columns = np.stack(taps, axis=2).reshape(len(x), int(groups), -1, math.prod(sizes))
-    y = (weight.reshape(int(groups), len(weight) // int(groups), -1) @ columns).reshape(len(x), -1, *sizes)
+    if isinstance(weight, SparseKernel):
+        y = np.stack([weight.matrix @ row for row in columns.squeeze(1)])
+    else:
+        y = weight.reshape(int(groups), len(weight) // int(groups), -1) @ columns
+    y = y.reshape(len(x), -1, *sizes)
     return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
@@ -148,17 +166,21 @@ def _lut_to_dense(indices: Array, lut: Array) -> Array:
     if lut.shape[-1] != 1 or len(groups) != indices.ndim:
         raise ValueError(f"a table of shape {list(lut.shape)} does not fit the indices")
     if math.prod(groups) == 1:
-        return lut.ravel()[indices]
+        return lut.ravel().take(indices)
     blocks = np.ix_(*(np.arange(n) // (n // g) for n, g in zip(indices.shape, groups, strict=True)))
     return lut[(*blocks, indices, 0)]
 
 
-def _sparse_to_dense(mask: Array, nonzero_data: Array) -> Array:
+def _set_bits(mask: Array, nonzero_data: Array) -> Array:
     places = np.flatnonzero(mask.view(bool))
     if places.size != nonzero_data.size:
         raise ValueError(f"the mask has {places.size} set bits, for {nonzero_data.size} values")
+    return places
+
+
+def _sparse_to_dense(mask: Array, nonzero_data: Array) -> Array:
     dense = np.zeros(mask.size, nonzero_data.dtype)
-    dense[places] = nonzero_data
+    dense[_set_bits(mask, nonzero_data)] = nonzero_data
     return dense.reshape(mask.shape)
 
 
@@ -189,8 +211,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "conv": _conv,
     "equal": lambda x, y: x == y,
     "exp": lambda x: np.exp(x),
+    "floor_div": lambda x, y: x // y,
     "greater_equal": lambda x, y: x >= y,
     "layer_norm": _layer_norm,
+    "less": lambda x, y: x < y,
     "linear": _linear,
     "log": lambda x, epsilon=1e-45: np.log(x + epsilon),
     "matmul": _matmul,

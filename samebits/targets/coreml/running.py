@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits.errors import RunError
+from samebits.progress import track
 from samebits.targets.base import Check, compare_outputs
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.evaluator import Evaluator
@@ -72,6 +73,8 @@ class Case:
     function: str
     inputs: Mapping[str, np.ndarray]
     expected: np.ndarray
+    view: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """From the function's first output to what `expected` is."""
 
 
 Judge = Callable[[str, np.ndarray, np.ndarray], Check]
@@ -94,13 +97,16 @@ def check_cases(container: Container, cases: Sequence[Case], judge: Judge, remed
         expected = np.concatenate([case.expected for case in own])
         exact, rounded = (
             np.concatenate(
-                [runner.evaluator.run(name, c.inputs, fp16=fp16, observe=watch)[output] for c in own]
+                [
+                    case.view(runner.evaluator.run(name, case.inputs, fp16=fp16, observe=watch)[output])
+                    for case in track(own, f"Running {name} in {'fp16' if fp16 else 'float32'}")
+                ]
             )
             for fp16 in (False, True)
         )
         checks.append(judge(f"{name}, float32", exact, expected))
         checks.append(compare_outputs(f"{name}, fp16 rounding", rounded, expected, None))
         if runner.is_core_ml:
-            found = np.concatenate([runner.run(name, case.inputs) for case in own])
+            found = np.concatenate([case.view(runner.run(name, case.inputs)) for case in own])
             checks.append(compare_outputs(f"{name}, Core ML", found, expected, _CORE_ML_LIMIT))
     return [*checks, watch.check(remedy)]

@@ -21,7 +21,7 @@ from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.program import Program
 
 _FAMILIES = ("conformer", "deltanet")
-_PRESETS = ("coreml-fp16", "coreml-palette8", "coreml-palette6", "coreml-palette4")
+_PRESETS = ("coreml-fp16", *(f"coreml-palette{bits}" for bits in (8, 6, 4, 3, 2)))
 
 
 class Family(Protocol):
@@ -29,6 +29,8 @@ class Family(Protocol):
 
     def read(self, container: Container) -> Model:
         """The container has its weights. The caller adds the tokenizer files that lie in it."""
+
+    def read_for_runtime(self, container: Container) -> Model: ...
 
     def write(self, model: Model, like: Container | None, out: Path, options: ExportOptions) -> Written:
         """Ends with `Container.save(out)`. `like` is a program of this family, with or without weights."""
@@ -69,7 +71,7 @@ def _open(path: Path) -> tuple[Container, str]:
 class CoreMLTarget(Target):
     name = "coreml"
     families = _FAMILIES
-    options = ("like", "batches", "lengths", "window")
+    options = ("like", "batches", "lengths", "window", "contract")
     presets: ClassVar[Mapping[str, Callable[[nnx.Module], Recipe]]] = {
         preset: functools.partial(_recipe, preset) for preset in _PRESETS
     }
@@ -93,16 +95,26 @@ class CoreMLTarget(Target):
         used, unused = ("lengths", "window") if model.family == "deltanet" else ("window", "lengths")
         if getattr(options, unused) is not None:
             raise InputError(f"--{unused} means nothing for a {model.family} model; its size is --{used}")
+        if options.contract is not None and (model.family, options.contract) != ("conformer", "fluidaudio"):
+            raise InputError(f"--contract is {options.contract!r}; only a Conformer has one, `fluidaudio`")
+        if options.like is not None and options.contract is not None:
+            raise InputError("--contract is for a new program, and --like keeps its own; leave one out")
         if options.like is not None and getattr(options, used) is not None:
             raise InputError(f"--{used} sizes a new program, and --like keeps its own; leave one out")
         if recipe_of(model).activations:
             raise InputError("the program has no place for the recipe's activation formats; leave them out")
 
     def read(self, path: Path) -> Model:
+        return self._read(path, lambda family: family.read)
+
+    def read_for_runtime(self, path: Path) -> Model:
+        return self._read(path, lambda family: family.read_for_runtime)
+
+    def _read(self, path: Path, reader: Callable[[Family], Callable[[Container], Model]]) -> Model:
         container, family = _open(path)
         container.require_weights()
         with at(container.path):
-            model = _family(family).read(container)
+            model = reader(_family(family))(container)
         if container.folder is not None:
             model.assets = model.assets.updated(Assets.read(container.folder))
         return model

@@ -39,9 +39,9 @@ def tokenizer_json(data: bytes) -> bytes:
     )
     special = (kinds.UNKNOWN, kinds.CONTROL)
     tokenizer.add_special_tokens([piece.piece for piece in model.pieces if piece.type in special])
-    tokenizer.add_tokens(
-        [AddedToken(p.piece, normalized=False) for p in model.pieces if p.type == kinds.USER_DEFINED]
-    )
+    # An added token takes away the space before it. Single characters, such as digits, are found without.
+    symbols = [p.piece for p in model.pieces if p.type == kinds.USER_DEFINED and len(p.piece) > 1]
+    tokenizer.add_tokens([AddedToken(symbol, normalized=False) for symbol in symbols])
     return tokenizer.to_str().encode()
 
 

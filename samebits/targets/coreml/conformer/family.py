@@ -7,24 +7,26 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import adopt
+from samebits.layers.settled import settled
 from samebits.layers.slots import slots
 from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.conformer.config import HEAD_FIELDS
 from samebits.models.conformer.encoder import relative_positions
 from samebits.models.runtime import SpeechRuntime
+from samebits.progress import track
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Written, compare_outputs
 from samebits.targets.coreml.conformer import graph, heads
 from samebits.targets.coreml.conformer.constants import Constants
 from samebits.targets.coreml.conformer.matching import Match, match
 from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.running import Case, Runner, check_cases
 
-_DEFAULT_WINDOW = 404
+_DEFAULT_WINDOW, _FLUIDAUDIO_WINDOW = 404, 1501
 _LIMIT = 1e-3
 """The program rounds the attention scale to float16, which moves scores by up to 5e-4."""
 
@@ -34,8 +36,18 @@ def read(container: Container) -> Conformer:
     model, tensors = heads.read(container, found.config)
     _check_paths(found, model)
     constants, by_path = Constants(found.function), slots(model)
-    tensors |= {path: constants.read(by_path[path], pieces) for path, pieces in found.weights.items()}
+    for path, pieces in track(found.weights.items(), "Reading the weights"):
+        tensors[path] = constants.read(by_path[path], pieces)
     adopt(model, tensors, Recipe(frozen=model.head_modules()))
+    return model
+
+
+def read_for_runtime(container: Container) -> Conformer:
+    found = match(container.program)
+    model, head = heads.read(container, found.config)
+    _check_paths(found, model)
+    model.drop_encoder()
+    adopt(model, head, Recipe(frozen=model.head_modules()))
     return model
 
 
@@ -43,8 +55,9 @@ def write(model: Conformer, like: Container | None, out: Path, options: ExportOp
     if like is not None:
         heads.check_place(model, like)
         return _fill(like, model, out)
-    window = (model.window or _DEFAULT_WINDOW) if options.window is None else options.window
-    with graph.built(model, window) as container:
+    masked = options.contract is not None
+    window = _FLUIDAUDIO_WINDOW if masked else model.window or _DEFAULT_WINDOW
+    with graph.built(model, window if options.window is None else options.window, masked=masked) as container:
         return _fill(container, model, out)
 
 
@@ -53,8 +66,13 @@ def _fill(container: Container, model: Conformer, out: Path) -> Written:
         found = match(container.program)
         _check_config(found.config, model.config)
         _check_paths(found, model)
+    if found.masked and model.window:
+        raise InputError(
+            f"the model was trained to hear its padding (its window is {model.window}), and a program with "
+            "FluidAudio's inputs masks that; export without --contract and --like"
+        )
     constants, by_path = Constants(found.function), slots(model)
-    for path, pieces in found.weights.items():
+    for path, pieces in track(found.weights.items(), "Writing the weights"):
         constants.write(by_path[path], pieces)
     return Written(notes=container.save(out) + heads.write(model, out, found.window))
 
@@ -79,20 +97,38 @@ def _check_paths(found: Match, model: Conformer) -> None:
 def _inputs(found: Match, features: np.ndarray) -> dict[str, np.ndarray]:
     """For the start of `features: [frames, mels]`, padded with zeros if it is shorter than the window."""
     start = features[: found.window]
+    padded = np.pad(start, ((0, found.window - len(start)), (0, 0)))[None]
+    if found.masked:
+        return {found.features.name: padded.mT, found.second.name: np.array([len(start)], np.int32)}
     positions = relative_positions(found.config.subsampled(found.window), found.config.hidden_size)
-    padded = np.pad(start, ((0, found.window - len(start)), (0, 0)))
-    return {found.features.name: padded[None], found.positions.name: positions[None]}
+    return {found.features.name: padded, found.second.name: positions[None]}
 
 
 def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> list[Check]:
-    """On the first window of each batch. The program has no mask, so the model gets none."""
-    found, model, cases = match(container.program), nnx.clone(model), []
+    """On the first window of each batch. If the program has no mask, the model gets none."""
+    found, model, cases = match(container.program), settled(model), []
     model.eval()
-    for batch in batches:
-        inputs = _inputs(found, batch["features"][0])
-        states = model.encode(jnp.asarray(inputs[found.features.name]))
-        cases.append(Case(found.function.name, inputs, np.asarray(states)))
-    return check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
+    for batch in track(batches, "Running the model"):
+        features = batch["features"][0]
+        if found.masked:  # The model never sees the padding, and the program has to ignore what is in it.
+            features = features[: min(batch["lengths"][0], found.window)]
+            states = np.asarray(model.encode(jnp.asarray(features[None])))[0]
+            inputs = _inputs(found, features)
+            inputs[found.features.name][..., len(features) :] = 1
+            cases.append(Case(found.function.name, inputs, states, lambda y, n=len(states): y[0].T[:n]))  # type: ignore[misc]
+        else:
+            inputs = _inputs(found, features)
+            states = np.asarray(model.encode(jnp.asarray(inputs[found.features.name])))
+            cases.append(Case(found.function.name, inputs, states))
+    checks = check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
+    return [*checks, _check_lengths(container, found, cases)] if found.masked else checks
+
+
+def _check_lengths(container: Container, found: Match, cases: Sequence[Case]) -> Check:
+    evaluator, name = Evaluator(container.program), found.function.outputs[1]
+    given = [evaluator.run(case.function, case.inputs, outputs=[name])[name].item() for case in cases]
+    wanted = [len(case.expected) for case in cases]
+    return Check(name, given == wanted, f"{some(given)} frames, and the model has {some(wanted)}")
 
 
 class _ProgramRuntime(SpeechRuntime):
@@ -105,6 +141,7 @@ class _ProgramRuntime(SpeechRuntime):
             raise InputError(f"features has {features.shape[1]} frames, and the program takes {self.window}")
         rows = (_inputs(self._found, row[:length]) for row, length in zip(features, lengths, strict=True))
         states = np.concatenate([self._runner.run(self._found.function.name, inputs) for inputs in rows])
+        states = states.mT if self._found.masked else states
         return states[:, : self._found.config.subsampled(features.shape[1])]
 
 

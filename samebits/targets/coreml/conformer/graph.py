@@ -14,6 +14,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.conformer import Conformer
 from samebits.models.conformer.convolutions import EPSILON
+from samebits.models.conformer.encoder import relative_positions
 from samebits.quant.format import Shape
 from samebits.targets.coreml import building
 from samebits.targets.coreml.conformer.matching import ACTIVATIONS
@@ -26,13 +27,16 @@ from samebits.targets.safetensors.nemo import nemo_name
 
 _BLANK_OUTLIERS = 10
 """The fewest values that coremltools puts in the weight file."""
+_HIDDEN_SCORE = -30_000.0
+"""Finite, so that a length of zero gives no NaN, and still finite once a row's largest score is taken off."""
 
 
 def canonical(activation: str) -> str:
     return "silu" if activation == "swish" else activation
 
 
-def built(model: Conformer, window: int) -> AbstractContextManager[Container]:
+def built(model: Conformer, window: int, *, masked: bool) -> AbstractContextManager[Container]:
+    """A `masked` program has the inputs and outputs of FluidAudio's Parakeet encoders."""
     config = model.config
     for name in ("hidden_act", "subsampler_hidden_act"):
         if canonical(getattr(config, name)) not in ACTIVATIONS:
@@ -40,6 +44,11 @@ def built(model: Conformer, window: int) -> AbstractContextManager[Container]:
     if window < 1 or config.subsampled(window) < 2:
         raise InputError(
             f"--window is {window}; it must be more than {config.subsampling_factor} feature frames"
+        )
+    if masked:
+        inputs = [Var("mel", "fp32", (1, config.num_mel_bins, window)), Var("mel_length", "int32", (1,))]
+        return building.built(
+            {"main": (inputs, lambda mb, **given: _Graph(mb, model).masked_encoder(**given))}
         )
     inputs = [
         Var("input_x", "fp16", (1, window, config.num_mel_bins)),
@@ -53,6 +62,30 @@ class _Graph:
         self.mb, self.config, self.slots = mb, model.config, slots(model)
         self.bit = coremltools().converters.mil.mil.types.np_uint1_dtype
         self.empty_kernels: dict[Shape, Any] = {}
+        self.length: Any = None
+        self.masks: dict[tuple[int, Shape], Any] = {}
+
+    def masked_encoder(self, mel: Any, mel_length: Any) -> tuple[Any, Any]:
+        mb, config, self.length = self.mb, self.config, mel_length
+        features = mb.transpose(x=mb.cast(x=mel, dtype="fp16"), perm=[0, 2, 1])
+        positions = relative_positions(config.subsampled(mel.shape[2]), config.hidden_size)[None]
+        states = self.encoder(features, mb.cast(x=mb.const(val=positions, name="positions"), dtype="fp16"))
+        factor = np.int32(config.subsampling_conv_stride**config.subsampling_stages)
+        return (
+            mb.cast(x=mb.transpose(x=states, perm=[0, 2, 1]), dtype="fp32", name="encoder"),
+            mb.floor_div(x=mb.add(x=mel_length, y=factor - 1), y=factor, name="encoder_length"),
+        )
+
+    def masked(self, x: Any, axis: int, stages: int | None = None, fill: float = 0) -> Any:
+        """`x`, with `fill` in the padding of its frames, which have been through `stages` of the subsampler."""
+        if self.length is None:
+            return x
+        stages = self.config.subsampling_stages if stages is None else stages
+        shape = tuple(size if index == axis else 1 for index, size in enumerate(x.shape))
+        if (stages, shape) not in self.masks:
+            starts = np.arange(shape[axis], dtype=np.int32) * self.config.subsampling_conv_stride**stages
+            self.masks[stages, shape] = self.mb.less(x=starts.reshape(shape), y=self.length)
+        return self.mb.select(cond=self.masks[stages, shape], a=x, b=np.float16(fill))
 
     def encoder(self, input_x: Any, pos_emb: Any) -> Any:
         x, positions = self.subsampling("encoder.subsampling", input_x), None
@@ -76,10 +109,10 @@ class _Graph:
             "pad": [config.subsampling_conv_kernel_size // 2] * 4,
             "pad_type": "custom",
         }
-        x = self.conv(f"{module}.layers.0", mb.expand_dims(x=x, axes=[1]), **strided)
+        x = self.conv(f"{module}.layers.0", self.masked(mb.expand_dims(x=x, axes=[1]), 2, 0), **strided)
         x = self.activation(config.subsampler_hidden_act, x)
         for stage in range(1, config.subsampling_stages):
-            x = self.conv(f"{module}.layers.{3 * stage - 1}", x, **strided)
+            x = self.conv(f"{module}.layers.{3 * stage - 1}", self.masked(x, 2, stage), **strided)
             x = self.activation(config.subsampler_hidden_act, self.conv(f"{module}.layers.{3 * stage}", x))
         _, channels, frames, mels = x.shape
         x = mb.reshape(x=mb.transpose(x=x, perm=[0, 2, 1, 3]), shape=[1, frames, 1, channels * mels])
@@ -123,14 +156,16 @@ class _Graph:
         y = mb.slice_by_index(x=y, begin=[0, 0, 1, 0], end=list(y.shape), end_mask=[True] * 4)
         y = mb.reshape(x=y, shape=[1, 1, frames, 2 * frames - 1])
         y = mb.slice_by_index(x=y, begin=[0] * 4, end=[1, 1, frames, frames], end_mask=[True] * 3 + [False])
-        weights = mb.softmax(x=mb.add(x=content, y=mb.mul(x=y, y=scale)), axis=-1)
+        scores = self.masked(mb.add(x=content, y=mb.mul(x=y, y=scale)), 3, fill=_HIDDEN_SCORE)
+        weights = mb.softmax(x=scores, axis=-1)
         return mb.squeeze(x=mb.matmul(x=weights, y=v), axes=[1])
 
     def convolution(self, module: str, x: Any) -> Any:
         mb, config = self.mb, self.config
         values, gates = mb.split(x=self.conv(f"{module}.pointwise_conv1", x), num_splits=2, axis=1)
         reach = [0] * 4 + [config.conv_kernel_size // 2] * 2 + [0] * 2
-        x = mb.pad(x=mb.mul(x=values, y=mb.sigmoid(x=gates)), pad=reach, constant_val=np.float16(0))
+        gated = self.masked(mb.mul(x=values, y=mb.sigmoid(x=gates)), 2)
+        x = mb.pad(x=gated, pad=reach, constant_val=np.float16(0))
         x = self.conv(f"{module}.depthwise_conv", x)
         names = {"mean": "running_mean", "variance": "running_var", "gamma": "weight", "beta": "bias"}
         tensors = {

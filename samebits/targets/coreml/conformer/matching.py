@@ -1,7 +1,7 @@
 """Finds a FastConformer in a program, by following the data back from the output.
 
 Names are no guide: the biases have none, and coremltools gives equal constants the name of the first. Ops
-that only move values are passed over, so `verify` is what shows that they move them rightly.
+that only move or mask values are passed over, so `verify` is what shows that they move them rightly.
 """
 
 import dataclasses
@@ -18,7 +18,10 @@ from samebits.quant.format import Shape
 from samebits.targets.coreml.program import Argument, Constant, Function, Op, Program, Var
 
 ACTIVATIONS = ("silu", "relu")
-_MOVES = ("cast", "expand_dims", "identity", "pad", "reshape", "slice_by_index", "squeeze", "transpose")
+_MOVES = {"select": "a"} | dict.fromkeys(
+    ("cast", "expand_dims", "identity", "pad", "reshape", "slice_by_index", "squeeze", "transpose"), "x"
+)
+"""By kind, the argument whose values the op passes on."""
 
 
 class Use(NamedTuple):
@@ -38,13 +41,19 @@ class Match:
     function: Function
     config: ConformerConfig
     features: Var
-    positions: Var
+    second: Var
+    """The relative positions or, in a masked program, the number of real frames."""
     weights: Weights
     """By the model's paths. Attention has a piece for each head."""
 
     @property
+    def masked(self) -> bool:
+        """Whether it has FluidAudio's contract, whose features and states have their frames last."""
+        return len(self.function.outputs) == 2
+
+    @property
     def window(self) -> int:
-        return self.features.shape[1]
+        return self.features.shape[2 if self.masked else 1]
 
 
 def match(program: Program) -> Match:
@@ -69,8 +78,10 @@ class _Matcher:
 
     def match(self) -> Match:
         function = self.function
-        if len(function.inputs) != 2 or len(function.outputs) != 1:
-            raise InputError("a FastConformer program takes features and positions, and returns states")
+        if len(function.inputs) != 2 or len(function.outputs) not in (1, 2):
+            raise InputError(
+                "a FastConformer program takes features and positions or a length, and returns states"
+            )
         x = self.origin(function.outputs[0])
         layers: list[Weights] = []
         while not layers or self.kind(x) == "layer_norm":
@@ -83,12 +94,15 @@ class _Matcher:
         weights = {f"encoder.subsampling.{name}": pieces for name, pieces in self.found.items()}
         for index, layer in enumerate(reversed(layers)):
             weights |= {f"encoder.layers.{index}.{name}": pieces for name, pieces in layer.items()}
-        if len(features.shape) != 3 or features.shape[0] != 1 or positions not in function.inputs:
-            raise InputError(f"takes {features.name} of shape {list(features.shape)}, not [1, frames, mels]")
-        config = ConformerConfig(
-            num_hidden_layers=len(layers), num_mel_bins=features.shape[2], **self.settings
-        )
-        return Match(function, config, features, positions, weights)
+        masked = len(function.outputs) == 2
+        second = next(var for var in function.inputs if var != features)
+        if len(features.shape) != 3 or features.shape[0] != 1:
+            raise InputError(f"takes {features.name} of shape {list(features.shape)}, not one clip's mels")
+        if (second.dtype, second.shape) != ("int32", (1,)) if masked else second != positions:
+            raise InputError(f"takes {second.name}, which is not {'a length' if masked else 'the positions'}")
+        mels = features.shape[1 if masked else 2]
+        config = ConformerConfig(num_hidden_layers=len(layers), num_mel_bins=mels, **self.settings)
+        return Match(function, config, features, second, weights)
 
     def block(self, x: str) -> str:
         x = self.layer_norm("norm_out", x)
@@ -257,8 +271,8 @@ class _Matcher:
 
     def origin(self, argument: Argument) -> str:
         """The variable whose values these are, before any op that only moved them."""
-        while (op := self.function.producer(argument)) is not None and op.kind in _MOVES and "x" in op.inputs:
-            argument = op.inputs["x"][0]
+        while (op := self.function.producer(argument)) is not None and _MOVES.get(op.kind) in op.inputs:
+            argument = op.inputs[_MOVES[op.kind]][0]
         if isinstance(argument, Constant):
             raise InputError("is not laid out as a FastConformer: a literal stands where data should flow")
         return argument

@@ -13,7 +13,7 @@ from samebits.quant.pruned import PrunedFloat16
 from samebits.quant.recipe import Recipe, rules_for
 from samebits.quant.sliced import Sliced
 
-_BITS = {"coreml-fp16": None, "coreml-palette8": 8, "coreml-palette6": 6, "coreml-palette4": 4}
+_BITS = {"coreml-fp16": None, **{f"coreml-palette{bits}": bits for bits in (8, 6, 4, 3, 2)}}
 _BY_HEAD = ("q_proj.weight", "k_proj.weight", "v_proj.weight", "relative_k_proj.weight")
 
 
@@ -35,7 +35,7 @@ def recipe(preset: str, model: nnx.Module) -> Recipe:
 def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
     """The presets' own formats at each width."""
     return {
-        path: [_format(model, slot, bits) for bits in (2, 4, 6, 8, None)]
+        path: [_format(model, slot, bits) for bits in (2, 3, 4, 6, 8, None)]
         for path, slot in slots(model).items()
         if path.startswith("encoder.") and isinstance(_format(model, slot, 4), Outliers | Sliced)
     }

@@ -4,4 +4,6 @@ from samebits.targets.coreml.deltanet.checking import check, runtime
 from samebits.targets.coreml.deltanet.reading import read
 from samebits.targets.coreml.deltanet.writing import recipe, write
 
-__all__ = ["check", "read", "recipe", "runtime", "write"]
+read_for_runtime = read
+
+__all__ = ["check", "read", "read_for_runtime", "recipe", "runtime", "write"]

@@ -1,0 +1,1 @@
+"""Choosing codes and scales from data, one layer at a time."""

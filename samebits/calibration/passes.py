@@ -1,0 +1,120 @@
+"""A model's forward pass over some batches, paused wherever a matrix is about to be applied."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from samebits.calibration.program import Executables, Live, Program
+from samebits.layers.foreign import watch_inputs
+from samebits.layers.placement import on_one_device
+from samebits.layers.settled import substitute
+from samebits.layers.slots import Slot, slots
+from samebits.models.base import SpeechModel
+
+Weights = Callable[[str], Array]
+"""The value of a quantized slot, by its path."""
+
+
+def call(function: Callable[..., Any], batch: Any) -> Any:
+    """A batch is one argument, or a tuple or a dict of them."""
+    if isinstance(batch, Mapping):
+        return function(**batch)
+    return function(*batch) if isinstance(batch, tuple) else function(batch)
+
+
+def forward(model: Any, batch: Any) -> Any:
+    """The model's result. For a speech model, the states or, if the batch has tokens, `logits`."""
+    if not isinstance(model, SpeechModel):
+        return call(model, batch)
+    if not (isinstance(batch, Mapping) and "tokens" in batch):
+        return call(model.encode, batch)
+    states = model.encode(batch["features"], batch["lengths"])
+    return model.logits(states, model.encoded_lengths(batch["lengths"]), batch["tokens"], batch["counts"])
+
+
+def current_value(slot: Slot) -> Array:
+    w = on_one_device(slot.weight.unquantized())
+    return w if slot.quantizer is None else slot.quantizer.decoded(w)
+
+
+class Tracer:
+    """Traces functions of a model, once for each shape of batch, with its quantized weights as inputs."""
+
+    def __init__(self, model: nnx.Module, batches: Sequence[Any], executables: Executables) -> None:
+        model = nnx.clone(model)
+        model.eval()
+        self.batches, self._executables = batches, executables
+        self._graph, self._variables = nnx.split(model)
+        self._weights = {
+            path: jax.ShapeDtypeStruct(slot.shape, jnp.float32)
+            for path, slot in slots(model).items()
+            if slot.quantizer is not None
+        }
+
+    def programs(
+        self, function: Callable[[Any, Any], Mapping[str, Array]], batches: Sequence[Any]
+    ) -> list[Program]:
+        """`function(model, batch)` for each batch. Batches of one shape get the same program."""
+
+        def with_weights(weights: Mapping[str, Array], variables: Any, batch: Any) -> Mapping[str, Array]:
+            model = nnx.merge(self._graph, variables, copy=True)
+            substitute(model, weights)
+            return function(model, batch)
+
+        shapes = [str(jax.tree.map(jax.typeof, batch)) for batch in batches]
+        traced = {
+            key: Program(with_weights, self._weights, self._variables, batch, self._executables)
+            for key, batch in dict(zip(shapes, batches, strict=True)).items()
+        }
+        return [traced[key] for key in shapes]
+
+
+def matrix_inputs(model: nnx.Module, batch: Any) -> dict[str, Array]:
+    """What each matrix multiplies, in the order of use. Only its first use counts, since the inputs of a
+    later one may depend on the matrix itself. The model has to be a throwaway copy."""
+    inputs: dict[str, Array] = {}
+    for path, slot in slots(model).items():
+        if not slot.is_head:
+            slot.weight.listener = functools.partial(inputs.setdefault, path)  # type: ignore[assignment]
+    watch_inputs(model)
+    forward(model, batch)
+    return inputs
+
+
+class Stages:
+    """The forward pass in stages. A stage is the matrices that share an input; its piece computes that."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.paths: list[list[str]] = []
+        self.batches = tracer.batches
+        self.programs = tracer.programs(self._trace, tracer.batches)
+        for program in dict.fromkeys(self.programs):
+            program.cut([[program.outputs[paths[0]]] for paths in self.paths])
+
+    def _trace(self, model: nnx.Module, batch: Any) -> dict[str, Array]:
+        inputs = matrix_inputs(model, batch)
+        if not self.paths:
+            sharing: dict[int, list[str]] = {}
+            for path, x in inputs.items():
+                sharing.setdefault(id(x), []).append(path)
+            self.paths = list(sharing.values())
+        return {paths[0]: inputs[paths[0]] for paths in self.paths}
+
+
+class Pass:
+    """One run of `Stages` on all of its batches. `live` is all that it holds."""
+
+    def __init__(self, stages: Stages, weights: Weights) -> None:
+        self.stages, self._weights = stages, weights
+        self.live: list[Live] = list(map(Program.start, stages.programs, stages.batches))
+
+    def advance(self, stage: int) -> list[Array]:
+        """Goes on from the stage before, and returns each batch's inputs to this one."""
+        weight, names = functools.cache(self._weights), self.stages.paths[stage][:1]
+        runs = zip(self.stages.programs, self.live, strict=True)
+        return [program.run(stage, live, weight, names)[0] for program, live in runs]
