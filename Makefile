@@ -1,12 +1,14 @@
-# Each target sets up what it needs in a virtual environment. PYTHON is any Python from 3.11 on.
+# Each target sets up what it needs in a virtual environment. PYTHON is Python 3.11, 3.12 or 3.13.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # These tests are about what the compiler does to our arithmetic, so they get it as users have it.
 ARITHMETIC := tests/quant tests/layers
 # So do those that run real models. The longest come first, so that both workers end together.
-REAL_SIZE := tests/test_install.py tests/targets/test_openvino_pipeline.py tests/targets/dmx/test_dmx_vendor.py \
+REAL_SIZE := tests/test_install.py tests/test_released_models.py \
+	tests/targets/test_openvino_pipeline.py tests/targets/dmx/test_dmx_vendor.py \
 	tests/targets/coreml/test_hybrid_reference.py tests/targets/coreml/test_conformer_reference.py \
 	tests/targets/test_openvino.py tests/targets/onnx/test_aria_example.py tests/train/test_language.py \
 	tests/models $(ARITHMETIC)
@@ -16,7 +18,7 @@ export CI := true
 export NNCF_CI := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint accelerator-check
+.PHONY: demo test test-slow lint constraints accelerator-check
 
 demo: $(VENV)/.demo
 	$(BIN)/samebits demo
@@ -35,6 +37,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The newest versions that pyproject.toml allows, for every Python and system. Run .ci/run afterwards.
+constraints: $(VENV)/.dev
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --upgrade --quiet \
+		--no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
+
 # On a TPU, add ACCELERATOR=tpu. JAX_PLATFORMS makes it fail where it would fall back on the CPU.
 ACCELERATOR ?= cuda
 COMMA := ,
@@ -50,12 +57,12 @@ accelerator-check: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[openvino]'
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[openvino]'
 	touch $@
 
 # PyTorch is an oracle for the tests. It goes in first, so that nothing else chooses its version.
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable '.[dev]'
 	touch $@

@@ -4,15 +4,11 @@ Run it from the checkout as `python -m benchmarks.conformer_full_size PART`:
 
   export   times palettizing and exporting, into the reference text and as a new package
   parity   compares the written program with the training forward pass, before and after training steps
-  train    the peak memory of `samebits train` with default settings, narrowing an 8-bit program to 4 bits
 """
 
 import argparse
 import filecmp
 import gc
-import resource
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -90,34 +86,14 @@ def descend(model: Conformer) -> None:
         parameter.set_value(parameter[...] - 3e-4 * jax.numpy.sign(gradient[...]))
 
 
-def train(options: argparse.Namespace, text: Path) -> None:
-    deployed, data = text.with_name("deployed.mlmodelc"), SHARED / "data/librispeech/train"
-    parakeet_reference.write(text.read_text(), deployed)
-    command = [
-        sys.executable,
-        "-m",
-        "samebits",
-        "train",
-        deployed,
-        "--recipe",
-        "coreml-palette4",
-        "--data",
-        data,
-    ]
-    start = time.perf_counter()
-    subprocess.run([*command, "--steps", str(options.steps), "--out", text.with_name("run")], check=True)
-    minutes, peak = (time.perf_counter() - start) / 60, peak_resident_bytes(resource.RUSAGE_CHILDREN) / 1e9
-    print(f"calibration and {options.steps} steps: {minutes:.1f} minutes, peak {peak:.1f} GB")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (export, parity, train)}
+    parts = {part.__name__: part for part in (export, parity)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("--layers", type=int, default=24, help="cut the model and the program after so many")
-    parser.add_argument("--bits", type=int, default=8, choices=(4, 6, 8), help="for export and parity")
+    parser.add_argument("--bits", type=int, default=8, choices=(4, 6, 8))
     parser.add_argument("--steps", type=int, default=2)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

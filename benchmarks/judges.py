@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import samebits
-from samebits.api.companions import task_for
+from samebits.api.companions import as_model, task_for
 from samebits.data.speech import normalize, word_error_rate
 from samebits.layers.compiled import compiled
 from samebits.layers.settled import settled
@@ -32,10 +32,13 @@ def _summary(scores: Scores, *names: str) -> dict[str, Any]:
 class SpeechJudge:
     """Puts an encoder in front of the float decoder. Unlike `samebits eval`, it runs the teacher once."""
 
-    def __init__(self, checkpoint: str, data: Path) -> None:
+    def __init__(self, checkpoint: str, data: Path, count: int | None = None) -> None:
+        """With `count`, on so many recordings, spread evenly over the data."""
         self.teacher = samebits.load(checkpoint)
         self.task = task_for(self.teacher, None, samebits.DataOptions())
-        self.clips = sorted(self.task.read(data).examples, key=lambda clip: clip.seconds)
+        clips = self.task.read(data).examples
+        chosen = np.linspace(0, len(clips) - 1, count or len(clips)).round().astype(int)
+        self.clips = sorted((clips[index] for index in chosen), key=lambda clip: clip.seconds)
 
     @functools.cached_property
     def _wanted(self) -> list[Any]:
@@ -46,12 +49,15 @@ class SpeechJudge:
             found.append((batch, encoded, pad_tokens(self.teacher.greedy(*encoded), self.teacher.max_tokens)))
         return found
 
-    def __call__(self, path: Path) -> dict[str, Any]:
-        if (path / ENCODER).exists():
+    def __call__(self, path: Any) -> dict[str, Any]:
+        """Scores a path or a model; or, given None, the float model itself."""
+        if path is None:
+            run = lambda batch: next(encoded[0] for own, encoded, _ in self._wanted if own is batch)  # noqa: E731
+        elif isinstance(path, Path) and (path / ENCODER).exists():
             runtime = OpenVinoRuntime(path / ENCODER, None, self.teacher)
             run = lambda batch: runtime.encode(**batch)  # noqa: E731
         else:
-            model = settled(samebits.load(path))
+            model = settled(as_model(path))
             run = lambda batch: encode(model, batch)[0]  # noqa: E731
         distances, heard = [], []
         for batch, (wanted, lengths), transcripts in self._wanted:
@@ -59,7 +65,10 @@ class SpeechJudge:
             (theirs, mask), (ours, _) = (
                 _logits(self.teacher, x, lengths, *transcripts) for x in (wanted, states)
             )
-            distances += zip(np.where(mask, _kl(theirs, ours), 0).sum(1), mask.sum(1), strict=True)
+            distances += (
+                (kl[real].sum(), real.sum())
+                for kl, real in zip(*jax.device_get((_kl(theirs, ours), mask)), strict=True)
+            )
             heard += map(self.teacher.detokenize, self.teacher.greedy(states, lengths))
         words = [len(normalize(clip.text).split()) for clip in self.clips]
         errors = [

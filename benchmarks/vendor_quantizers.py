@@ -97,3 +97,23 @@ def coreml_kmeans(w: np.ndarray, bits: int) -> np.ndarray:
 
     table, indices = _get_kmeans_lookup_table_and_weight(bits, w.astype(np.float16))
     return table.astype(np.float16).ravel()[indices].reshape(w.shape)
+
+
+def coreml_kmeans_with_outliers(w: np.ndarray, bits: int) -> np.ndarray:
+    """As in the shipped Parakeet encoder: the largest 1% in float16, and coremltools' k-means for the rest.
+
+    The clustering is the call that `coreml_kmeans` ends in, but the values are counted much faster.
+    """
+    logging.getLogger("coremltools").setLevel(logging.ERROR)
+    from coremltools._deps import _kmeans1d
+
+    count = -(-w.size // 100)
+    large = np.abs(w) >= np.partition(np.abs(w).ravel(), -count)[-count]
+    dense = np.where(large, 0, w).astype(np.float16) + np.float16(0)  # -0.0 counts as 0.0.
+    counts = np.bincount(dense.view(np.uint16).ravel(), minlength=1 << 16)
+    patterns = np.flatnonzero(counts).astype(np.uint16)
+    patterns = patterns[np.argsort(patterns.view(np.float16))]
+    clusters, centres = _kmeans1d.cluster(patterns.view(np.float16), 1 << bits, weights=counts[patterns])
+    values = np.zeros(1 << 16, np.float32)
+    values[patterns] = np.float16(centres)[clusters]
+    return values[dense.view(np.uint16)] + np.where(large, w, 0).astype(np.float16)

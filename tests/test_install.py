@@ -1,14 +1,18 @@
 """The package as a user gets it, away from the checkout."""
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from tests.conftest import ROOT
+from tests.whispers import INT4
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +29,21 @@ def package_files(wheel):
         return {name: archive.read(name) for name in archive.namelist() if name.startswith("samebits/")}
 
 
-def test_the_demo_runs_from_a_wheel_with_only_the_declared_dependencies(tmp_path):
+def pythons():
+    """An interpreter for each supported version that this machine has, on its PATH or under pyenv."""
+    classifiers = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["classifiers"]
+    pyenv, found = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")), {}
+    for version in (line.rpartition(" ")[2] for line in classifiers if "Python ::" in line):
+        name = f"python{version}"
+        for path in filter(None, [*pyenv.glob(f"versions/*/bin/{name}"), shutil.which(name)]):
+            if subprocess.run([path, "--version"], capture_output=True).returncode == 0:  # Shims may not run.
+                found.setdefault(version, path)
+    return found
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("wheel")
     # A repository of the files that git would track, so that an ignored file cannot hide in the wheel.
     source = tmp_path / "source"
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
@@ -39,11 +57,37 @@ def test_the_demo_runs_from_a_wheel_with_only_the_declared_dependencies(tmp_path
     (wheel,), (cloned,) = (list((tmp_path / name).glob("*.whl")) for name in ("built", "cloned"))
     assert package_files(wheel) == package_files(cloned)
     assert sum(len(data) for name, data in package_files(wheel).items() if "synthetic_speech" in name) < 2e6
+    return wheel
 
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    scripts = tmp_path / "env" / "bin"
-    run(scripts / "python", "-m", "pip", "install", "--no-compile", f"{wheel}[openvino]")
-    printed = run(scripts / "samebits", "demo", cwd=tmp_path / "env")
+
+@pytest.fixture(scope="module")
+def installed(wheel):
+    """The `samebits` command under a Python, with whatever versions pip picks within the declared bounds."""
+
+    @functools.cache
+    def install(version):
+        run(pythons()[version], "-m", "venv", folder := wheel.parent.parent / version)
+        run(folder / "bin/python", "-m", "pip", "install", "--no-compile", f"{wheel}[openvino]")
+        return functools.partial(run, folder / "bin/samebits", cwd=folder)
+
+    return install
+
+
+@pytest.mark.parametrize("version", pythons())
+def test_a_tiny_model_trains_exports_and_verifies_on_each_python(
+    installed, version, whisper_checkpoint, speech, tmp_path
+):
+    samebits = installed(version)
+    INT4.write(recipe := tmp_path / "recipe.yaml")
+    samebits(
+        "train", whisper_checkpoint, "--recipe", recipe, "--data", speech, "--steps", "2", "--out", "run"
+    )
+    samebits("export", "run", "--to", "openvino", "--out", "ir")
+    assert "verified" in samebits("verify", "ir", "--against", "run", "--data", speech).splitlines()
+
+
+def test_the_demo_runs_with_only_the_declared_dependencies(installed):
+    printed = installed(max(pythons()))("demo")
     print(printed)
     assert "verified" in printed.splitlines()
     (row,) = (line for line in printed.splitlines() if line.startswith("KL per token"))

@@ -28,7 +28,6 @@ from samebits.train import checkpoints, devices, folder
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
 from samebits.train.loop import Loop
-from samebits.train.step import learning_kind, variables_of
 from samebits.train.task import Dataset, Objective, Task
 
 _log = logging.getLogger(__name__)
@@ -106,11 +105,6 @@ def _prepare(config: TrainConfig, data_path: Path) -> _Job:
     apply_recipe(model, _recipe(model, config), state="keep")
     if config.steps and all(slot.weight.frozen for slot in slots(model).values()):
         raise InputError("every weight is frozen, so there is nothing to train")
-    if config.steps and not variables_of(model, learning_kind(config))[0]:
-        raise InputError(
-            "with a learning rate of 0 only scales and tables train, and the recipe has none that do; "
-            "give --state tuned, or a --learning-rate, or --steps 0"
-        )
     newly_quantized = _newly_quantized(as_loaded, model)
     teacher = as_model(config.teacher) if config.teacher else None
     if teacher is None and not is_new and (newly_quantized or config.distill):

@@ -3,7 +3,8 @@
 Near the float model, the Hessian of the KL from it is the Fisher information. A backward pass samples that
 if it starts from noise whose covariance is the Fisher information of the logits. With `x` a matrix's input
 and `g` the gradient of its output at one position, the matrix's block of it is taken to be the Kronecker
-product of the sums of `g g^T / |g|` and of `|g| x x^T`. With `|g|^2`, a few positions would outweigh the rest.
+product of the sums of `g g^T / |g|` and of `|g| x x^T`. With `|g|^2`, a few positions would
+outweigh the rest.
 """
 
 import functools
@@ -112,8 +113,8 @@ def _with_output_side(programs: Sequence[Program]) -> set[str]:
         height = variable.aval.shape[-1]
         if height > _MOST_OUTPUTS:
             left_out.setdefault(f"over {_MOST_OUTPUTS} outputs", []).append(path)
-        elif sum(program.outputs[path].aval.size for program in programs) < height**2:
-            left_out.setdefault("more outputs than the data has positions", []).append(path)
+        elif sum(program.outputs[path].aval.size for program in programs) < 2 * height**2:
+            left_out.setdefault("under two positions of data for each output", []).append(path)
     for reason, paths in left_out.items():
         _log.warning(
             "Guided rounding weighs the positions but not the outputs of matrices with %s: %s.",
@@ -135,7 +136,8 @@ def _cut_at_layers(program: Program) -> None:
     ends = []
     for equation in filter(is_layer_call, program.equations):
         ends += [[v for v in equation.invars if not program.is_filled_constant(v)], equation.outvars]
-    program.cut([*ends, list(program.outputs.values())])
+    made = {id(v) for variables in ends for v in variables}
+    program.cut([*ends, [v for v in program.outputs.values() if id(v) not in made]])
 
 
 def _output_gradients(

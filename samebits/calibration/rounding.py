@@ -101,8 +101,8 @@ def solve(
     """Least `||Q x - W x'||^2`, for a layer's inputs `x` in the quantized model and `x'` in the float one.
 
     `inputs` is made from the sum of `x x^T`, and `drift` is that of `W (x' - x) x^T`. First `W` moves to the
-    real-valued optimum, which takes up the earlier layers' errors. Then it is rounded by GPTQ (Frantar et al.,
-    2022) in the order of the inputs' energy: each column takes up what it can of the errors before it.
+    real-valued optimum, which takes up the earlier layers' errors. Then it is rounded by GPTQ (Frantar et
+    al., 2022) in the order of the inputs' energy: each column takes up what it can of the errors before it.
 
     `outputs` is a quadratic form in which to measure the outputs' errors. Rows are then rounded in blocks,
     each of which takes up the errors of those before it, as in YAQA (Tseng et al., 2025).

@@ -4,6 +4,7 @@ as close as they can to the float model's."""
 import contextlib
 import functools
 import logging
+import os
 import tempfile
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
@@ -14,8 +15,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg  # noqa: F401  (loads its BLAS, so that it can be limited)
 from flax import nnx
 from jax import Array
+from threadpoolctl import threadpool_limits
 
 from samebits.calibration import rounding, statistics
 from samebits.calibration.curvature import Curvature
@@ -73,6 +76,8 @@ def calibrate(
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.default_matmul_precision("highest"))
+        # On a CPU, JAX factorizes through SciPy's BLAS, whose idle threads spin on the cores that XLA needs.
+        stack.enter_context(threadpool_limits(max((os.cpu_count() or 1) // 2, 1), "blas"))
         stack.enter_context(bar("Preparing calibration"))
         saved = None
         if progress is not None:

@@ -113,7 +113,7 @@ class Export(DataOptions):
     window: int | None = None
     """The feature frames of a new Core ML speech encoder."""
     contract: Literal["fluidaudio"] | None = None
-    """Give a new Core ML speech encoder FluidAudio's inputs: it takes a clip's length, and masks its padding."""
+    """Give a new Core ML speech encoder FluidAudio's inputs, so that it takes a length and masks padding."""
 
     def run(self) -> int:
         model, options = companions.as_model(self.model), fields_as(DataOptions, self)
@@ -187,7 +187,7 @@ class Transcribe:
     task: Literal["transcribe", "translate"] | None = None
     """Whisper's task."""
     head_from: str | None = None
-    """A checkpoint that lends its head to a bare encoder. The default is the one that the encoder began as."""
+    """A checkpoint that lends its head to a bare encoder. The default is the one that it began as."""
     tokenizer: str | None = None
     """A tokenizer.json, or a folder or hub id that has one."""
 

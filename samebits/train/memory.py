@@ -43,7 +43,7 @@ class Needs:
 def needs(step: Step, batch: Any) -> Needs:
     state, count = step.state, jax.ShapeDtypeStruct((), jnp.int32)
     values = jax.eval_shape(step.values, state, count)
-    shapes = {x.shape for x in values.values()}
+    shapes = {x.shape for x in (*values.values(), *state.others)}
 
     def kept(*arguments: Any) -> Any:
         loss, trained = step.loss_function(*arguments)

@@ -25,7 +25,7 @@ from samebits.models.runtime import Runtime, SpeechRuntime
 from samebits.progress import track
 from samebits.train import losses, speech_scores
 from samebits.train.config import DataOptions
-from samebits.train.speech_arrays import LONGEST_FRAMES, encode, pad_alike, pad_features, pad_tokens
+from samebits.train.speech_arrays import LONGEST_FRAMES, encode, packed, pad_features, pad_tokens
 from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
 
 _log = logging.getLogger(__name__)
@@ -108,8 +108,8 @@ class SpeechTask(Task):
         given, own = (sum(map(len, map(self.model.tokenize, t))) for t in (texts, map(self._restyled, texts)))
         if given > 1.2 * own:
             _log.warning(
-                "The transcripts do not look like the model's own text: they take %.1f times as many tokens, so "
-                "their loss mostly measures spelling. --normalize-text would read %r as %r.",
+                "The transcripts do not look like the model's own text: they take %.1f times as many "
+                "tokens, so their loss mostly measures spelling. --normalize-text would read %r as %r.",
                 given / own,
                 texts[0][:40],
                 self._restyled(texts[0])[:40],
@@ -146,19 +146,26 @@ class SpeechTask(Task):
         return pad_features([self.model.features(clip.audio()) for clip in examples], self.model.window)
 
     def calibration_inputs(self, dataset: Dataset, count: int, *, guided: bool = False) -> Iterator[Batch]:
-        """In few shapes. With transcripts if the head is needed too: the teacher's where there is one."""
-        clips = sorted(itertools.chain(*self.spread(dataset, count)), key=lambda clip: -clip.seconds)
-        batches = pad_alike([self.model.features(clip.audio()) for clip in clips], self.batch_size)
-        if not (self._has_quantized_head() or (guided and self.model.has_head)):
+        """Batches of one shape. With transcripts if the head is needed too: the teacher's if there is one."""
+        clips = list(itertools.chain(*self.spread(dataset, count)))
+        rows = [self.model.features(clip.audio()) for clip in clips]
+        with_head = self._has_quantized_head() or (guided and self.model.has_head)
+        labelled = with_head and self.model.head_reads_tokens and self.teacher is None
+        if self.model.window is None and not labelled:
+            rows = packed(rows, self.batch_size)
+        starts, frames = range(0, len(rows), self.batch_size), max(map(len, rows))
+        batches = [pad_features(rows[start : start + self.batch_size], frames) for start in starts]
+        if not with_head:
             return iter(batches)
-        rows = [
-            self._transcript_of(clip) if self.teacher else self.model.tokenize(clip.text or "")
-            for clip in track(clips, "Transcribing the calibration data")
-        ]
-        tokens, counts = pad_tokens(rows, self.model.max_tokens)
-        for index, batch in enumerate(batches):
-            own = slice(index * self.batch_size, (index + 1) * self.batch_size)
-            batch["tokens"], batch["counts"] = tokens[own], counts[own]
+        texts: list[list[int]] = [[] for _ in rows]
+        if labelled:
+            texts = [self.model.tokenize(clip.text or "") for clip in clips]
+        elif self.model.head_reads_tokens and (teacher := self.teacher) is not None:
+            heard = (teacher.greedy(*encode(teacher, b)) for b in track(batches, "Transcribing the data"))
+            texts = list(itertools.chain(*heard))
+        tokens, counts = pad_tokens(texts, self.model.max_tokens)
+        for start, batch in zip(starts, batches, strict=True):
+            batch["tokens"], batch["counts"] = (x[start : start + self.batch_size] for x in (tokens, counts))
         return iter(batches)
 
     def _transcript_of(self, clip: Clip) -> list[int]:

@@ -26,16 +26,14 @@ def pad_features(rows: Sequence[np.ndarray], window: int | None) -> Batch:
     return {"features": padded, "lengths": np.array([len(row) for row in rows], np.int32)}
 
 
-def pad_alike(rows: Sequence[np.ndarray], batch_size: int) -> list[Batch]:
-    """Batches of features that come longest first. Each shape costs compilations, so there is a new one
-    only where it halves the work of four batches."""
-    batches: list[Batch] = []
-    frames = len(rows[0])
-    for start in range(0, len(rows), batch_size):
-        if 2 * len(rows[start]) <= frames and len(rows) - start >= 4 * batch_size:
-            frames = len(rows[start])
-        batches.append(pad_features(rows[start : start + batch_size], frames))
-    return batches
+def packed(rows: Sequence[np.ndarray], batch_size: int) -> list[np.ndarray]:
+    """The rows of features end to end, cut into whole batches of pieces about as long as the longest row.
+
+    The pieces need one compilation and no padding, and their attention reaches as far as the rows' does.
+    """
+    joined = np.concatenate(rows)
+    count = len(joined) // max(map(len, rows))
+    return np.array_split(joined, count - count % batch_size or count)
 
 
 def pad_tokens(rows: Sequence[Sequence[int]], limit: int | None) -> tuple[np.ndarray, np.ndarray]:

@@ -56,7 +56,8 @@ def example_scores(task: Task, dataset: Dataset, runtime: SpeechRuntime | None =
             pieces += scorer.add(start, batch, texts)
     if scorer.unspelled:
         _log.warning(
-            "The loss leaves out %d transcripts with characters that the tokenizer lacks; try --normalize-text.",
+            "The loss leaves out %d transcripts with characters that the tokenizer lacks; "
+            "try --normalize-text.",
             scorer.unspelled,
         )
     starts = [index for index, clip in enumerate(clips) if not clip.continues]

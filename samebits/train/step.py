@@ -48,9 +48,9 @@ def rate_factor(step: int, config: TrainConfig) -> float:
     return float(schedule(step + 1))
 
 
-def learning_kind(config: TrainConfig) -> type:
+def learning_kind(model: nnx.Module, config: TrainConfig) -> type:
     """The class of the variables that a step changes. At a rate of zero, that is only scales and tables."""
-    return nnx.Param if config.learning_rate or not config.state_learning_rate else StateOffset
+    return StateOffset if not config.learning_rate and variables_of(model, StateOffset)[0] else nnx.Param
 
 
 def variables_of(
@@ -91,7 +91,7 @@ class Step:
         mesh: devices.AnyMesh | None = None,
     ) -> None:
         self.loss, self.objective, self.config, self.mesh = loss, objective, config, mesh
-        self.kind = kind = learning_kind(config)
+        self.kind = kind = learning_kind(model, config)
         self._model, self._teacher = _abstract(model), teacher and _abstract(teacher)
         parameters, others = variables_of(self._model, kind)
         self._is_state = [isinstance(parameter, StateOffset) for parameter in parameters]

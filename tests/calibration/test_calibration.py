@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 
@@ -154,7 +155,7 @@ def test_curvature_is_made_of_the_gradients_of_a_matrixs_outputs(tmp_path, monke
     loss = lambda model, ids, key=None: jnp.sin(model.hidden(ids) * slopes).sum()  # noqa: E731
     monkeypatch.setattr(curvature, "_random_projection", loss)
     monkeypatch.setattr(curvature, "_GROUP_BYTES", 1)
-    batches, gradient = list(np.arange(6, dtype=np.int32).reshape(6, 1, 1)), nnx.jit(nnx.grad(loss))
+    batches, gradient = list(np.arange(8, dtype=np.int32).reshape(8, 1, 1)), nnx.jit(nnx.grad(loss))
     g = np.stack([gradient(model, ids).transformer.h[0].mlp.c_proj.bias.latent[...] for ids in batches])
     measured = curvature.Curvature(saved := Saved(tmp_path))
     measured.measure(Tracer(model, batches, {}), {}.get, {f"{path}.weight"})
@@ -226,7 +227,7 @@ def test_what_is_approximated_is_said(monkeypatch, caplog):
     monkeypatch.setattr(curvature, "_MOST_OUTPUTS", 64)
     samebits.calibrate(aria(), IDS[:1], guided=True)
     assert "not the outputs of matrices with over 64 outputs: encode_layers.0.mixed_qkv" in caplog.text
-    assert "more outputs than the data has positions: encode_layers.0.ff_" in caplog.text
+    assert "under two positions of data for each output: encode_layers.0." in caplog.text
     assert "more inputs than the data has positions" in caplog.text
 
 
@@ -259,3 +260,13 @@ def test_guided_rounding_improves_on_calibration_on_other_text(tmp_path):
         return json.loads((run / "run.json").read_text())["evaluations"][0]["kl"]
 
     assert distance(True) < 0.75 * distance(False)
+
+
+def test_the_backward_pass_holds_only_the_input_of_each_further_layer():
+    def peak(model):
+        gradients = functools.partial(curvature._output_gradients, sequential.roundable(model))
+        (program,) = Tracer(model, IDS, {}).programs(gradients, [(IDS[0], np.uint32(0))])
+        curvature._cut_at_layers(program)
+        return program.peak_bytes
+
+    assert peak(aria(6)) - peak(aria(3)) == 3 * 4 * IDS[0].size * families.SHAPES["aria"]["hidden_size"]

@@ -13,6 +13,7 @@ from flax import nnx
 import samebits
 from samebits import InputError, RunError, TrainConfig
 from samebits.api import run_record, store
+from samebits.calibration import rounding, sequential
 from samebits.layers.slots import slots
 from samebits.train.speech import SpeechTask
 from samebits.train.stepper import Stepper
@@ -133,6 +134,30 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     ]
     assert len({(export / "openvino_encoder_model.bin").read_bytes() for export in exports}) == 1
     assert record(out)["curve"] == record(run)["curve"]
+
+
+def test_calibration_that_is_stopped_goes_on_and_ends_with_the_same_bits(
+    settings, tmp_path, monkeypatch, caplog
+):
+    settings = settings | {"calibrate": True, "steps": 0}
+    unbroken = samebits.finetune(**settings, out=tmp_path / "unbroken")
+    solve, solved = rounding.solve, []
+
+    def stopping(*arguments):
+        solved.append(arguments)
+        if len(solved) == 7:
+            raise KeyboardInterrupt
+        return solve(*arguments)
+
+    monkeypatch.setattr(sequential, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(rounding, "solve", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        samebits.finetune(**settings, out=tmp_path / "run")
+    assert store.fingerprint(samebits.finetune(**settings, out=tmp_path / "run")) == store.fingerprint(
+        unbroken
+    )
+    assert len(solved) == 14 + 1, "each matrix is rounded once"
+    assert not (tmp_path / "run" / "calibration").exists()
 
 
 def test_a_finished_run_is_left_alone_and_other_settings_are_refused(run, settings, speech, tmp_path):

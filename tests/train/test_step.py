@@ -4,12 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import samebits
 from benchmarks import large_hybrid
 from samebits import InputError, TrainConfig
+from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
 from samebits.quant.format import same_bits
+from samebits.targets.base import relative_l2
 from samebits.train import devices, memory
 from samebits.train.step import Step
 from samebits.train.stepper import Stepper, plain_copy
@@ -80,6 +83,22 @@ def test_adapters_train_inside_the_quantizer_and_ship_as_plain_codes(tmp_path):
     assert same_bits(jax.jit(stepper.step.values)(stepper.state, 0)[slot.path], slot.value())
     samebits.save(model, tmp_path / "saved")
     assert samebits.verify(samebits.export(model, tmp_path / "onnx", to="onnx"), against=tmp_path / "saved")
+
+
+@pytest.mark.parametrize("family", ["conformer", "deltanet"])
+def test_at_a_rate_of_zero_only_scales_and_tables_have_gradients_and_moments(family):
+    """They move as they do beside weights whose rate is too small to move them."""
+    (model, lean), (twin, full) = (stepper_for(family, learning_rate=r, clip_norm=1e9) for r in (0, 1e-30))
+    losses = [stepper(0, [families.batch_of(family)]).loss for stepper in (lean, full)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    wanted = [jax.tree.leaves(full.state.moments)[place] for place in lean.moments_among_all()]
+    for found, expected in zip(jax.tree.leaves(lean.state.moments), wanted, strict=True):
+        assert relative_l2(found, expected) < 1e-4
+    offsets = [jax.tree.leaves(nnx.state(m, StateOffset)) for m in (model, twin)]
+    assert [x.shape for x in lean.state.moments.mu] == [x.shape for x in lean.state.parameters]
+    assert sum(x.size for x in lean.state.parameters) == sum(x.size for x in offsets[1])
+    assert all(np.any(x) for x in offsets[0])
+    assert not [path for path in jax.eval_shape(lean.step.values, lean.state, 0) if "layers" in path]
 
 
 def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(monkeypatch, caplog):

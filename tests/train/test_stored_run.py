@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import samebits
+from samebits.api import store
 from samebits.layers.compiled import compiled
 
 STORED = Path(__file__).with_name("stored_run")
+SCALES = {"learning_rate": 0, "state_learning_rate": 0.03, "clip_norm": 1e9, "steps": 4, "save_every": 2}
 
 
 def test_the_stored_run_opens_exports_and_resumes(tmp_path):
@@ -25,3 +27,27 @@ def test_the_stored_run_opens_exports_and_resumes(tmp_path):
     record = json.loads((folder / "run" / "run.json").read_text())
     assert (record["resumed_at"], record["step"]) == ([4], 8)
     assert [point["loss"] for point in record["curve"]] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_run_of_only_scales_resumes_from_the_moments_of_every_weight(tmp_path):
+    """`stored_scales_run` has a learning rate of 0, and stands at step 2 of 4."""
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    shutil.copytree(STORED.with_name("stored_scales_run"), folder / "scales")
+    samebits.finetune(folder / "config.json", **SCALES, out=folder / "scales")
+    record = json.loads((folder / "scales" / "run.json").read_text())
+    expected = json.loads((folder / "scales" / "expected.json").read_text())
+    assert (record["resumed_at"], record["step"]) == ([2], 4)
+    assert [point["loss"] for point in record["curve"]] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_step_zero_that_was_stored_before_guided_rounding_still_gets_it(tmp_path):
+    config = shutil.copytree(STORED, tmp_path / "stored") / "config.json"
+    settings = {"calibrate": True, "distill": 1, "steps": 1}
+    wanted = samebits.finetune(config, **settings, out=tmp_path / "new")
+    samebits.finetune(config, **settings | {"steps": 0}, guided_rounding=False, out=(run := tmp_path / "old"))
+    for path in (run / "run.json", run / "checkpoints/0/progress.json"):
+        data = json.loads(path.read_text())
+        del data["guided"]
+        data.get("config", {})["guided_rounding"] = True
+        path.write_text(json.dumps(data))
+    assert store.fingerprint(samebits.finetune(config, **settings, out=run)) == store.fingerprint(wanted)

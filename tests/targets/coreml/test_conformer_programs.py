@@ -14,7 +14,9 @@ from samebits.quant.recipe import ALL_KINDS
 from samebits.targets.base import relative_l2
 from samebits.targets.coreml import TARGET
 from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.protobuf import coremltools
+from samebits.train.speech_arrays import encode
 from tests.models.parakeets import FEATURES, shake, tiny
 
 WEIGHTS = Path("Data/com.apple.CoreML/weights/weight.bin")
@@ -128,6 +130,52 @@ def test_the_runtime_pads_a_short_clip_as_the_app_does(shipped):
     padded = np.where(FEATURES == 0, 0, FEATURES + 1)
     assert runtime.window == 70
     assert relative_l2(found, model.encode(padded)) < 1e-3
+
+
+@pytest.fixture(scope="module")
+def masked(tmp_path_factory):
+    model = tiny("coreml-palette3", convolution_bias=True)
+    out = tmp_path_factory.mktemp("masked") / "encoder.mlpackage"
+    return model, samebits.export(model, out, "coreml", contract="fluidaudio")
+
+
+def test_fluidaudios_contract_has_its_names_types_and_shapes(masked):
+    ct = coremltools()
+    description = ct.models.MLModel(str(masked[1]), skip_model_load=True).get_spec().description
+    kinds = ct.proto.FeatureTypes_pb2.ArrayFeatureType
+    arrays = {port.name: port.type.multiArrayType for port in (*description.input, *description.output)}
+    assert {name: (array.dataType, list(array.shape)) for name, array in arrays.items()} == {
+        "mel": (kinds.FLOAT32, [1, 16, 1501]),
+        "mel_length": (kinds.INT32, [1]),
+        "encoder": (kinds.FLOAT32, [1, 24, 188]),
+        "encoder_length": (kinds.INT32, [1]),
+    }
+
+
+@pytest.mark.parametrize("length", [9, 16, 17, 43, 1500, 1501])
+def test_a_masked_program_gives_the_states_of_the_clip_alone(masked, length):
+    model, path = masked
+    features = np.random.default_rng(0).normal(size=(1, 1501, 16)).astype(np.float32)
+    found = Evaluator(Container(path).program).run("main", {"mel": features.mT, "mel_length": [length]})
+    wanted = encode(model, {"features": features, "lengths": np.array([length])})[0][:, : -(-length // 8)]
+    assert found["encoder_length"].tolist() == [wanted.shape[1]]
+    assert relative_l2(found["encoder"].mT[:, : wanted.shape[1]], wanted) < 1e-3
+
+
+def test_a_masked_program_verifies_reads_back_and_fails_without_a_mask(masked, tmp_path):
+    model, path = masked
+    assert_verifies(path, model)
+    assert contents(export(samebits.load(path), tmp_path / "like.mlpackage", path)) == contents(path)
+    container = Container(path)
+    function = container.program.functions["main"]
+    softmax = next(op for op in function.ops if op.kind == "softmax")
+    function.rewire(softmax, "x", function.producer(softmax.inputs["x"][0]).inputs["a"][0])
+    container.save(tmp_path / "deaf.mlpackage")
+    assert not samebits.verify(tmp_path / "deaf.mlpackage", against=model)
+    with pytest.raises(InputError, match="--like keeps its own"):
+        samebits.export(model, tmp_path / "no", "coreml", path, contract="fluidaudio")
+    with pytest.raises(InputError, match="trained to hear its padding"):
+        export(tiny("coreml-palette3", convolution_bias=True, window=70), tmp_path / "no", path)
 
 
 def test_a_trained_head_is_never_dropped(shipped, tmp_path):

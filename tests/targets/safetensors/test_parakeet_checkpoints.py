@@ -158,6 +158,27 @@ def test_the_tokenizer_gives_sentencepieces_ids(options):
         assert ours.decode(theirs.encode("é zoo")) == "é zoo"
 
 
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_digits_and_punctuation_keep_their_spaces_as_in_sentencepiece(kind):
+    """Parakeet v3 defines each digit as a symbol. Its hub tokenizer, and stored ones, add them as tokens."""
+    import sentencepiece
+    from tokenizers import AddedToken, Tokenizer
+
+    texts = ["In 1990, it cost $3.50 at 4th st.", "7 hats; 22 cats!", "a1 2b - 3", "1990"]
+    data = sentencepiece_model(kind, 36, texts * 3, user_defined_symbols=list("0123456789"))
+    theirs, ours = (
+        sentencepiece.SentencePieceProcessor(model_proto=data),
+        Tokenizer.from_buffer(tokenizer_json(data)),
+    )
+    assert [ours.encode(text).ids for text in texts] == theirs.encode(texts)
+    ours.add_tokens([AddedToken(digit, normalized=False) for digit in "0123456789"])
+    assert ours.decode(ours.encode("In 1990").ids) == "In1990"
+    model = tiny(head="ctc", vocab_size=37)
+    model.assets = model.assets.updated({"tokenizer.json": ours.to_str().encode()})
+    assert list(map(model.tokenize, texts)) == theirs.encode(texts)
+    assert list(map(model.detokenize, theirs.encode(texts))) == texts
+
+
 class Payload:
     def __init__(self, folder):
         self.folder = folder

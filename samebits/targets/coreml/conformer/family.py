@@ -115,13 +115,17 @@ def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> l
             states = np.asarray(model.encode(jnp.asarray(features[None])))[0]
             inputs = _inputs(found, features)
             inputs[found.features.name][..., len(features) :] = 1
-            cases.append(Case(found.function.name, inputs, states, lambda y, n=len(states): y[0].T[:n]))  # type: ignore[misc]
+            cases.append(Case(found.function.name, inputs, states, functools.partial(_real, len(states))))
         else:
             inputs = _inputs(found, features)
             states = np.asarray(model.encode(jnp.asarray(inputs[found.features.name])))
             cases.append(Case(found.function.name, inputs, states))
     checks = check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
     return [*checks, _check_lengths(container, found, cases)] if found.masked else checks
+
+
+def _real(frames: int, output: np.ndarray) -> np.ndarray:
+    return output[0].T[:frames]
 
 
 def _check_lengths(container: Container, found: Match, cases: Sequence[Case]) -> Check:

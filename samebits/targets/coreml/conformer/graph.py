@@ -77,7 +77,7 @@ class _Graph:
         )
 
     def masked(self, x: Any, axis: int, stages: int | None = None, fill: float = 0) -> Any:
-        """`x`, with `fill` in the padding of its frames, which have been through `stages` of the subsampler."""
+        """`x` with `fill` in its padding. Its frames have been through `stages` of the subsampler."""
         if self.length is None:
             return x
         stages = self.config.subsampling_stages if stages is None else stages

@@ -1,0 +1,100 @@
+import json
+
+import numpy as np
+import pytest
+
+import samebits
+from samebits import InputError
+from samebits.data import read_audio
+from samebits.train.transcription import cut_at_pauses
+from tests import families
+from tests.models.parakeets import tiny
+from tests.whispers import TEXTS, write_wav
+
+
+@pytest.fixture(scope="module")
+def parakeet(tmp_path_factory):
+    """A checkpoint, its quantized model, and that model's masked package with a window of 2 s."""
+    folder, model = tmp_path_factory.mktemp("parakeet"), tiny(head="ctc", vocab_size=30)
+    model.assets = model.assets.updated({"tokenizer.json": model.new_tokenizer(TEXTS)})
+    model = samebits.load(checkpoint := samebits.export(model, folder / "float", "safetensors"))
+    samebits.quantize(model, "coreml-palette2")
+    return (
+        checkpoint,
+        model,
+        samebits.export(model, folder / "e.mlpackage", "coreml", window=200, contract="fluidaudio"),
+    )
+
+
+def test_long_audio_is_cut_in_its_pauses_and_nothing_is_lost():
+    samples = np.random.default_rng(0).normal(size=100_000).astype(np.float32)
+    for start in (25_000, 50_000, 75_000):
+        samples[start : start + 3200] *= 0.01
+    pieces = list(cut_at_pauses(samples, 32_000))
+    np.testing.assert_allclose(np.cumsum(list(map(len, pieces))), [26_600, 51_600, 76_600, 100_000], atol=10)
+    np.testing.assert_array_equal(np.concatenate(pieces), samples)
+
+
+def test_a_package_hears_what_its_model_hears_and_borrows_the_head(parakeet, speech, cli):
+    _, model, package = parakeet
+    paths = [speech.with_name(f"{index}.wav") for index in range(2)]
+    wanted = samebits.transcribe(model, paths)
+    assert all(wanted) and wanted[0] != wanted[1]
+    assert samebits.transcribe(package, read_audio(paths[0])) == wanted[0]
+    assert cli("transcribe", package, *paths)[1] == f"{paths[0]}\t{wanted[0]}\n{paths[1]}\t{wanted[1]}\n"
+    long = np.concatenate([read_audio(path) for path in paths])
+    pieces = samebits.transcribe(model, list(cut_at_pauses(long, 32_000)))
+    assert samebits.transcribe(package, long) == " ".join(pieces)
+    assert samebits.transcribe(model, long[:100]) == ""
+
+
+def test_whisper_takes_audio_longer_than_its_window(whisper_checkpoint, speech, tmp_path, cli):
+    samples = np.tile(read_audio(speech.with_name("0.wav")), 3)
+    status, printed, _ = cli("transcribe", whisper_checkpoint, path := write_wav(tmp_path / "a.wav", samples))
+    pieces = samebits.transcribe(whisper_checkpoint, list(cut_at_pauses(read_audio(path), 32_000)))
+    assert len(pieces) > 2
+    assert (status, printed) == (0, " ".join(filter(None, pieces)) + "\n")
+
+
+@pytest.mark.parametrize(
+    ("make", "audio", "message"),
+    [
+        (tiny, "nowhere.wav", "nowhere.wav: no such file"),
+        (tiny, np.zeros((2, 900), np.float32), "one channel"),
+        (tiny, np.zeros(900, np.int16), "int16"),
+        (tiny, np.full(900, np.nan), "not numbers"),
+        (tiny, np.zeros(900), "no head.*--head-from"),
+        (lambda: samebits.create("gpt2", families.SHAPES["gpt2"]), np.zeros(900), "samebits generate"),
+    ],
+)
+def test_what_cannot_be_transcribed_is_refused(make, audio, message):
+    with pytest.raises(InputError, match=message):
+        samebits.transcribe(make(), audio)
+
+
+def test_eval_writes_transcripts_and_can_skip_the_teacher(parakeet, speech, tmp_path, cli):
+    checkpoint, model, package = parakeet
+
+    def scores(source, *flags):
+        status, printed, errors = cli("eval", source, "--data", speech, "--json", *flags)
+        assert status == 0, errors
+        return json.loads(printed)
+
+    whole, alone = (
+        scores(package),
+        scores(package, "--teacher", "none", "--transcripts", tmp_path / "t.jsonl"),
+    )
+    assert whole["kl"] == pytest.approx(samebits.evaluate(model, speech)["kl"], rel=1e-2)
+    assert alone == {name: value for name, value in whole.items() if name not in ("kl", "state_error")}
+    rows = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
+    assert [row["reference"] for row in rows] == TEXTS
+    assert [row["heard"] for row in rows] == samebits.transcribe(model, [row["audio"] for row in rows])
+    assert sum(row["errors"] for row in rows) / sum(row["words"] for row in rows) == pytest.approx(
+        alone["wer"]
+    )
+    assert "kl" not in scores(checkpoint, "--transcripts", tmp_path / "t.jsonl")
+
+    labels = speech.read_bytes()
+    status, _, errors = cli("eval", checkpoint, "--data", speech, "--transcripts", speech)
+    assert (status, speech.read_bytes()) == (2, labels)
+    assert "name a new file" in errors
