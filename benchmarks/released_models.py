@@ -106,24 +106,24 @@ def kmeans(row: Row, bits: int) -> Any:
 
 
 def turbo(row: Row) -> Path:
-    settings = "--recipe", "openvino-int4", "--steps", 0, "--batch-size", 1, "--calibration-batches", 4
+    settings = "--recipe", "openvino-int4", "--steps", 0, "--batch-size", 1, "--calibration-batches", 2
     return row.ship(OPENVINO, TURBO, *settings)
 
 
-SUITES: dict[str, tuple[str, int | None, dict[str, Callable[[Row], Any]]]] = {
+SUITES: dict[str, tuple[str, int, dict[str, Callable[[Row], Any]]]] = {
     "ctc": (
         CTC,
-        None,
+        41,
         {
             **{f"samebits-{bits}": functools.partial(calibrated, bits=bits) for bits in (4, 3, 2)},
             **{f"kmeans-{bits}": functools.partial(kmeans, bits=bits) for bits in (4, 3, 2)},
             "four-clips": four_clips,
         },
     ),
-    "tdt": (TDT, None, {"samebits-3": lambda row: calibrated(row, 3, TDT)}),
-    "turbo": (TURBO, 12, {"samebits-4": turbo}),
+    "tdt": (TDT, 41, {"samebits-3": lambda row: calibrated(row, 3, TDT, "--calibration-batches", 6)}),
+    "turbo": (TURBO, 6, {"samebits-4": turbo}),
 }
-"""The checkpoint, how many recordings it is scored on if not all, and the rows."""
+"""The checkpoint, how many recordings it is scored on, and the rows."""
 
 
 def main() -> None:

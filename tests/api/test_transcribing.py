@@ -6,6 +6,7 @@ import pytest
 import samebits
 from samebits import InputError
 from samebits.data import read_audio
+from samebits.layers.slots import slots
 from samebits.train.transcription import cut_at_pauses
 from tests import families
 from tests.models.parakeets import tiny
@@ -13,10 +14,13 @@ from tests.whispers import TEXTS, write_wav
 
 
 @pytest.fixture(scope="module")
-def parakeet(tmp_path_factory):
+def parakeet(tmp_path_factory, speech):
     """A checkpoint, its quantized model, and that model's masked package with a window of 2 s."""
     folder, model = tmp_path_factory.mktemp("parakeet"), tiny(head="ctc", vocab_size=30)
     model.assets = model.assets.updated({"tokenizer.json": model.new_tokenizer(TEXTS)})
+    # A head that ignores the mean state writes text that depends on the sound.
+    states = model.encode(model.features(read_audio(speech.with_name("0.wav")))[None])[0]
+    slots(model)["ctc_head.bias"].set_latent(-model.ctc_head.weight()[..., 0] @ states.mean(0))
     model = samebits.load(checkpoint := samebits.export(model, folder / "float", "safetensors"))
     samebits.quantize(model, "coreml-palette2")
     return (

@@ -165,7 +165,7 @@ def test_digits_and_punctuation_keep_their_spaces_as_in_sentencepiece(kind):
     from tokenizers import AddedToken, Tokenizer
 
     texts = ["In 1990, it cost $3.50 at 4th st.", "7 hats; 22 cats!", "a1 2b - 3", "1990"]
-    data = sentencepiece_model(kind, 36, texts * 3, user_defined_symbols=list("0123456789"))
+    data = sentencepiece_model(kind, 35, texts * 3, user_defined_symbols=list("0123456789"))
     theirs, ours = (
         sentencepiece.SentencePieceProcessor(model_proto=data),
         Tokenizer.from_buffer(tokenizer_json(data)),
