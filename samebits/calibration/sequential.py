@@ -172,7 +172,7 @@ class _Calibration:
             ) as ahead,
         ):
             for (index, stage), prepared in zip(stages[first:], ahead, strict=True):
-                self._round_stage(stage, quantized and quantized.advance(index), prepared)
+                self._round_stage(stage, quantized.advance(index) if quantized else None, prepared)
                 last = index + 1 == len(stages)
                 if last or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                     self._save(phase, stages[: index + 1], [] if last else own + prepared.float_live)
@@ -182,7 +182,7 @@ class _Calibration:
     def _prepare(self, floating: Pass, stage: Stage) -> _Prepared:
         with jax.default_matmul_precision("highest"):
             inputs = floating.advance(stage[0])
-            outputs = {path: self._curvature and self._curvature.outputs(path) for path in stage[1]}
+            outputs = {path: self._curvature.outputs(path) if self._curvature else None for path in stage[1]}
         return _Prepared(inputs, list(map(dict, floating.live)), outputs)
 
     def _round_stage(self, paths: Sequence[str], inputs: list[Array] | None, prepared: _Prepared) -> None:
@@ -269,7 +269,7 @@ def _until_last(stages: Stages, paths: Collection[str]) -> list[Stage]:
 def _input_metric(path: str, sums: statistics.InputStatistics) -> rounding.Metric:
     if not np.isfinite(np.diagonal(sums.gram)).all():
         raise InputError(f"{path}: its inputs are not finite on the calibration data")
-    return rounding.input_metric(sums.gram, sums.count)
+    return rounding.input_metric(sums.gram, sums.positions)
 
 
 def _adopt(slot: Slot, solution: rounding.Solution) -> Array:

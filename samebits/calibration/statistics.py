@@ -20,7 +20,8 @@ class InputStatistics(NamedTuple):
     """The sum of `x x^T`."""
     drifts: list[Array]
     """For each matrix `W`, the sum of `W (x' - x) x^T`."""
-    count: Array
+    positions: Array
+    """Their `effective_count`."""
 
 
 def effective_count(weights: Any) -> Any:

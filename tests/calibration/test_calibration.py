@@ -113,7 +113,7 @@ def test_the_statistics_are_the_weighted_sums(heights):
     assert relative_l2(found.gram, x.T @ (x * weights[:, None])) < 1e-5
     for drift, w in zip(found.drifts, matrices, strict=True):
         assert relative_l2(drift, w @ (wanted - x).T @ (x * weights[:, None])) < 1e-5
-    assert found.count == pytest.approx(weights.sum() ** 2 / np.square(weights).sum(), rel=1e-4)
+    assert found.positions == pytest.approx(weights.sum() ** 2 / np.square(weights).sum(), rel=1e-4)
 
 
 def test_a_matrix_moves_to_the_least_squares_solution_before_it_is_rounded():
