@@ -35,6 +35,7 @@ GPT2, TEXT, VALID = (
     DATA / "wikitext2/wiki.train.head.raw",
     DATA / "wikitext2/wiki.valid.raw",
 )
+UNGUIDED = {"steps": 0, "guided_rounding": False}
 Rows = dict[str, Callable[[Path], Any]]
 
 
@@ -68,9 +69,7 @@ class Suite:
             return self.run(example, recipe=str(recipe))
 
         def calibrated(out: Path) -> None:
-            if not (start := self.work / "run" / "start").exists():
-                start = self.run(example, "run-calibrated", recipe=str(recipe), steps=0)
-            self.ship(samebits.load(start), out)
+            self.ship(samebits.load(self.run(example, "run-calibrated", recipe=str(recipe), **UNGUIDED)), out)
 
         return {
             "rounded": functools.partial(self.rounded, recipe),
@@ -85,7 +84,7 @@ class Suite:
             if not (path := self.work / "recipe.yaml").exists():
                 size = json.loads((self.work / "rounded.json").read_text())["bytes"]
                 samebits.plan(self.model, self.data, to=self.target, size=size).recipe.write(path)
-            self.ship(samebits.load(self.run(example, "run-planned", recipe=str(path), steps=0)), out)
+            self.ship(samebits.load(self.run(example, "run-planned", recipe=str(path), **UNGUIDED)), out)
 
         return {"planned, calibrated": plan}
 
@@ -98,7 +97,8 @@ class Suite:
                     self.model, data, sequences=4 * read_config(EXAMPLES / example).calibration_batches
                 )
             self.ship(
-                samebits.finetune(EXAMPLES / example, data=data, out=self.work / "run-sampled", steps=0), out
+                samebits.finetune(EXAMPLES / example, data=data, out=self.work / "run-sampled", **UNGUIDED),
+                out,
             )
 
         return {"calibrated on its own text": sampled}

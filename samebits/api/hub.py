@@ -64,7 +64,9 @@ def _download(name: str, *, weights: bool) -> Path:
     patterns = [*assets.NAMES, *(_WEIGHTS if weights else ())]
     try:
         with contextlib.ExitStack() as stack:
-            if not sys.stderr.isatty():  # On a terminal, the library's own bars say more.
+            if (
+                _log.isEnabledFor(logging.INFO) or not sys.stderr.isatty()
+            ):  # Else the library's own bars show.
                 stack.enter_context(utils.disable_progress_bars())
                 stack.enter_context(bar(f"Downloading {name}"))
             return Path(snapshot_download(name, allow_patterns=patterns))

@@ -23,7 +23,7 @@ def transcribe(model: SpeechModel, runtime: SpeechRuntime | None, samples: np.nd
     if len(samples) < SHORTEST:
         return ""
     window = (runtime and runtime.window) or model.window
-    longest = min(window or LONGEST_FRAMES, model.window or window or LONGEST_FRAMES) * mel.HOP
+    longest = min(filter(None, (window, model.window)), default=LONGEST_FRAMES) * mel.HOP
     texts = []
     with jax.default_matmul_precision("highest"):
         for piece in track(list(cut_at_pauses(samples, longest)), "Transcribing"):

@@ -17,7 +17,10 @@ from samebits.models.whisper import Whisper
 from samebits.quant import BlockFloat, Float16, NNCFInt, ORTInt, Outliers, Palette, Recipe, Sliced
 from samebits.quant.format import same_bits
 from samebits.targets.base import relative_l2
+from samebits.train.speech import SpeechTask
+from samebits.train.speech_arrays import encode
 from tests import families
+from tests.models.parakeets import tiny
 from tests.whispers import INT4, tiny_whisper
 
 
@@ -206,7 +209,7 @@ def test_calibration_resumes_from_any_save_with_the_same_bits(tmp_path, monkeypa
     monkeypatch.setattr(Saved, "write", failing)
     interruptions = 0
     while interruptions < 9:
-        budget[0] = 19  # Between a matrix's two files, between groups, and inside stages.
+        budget[0] = 13  # Between a matrix's two files, between groups, and inside stages.
         try:
             samebits.calibrate(model := aria(), IDS, guided=True, progress=tmp_path)
             break
@@ -270,3 +273,15 @@ def test_the_backward_pass_holds_only_the_input_of_each_further_layer():
         return program.peak_bytes
 
     assert peak(aria(6)) - peak(aria(3)) == 3 * 4 * IDS[0].size * families.SHAPES["aria"]["hidden_size"]
+
+
+def test_a_transducer_is_guided_through_its_own_transcripts_of_packed_clips(speech):
+    teacher = tiny(head="tdt", decoder_hidden_size=8, max_symbols_per_step=2)
+    samebits.quantize(model := nnx.clone(teacher), Recipe([("*.linear2", Palette(2))]))
+    task = SpeechTask(model, teacher, samebits.DataOptions(batch_size=4))
+    batches = list(task.calibration_inputs(task.read(speech), 2, guided=True))
+    assert [batch["lengths"].tolist() for batch in batches] == [[225] * 4]  # Six clips of 150 frames.
+    assert batches[0]["counts"].tolist() == list(map(len, teacher.greedy(*encode(teacher, batches[0]))))
+    wanted, before = (encode(m, batches[0])[0] for m in (teacher, model))
+    samebits.calibrate(model, batches, guided=True)
+    assert relative_l2(encode(model, batches[0])[0], wanted) < 0.8 * relative_l2(before, wanted)

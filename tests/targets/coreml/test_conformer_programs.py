@@ -13,6 +13,7 @@ from samebits.quant.palette import Palette
 from samebits.quant.recipe import ALL_KINDS
 from samebits.targets.base import relative_l2
 from samebits.targets.coreml import TARGET
+from samebits.targets.coreml.conformer import graph
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.protobuf import coremltools
@@ -176,6 +177,16 @@ def test_a_masked_program_verifies_reads_back_and_fails_without_a_mask(masked, t
         samebits.export(model, tmp_path / "no", "coreml", path, contract="fluidaudio")
     with pytest.raises(InputError, match="trained to hear its padding"):
         export(tiny("coreml-palette3", convolution_bias=True, window=70), tmp_path / "no", path)
+
+
+def test_a_scaled_input_beyond_float16_fits_and_programs_without_headroom_still_load(tmp_path, monkeypatch):
+    model = tiny(scale_input=True, num_hidden_layers=2)
+    slots(model)["encoder.subsampling.linear.bias"].set_latent(np.linspace(-3e4, 3e4, 24))
+    samebits.quantize(model, "coreml-fp16")
+    assert_verifies(export(model, tmp_path / "new.mlpackage"), model)
+    monkeypatch.setattr(graph, "HEADROOM", 1)  # As the first release wrote it.
+    checks = samebits.verify(export(model, tmp_path / "old.mlpackage"), against=model).checks
+    assert [check.name for check in checks if check.passed is False] == ["fp16 range"]
 
 
 def test_a_trained_head_is_never_dropped(shipped, tmp_path):

@@ -17,7 +17,7 @@ from samebits.models.conformer.convolutions import EPSILON
 from samebits.models.conformer.encoder import relative_positions
 from samebits.quant.format import Shape
 from samebits.targets.coreml import building
-from samebits.targets.coreml.conformer.matching import ACTIVATIONS
+from samebits.targets.coreml.conformer.matching import ACTIVATIONS, HEADROOM
 from samebits.targets.coreml.conformer.palettized import parts_of
 from samebits.targets.coreml.conformer.recipes import is_depthwise
 from samebits.targets.coreml.container import Container
@@ -62,6 +62,7 @@ class _Graph:
         self.mb, self.config, self.slots = mb, model.config, slots(model)
         self.bit = coremltools().converters.mil.mil.types.np_uint1_dtype
         self.empty_kernels: dict[Shape, Any] = {}
+        self.shrink = HEADROOM if model.config.scale_input else 1
         self.length: Any = None
         self.masks: dict[tuple[int, Shape], Any] = {}
 
@@ -95,12 +96,18 @@ class _Graph:
             x = self.feed_forward(layer, 1, x)
             inputs = self.to_columns(self.layer_norm(f"{layer}.norm_self_att", x))
             positions = self.to_columns(pos_emb) if positions is None else positions
-            x = self.mb.add(x=x, y=self.attention(f"{layer}.self_attn", inputs, positions))
+            x = self.residual(x, self.attention(f"{layer}.self_attn", inputs, positions))
             inputs = self.to_columns(self.layer_norm(f"{layer}.norm_conv", x))
-            x = self.mb.add(x=x, y=self.convolution(f"{layer}.conv", inputs))
+            x = self.residual(x, self.convolution(f"{layer}.conv", inputs))
             x = self.feed_forward(layer, 2, x)
             x = self.layer_norm(f"{layer}.norm_out", x, **({"name": "output"} if index == count - 1 else {}))
+            self.shrink = 1
         return x
+
+    def residual(self, x: Any, branch: Any) -> Any:
+        return self.mb.add(
+            x=x, y=branch if self.shrink == 1 else self.mb.mul(x=branch, y=np.float16(1 / self.shrink))
+        )
 
     def subsampling(self, module: str, x: Any) -> Any:
         mb, config = self.mb, self.config
@@ -117,7 +124,9 @@ class _Graph:
         _, channels, frames, mels = x.shape
         x = mb.reshape(x=mb.transpose(x=x, perm=[0, 2, 1, 3]), shape=[1, frames, 1, channels * mels])
         x = mb.squeeze(x=self.flip(self.conv(f"{module}.linear", self.flip(x))), axes=[2])
-        return mb.mul(x=x, y=np.float16(math.sqrt(config.hidden_size))) if config.scale_input else x
+        return (
+            mb.mul(x=x, y=np.float16(math.sqrt(config.hidden_size) / HEADROOM)) if config.scale_input else x
+        )
 
     def feed_forward(self, layer: str, number: int, x: Any) -> Any:
         mb, module, (_, frames, width) = self.mb, f"{layer}.feed_forward{number}", x.shape
@@ -126,7 +135,7 @@ class _Graph:
         )
         y = self.activation(self.config.hidden_act, self.conv(f"{module}.linear1", self.flip(y)))
         y = mb.reshape(x=self.flip(self.conv(f"{module}.linear2", y)), shape=[1, frames, width])
-        return mb.add(x=x, y=mb.mul(x=y, y=np.float16(0.5)))
+        return self.residual(x, mb.mul(x=y, y=np.float16(0.5)))
 
     def attention(self, module: str, x: Any, positions: Any) -> Any:
         heads = [self.head(module, head, x, positions) for head in range(self.config.num_attention_heads)]
@@ -176,7 +185,8 @@ class _Graph:
 
     def layer_norm(self, module: str, x: Any, **name: str) -> Any:
         gamma, beta = (self.tensor(f"{module}.{tensor}", x.shape[-1:]) for tensor in ("weight", "bias"))
-        return self.mb.layer_norm(x=x, axes=[-1], gamma=gamma, beta=beta, epsilon=np.float16(EPSILON), **name)
+        epsilon = np.float16(EPSILON / self.shrink**2)
+        return self.mb.layer_norm(x=x, axes=[-1], gamma=gamma, beta=beta, epsilon=epsilon, **name)
 
     def activation(self, name: str, x: Any) -> Any:
         return getattr(self.mb, canonical(name))(x=x)

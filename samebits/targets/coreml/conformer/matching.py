@@ -18,6 +18,9 @@ from samebits.quant.format import Shape
 from samebits.targets.coreml.program import Argument, Constant, Function, Op, Program, Var
 
 ACTIVATIONS = ("silu", "relu")
+HEADROOM = 16
+"""With `scale_input`, the first layer's residual stream is this many times smaller in a program than in the
+model, where it reaches 166,000 in Parakeet CTC. Only norms read it, so nothing else changes."""
 _MOVES = {"select": "a"} | dict.fromkeys(
     ("cast", "expand_dims", "identity", "pad", "reshape", "slice_by_index", "squeeze", "transpose"), "x"
 )
@@ -75,6 +78,7 @@ class _Matcher:
         self.order = {op: index for index, op in enumerate(function.ops)}
         self.found: Weights = {}
         self.settings: dict[str, Any] = {}
+        self.shrink = 1
 
     def match(self) -> Match:
         function = self.function
@@ -105,6 +109,9 @@ class _Matcher:
         return Match(function, config, features, second, weights)
 
     def block(self, x: str) -> str:
+        norm = self.expect(x, "layer_norm")
+        self.require(self.shrink == 1, norm, "the scale of the layer after it")
+        self.shrink = HEADROOM if self.literal(norm, "epsilon", EPSILON) < EPSILON / HEADROOM else 1
         x = self.layer_norm("norm_out", x)
         x = self.residual("norm_feed_forward2", x, lambda y: self.feed_forward("feed_forward2", y))
         x = self.residual("norm_conv", x, self.convolution)
@@ -114,6 +121,7 @@ class _Matcher:
     def residual(self, norm: str, x: str, module: Callable[[str], str]) -> str:
         add = self.expect(x, "add")
         skip, branch = sorted((self.read(add, "x"), self.read(add, "y")), key=self.rank)
+        branch = branch if self.shrink == 1 else self.scaled(branch, 1 / self.shrink)
         self.require(self.layer_norm(norm, module(branch)) == skip, add, "a residual connection")
         return skip
 
@@ -124,8 +132,9 @@ class _Matcher:
 
     def normalization(self, x: str, kind: str, name: str, **parameters: str) -> Op:
         op = self.expect(x, kind)
+        wanted = EPSILON if kind != "layer_norm" or self.shrink == 1 else np.float16(EPSILON / self.shrink**2)
         self.require(
-            math.isclose(self.literal(op, "epsilon", EPSILON), EPSILON, rel_tol=0.01), op, "epsilon 1e-5"
+            math.isclose(self.literal(op, "epsilon", EPSILON), wanted, rel_tol=0.01), op, "epsilon 1e-5"
         )
         for tensor, parameter in parameters.items():
             self.keep(f"{name}.{tensor}", Use(op, parameter))
@@ -178,9 +187,9 @@ class _Matcher:
         return [self.conv(f"self_attn.{name}_proj", y, "attention_bias")[0] for name, y in projected.items()]
 
     def subsampling(self, x: str) -> str:
-        self.settings["scale_input"] = self.kind(x) == "mul"
+        self.settings["scale_input"] = self.kind(x) == "mul" or self.shrink != 1
         if self.settings["scale_input"]:
-            x = self.scaled(x, math.sqrt(self.settings["hidden_size"]))
+            x = self.scaled(x, math.sqrt(self.settings["hidden_size"]) / self.shrink)
         x = self.conv("linear", x)[0]
         outer = self.found
         stages: list[Weights] = []
