@@ -22,7 +22,8 @@ MASK = GENERATOR.integers(2, size=(4, 6))
 # Each is an op and its arguments. The op's result in the Builder is coremltools' own value inference.
 INFERRED = [
     *((kind, {"x": X}) for kind in ("abs", "exp", "identity", "relu", "sigmoid", "softmax", "reduce_sum")),
-    *((kind, {"x": X, "y": Y}) for kind in ("add", "mul", "sub", "greater_equal")),
+    *((kind, {"x": X, "y": Y}) for kind in ("add", "mul", "sub", "greater_equal", "less")),
+    ("floor_div", {"x": np.arange(20, dtype=np.int32), "y": 8}),
     *((kind, {"x": np.abs(X)}) for kind in ("log", "rsqrt")),
     *((f"reduce_{kind}", {"x": X, "axes": [0, -1], "keep_dims": True}) for kind in ("max", "mean", "sum")),
     ("cast", {"x": 9 * X, "dtype": "int32"}),
