@@ -120,10 +120,9 @@ class Outliers(Format):
 
     def column_rounder(self, state: State, shape: Shape, rows: Array) -> Partial:
         # By column, what lies beneath each outlier of these rows, and NaN in every other place.
-        width, positions = math.prod(shape[1:]), jnp.asarray(state["positions"])
-        places = jnp.full(shape[0] + 1, len(rows)).at[rows].min(jnp.arange(len(rows)))
-        at = positions % width, places[jnp.minimum(positions // width, shape[0])]
-        beneath = jnp.full((width, len(rows)), jnp.nan).at[at].set(state["beneath"], mode="drop")
+        beneath = (
+            _put(jnp.full(shape, jnp.nan), state["positions"], state["beneath"]).reshape(shape[0], -1)[rows].T
+        )
 
         def rounded(beneath: Array, round_dense: Partial, values: Array, index: Array) -> Array:
             is_dense = jnp.isnan(under := beneath[index])

@@ -306,13 +306,16 @@ def test_a_deployed_encoder_trains_by_distillation_or_with_a_borrowed_head(shipp
         {"tokenizer.json": donor.new_tokenizer(["abcdefghijklmnopqrstuvwxyz"])}
     )
     lender = str(samebits.export(donor, tmp_path / "donor", "safetensors"))
+    settings["normalize_text"] = True  # The lender's tokenizer has no punctuation.
     tuned = samebits.finetune(
         model=shipped[1], head_from=lender, learning_rate=3e-3, out=tmp_path / "tuned", **settings
     )
     assert tuned.head_sha256() == donor.head_sha256()
     out = export(samebits.load(tmp_path / "tuned"), tmp_path / "tuned.mlpackage", shipped[1])
     assert contents(out)[WEIGHTS] != contents(shipped[1])[WEIGHTS]
-    scores = samebits.evaluate(out, data, options=samebits.DataOptions(max_examples=2, head_from=lender))
+    scores = samebits.evaluate(
+        out, data, options=samebits.DataOptions(max_examples=2, head_from=lender, normalize_text=True)
+    )
     assert "evaluator" in scores["runtime"] or scores["runtime"] == "Core ML"
     assert scores["wer"] > 0
     assert scores["loss"] > 0
