@@ -9,7 +9,7 @@ import numpy as np
 import tyro
 
 import samebits
-from samebits.train.language import LanguageTask
+from samebits.tasks.language.task import LanguageTask
 
 
 def kneser_ney(ids: np.ndarray, vocab_size: int) -> np.ndarray:

@@ -29,8 +29,8 @@ def megabytes(field: str) -> float:
 def epoch(original: Path, data: Path) -> tuple[int, float, float]:
     """The number of examples, the memory before reading, and the peak from then on."""
     import samebits
-    from samebits.api.companions import task_for
-    from samebits.train.task import Objective
+    from samebits.tasks.base import Objective
+    from samebits.tasks.setup import task_for
 
     is_speech = original.name == "librispeech"
     model = samebits.create("whisper", SPEECH) if is_speech else samebits.create("gpt2", LANGUAGE)

@@ -16,7 +16,7 @@ import optax
 
 import samebits
 from samebits.layers.compiled import compiled
-from samebits.layers.settled import settled
+from samebits.layers.dequantized import settled
 from samebits.models.base import LanguageModel
 from samebits.targets.dmx import checking
 

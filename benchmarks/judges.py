@@ -8,18 +8,19 @@ import jax
 import numpy as np
 
 import samebits
-from samebits.api.companions import as_model, task_for
 from samebits.data.speech import normalize, word_error_rate
 from samebits.layers.compiled import compiled
-from samebits.layers.settled import settled
+from samebits.layers.dequantized import settled
 from samebits.targets.onnx.graph import Graph
 from samebits.targets.onnx.session import Session
 from samebits.targets.openvino.graph import ENCODER
 from samebits.targets.openvino.runtime import OpenVinoRuntime
-from samebits.train import language_scores, losses
-from samebits.train.scores import Scores
-from samebits.train.speech_arrays import encode, pad_tokens
-from samebits.train.task import Dataset
+from samebits.tasks import losses
+from samebits.tasks.base import Dataset
+from samebits.tasks.language import scores as language_scores
+from samebits.tasks.scores import Scores
+from samebits.tasks.setup import as_model, task_for
+from samebits.tasks.speech.arrays import encode, pad_tokens
 
 _logits = compiled(lambda model, *arrays: model.logits(*arrays))
 _kl = jax.jit(losses.kl_divergence)

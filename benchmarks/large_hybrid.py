@@ -8,14 +8,14 @@ from typing import Any
 import jax
 
 from samebits import TrainConfig
-from samebits.api.quantizing import resolve
+from samebits.api.quantize import resolve
 from samebits.layers.apply import apply_recipe
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
+from samebits.tasks.base import Objective
+from samebits.tasks.language.task import LanguageTask
 from samebits.train import memory
 from samebits.train.devices import AXES, AXIS_TYPES, by_example
-from samebits.train.language import LanguageTask
 from samebits.train.step import Step
-from samebits.train.task import Objective
 
 SHAPE = DeltaNetConfig(
     vocab_size=248_320,

@@ -23,9 +23,9 @@ import samebits
 from benchmarks import vendor_quantizers
 from benchmarks.judges import SpeechJudge, TextJudge
 from samebits import output
-from samebits.api.companions import task_for
-from samebits.api.training import read_config
 from samebits.layers.slots import slots
+from samebits.tasks.setup import task_for
+from samebits.train.run import read_config
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA, EXAMPLES = ROOT.parent / "shared" / "data", ROOT / "examples"

@@ -26,7 +26,7 @@ from benchmarks import vendor_quantizers
 from benchmarks.judges import SpeechJudge
 from benchmarks.quality import DEV, EXAMPLES, ROOT, SPEECH
 from samebits import output
-from samebits.api.quantizing import resolve
+from samebits.api.quantize import resolve
 from samebits.layers.slots import slots
 from samebits.quant import Float16, Palette, Sliced
 from samebits.quant.recipe import assign

@@ -18,9 +18,9 @@ from samebits.layers.compiled import lean_options
 from samebits.layers.delta_rule import chunked_delta_rule
 from samebits.layers.slots import slots
 from samebits.quant import NNCFInt, Palette, Recipe, Rule
-from samebits.train.language import LanguageTask
+from samebits.tasks.base import Objective
+from samebits.tasks.language.task import LanguageTask
 from samebits.train.stepper import Stepper
-from samebits.train.task import Objective
 
 _INT4 = NNCFInt(bits=4, symmetric=True, group_size=128)
 _MODELS = {

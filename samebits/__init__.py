@@ -4,24 +4,24 @@ The public names are those in `__all__` here, in `samebits.quant` and in `samebi
 """
 
 from samebits import data, quant
-from samebits.api.generating import generate
-from samebits.api.inspecting import inspect
-from samebits.api.loading import create, load
-from samebits.api.planning import plan
-from samebits.api.quantizing import quantize
-from samebits.api.report import report
-from samebits.api.sampling import sample
-from samebits.api.scoring import evaluate
-from samebits.api.shipping import export
-from samebits.api.store import save
-from samebits.api.training import finetune
-from samebits.api.transcribing import transcribe
-from samebits.api.verifying import verify
+from samebits.api.evaluate import evaluate
+from samebits.api.export import export
+from samebits.api.inspect import inspect
+from samebits.api.quantize import quantize
+from samebits.api.sample import sample
+from samebits.api.transcribe import transcribe
+from samebits.api.verify import verify
+from samebits.calibration.planning import plan
 from samebits.calibration.sequential import calibrate
 from samebits.errors import InputError, RunError
 from samebits.layers.slots import reseed
 from samebits.quant.recipe import Recipe, Rule
+from samebits.reports import report
+from samebits.storage.loading import create, load
+from samebits.storage.saved_model import save
+from samebits.tasks.language.prompts import generate
 from samebits.train.config import DataOptions, TrainConfig
+from samebits.train.run import finetune
 
 __all__ = [
     "DataOptions",

@@ -5,8 +5,8 @@ from flax import nnx
 
 import samebits
 from samebits.quant import BlockFloat, NNCFInt, ORTInt, Outliers, Palette, Recipe, Rule
-from samebits.train.language import LanguageTask
-from samebits.train.speech import SpeechTask
+from samebits.tasks.language.task import LanguageTask
+from samebits.tasks.speech.task import SpeechTask
 
 SHAPES = {
     "aria": {

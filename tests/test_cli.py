@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import samebits
-from samebits.api import training
-from samebits.api.quantizing import is_preset
+from samebits.api.quantize import is_preset
 from samebits.targets.openvino import target
+from samebits.train import run as training
 from tests.conftest import ROOT
 from tests.whispers import INT4, tiny_whisper
 

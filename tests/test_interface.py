@@ -12,10 +12,10 @@ from samebits.cli.commands import COMMANDS
 from samebits.targets import all_targets, dmx
 
 RESULTS = (
-    samebits.api.inspecting.Summary,
-    samebits.api.inspecting.WeightSummary,
-    samebits.api.planning.Plan,
-    samebits.api.verifying.Verification,
+    samebits.api.inspect.Summary,
+    samebits.api.inspect.WeightSummary,
+    samebits.calibration.planning.Plan,
+    samebits.api.verify.Verification,
     samebits.targets.base.Check,
 )
 

@@ -6,7 +6,7 @@ import pytest
 import samebits
 from samebits.data import read_audio
 from samebits.targets.base import relative_l2
-from samebits.train.speech_arrays import encode, pad_features
+from samebits.tasks.speech.arrays import encode, pad_features
 
 pytestmark = pytest.mark.slow
 

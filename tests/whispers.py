@@ -6,7 +6,7 @@ import wave
 import numpy as np
 
 import samebits
-from samebits.api.demo import SPEECH
+from samebits.cli.demo import SPEECH
 from samebits.data import read_audio
 from samebits.layers.slots import slots
 from samebits.quant import NNCFInt

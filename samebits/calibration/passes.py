@@ -10,9 +10,9 @@ from flax import nnx
 from jax import Array
 
 from samebits.calibration.program import Executables, Live, Program
+from samebits.layers.dequantized import substitute
 from samebits.layers.foreign import watch_inputs
 from samebits.layers.placement import on_one_device
-from samebits.layers.settled import substitute
 from samebits.layers.slots import Slot, slots
 from samebits.models.base import SpeechModel
 

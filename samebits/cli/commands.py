@@ -7,23 +7,20 @@ from typing import Annotated, Any, Literal
 import tyro
 from tyro.conf import Positional, Suppress
 
-from samebits.api import (
-    companions,
-    demo,
-    generating,
-    inspecting,
-    planning,
-    quantizing,
-    report,
-    sampling,
-    scoring,
-    shipping,
-    training,
-    transcribing,
-    verifying,
-)
-from samebits.cli import printing
+from samebits import reports as report
+from samebits.api import evaluate as scoring
+from samebits.api import export as shipping
+from samebits.api import inspect as inspecting
+from samebits.api import quantize as quantizing
+from samebits.api import sample as sampling
+from samebits.api import transcribe as transcribing
+from samebits.api import verify as verifying
+from samebits.calibration import planning
+from samebits.cli import demo, printing
 from samebits.errors import InputError
+from samebits.tasks import setup as companions
+from samebits.tasks.language import prompts as generating
+from samebits.train import run as training
 from samebits.train.config import DataOptions, TrainConfig
 
 _DISTANCES = ("kl", "state_error", "top1_agreement")

@@ -14,11 +14,11 @@ from typing import Any
 import jax
 import tyro
 
-from samebits.api import manifest
-from samebits.api.training import read_config
 from samebits.cli.commands import COMMANDS, Train
 from samebits.errors import InputError, RunError
 from samebits.progress import bar, console
+from samebits.storage import manifest
+from samebits.train.run import read_config
 
 _CACHE_BYTES = 1 << 31
 _DESCRIPTION = (

@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samebits.api.inspecting import Summary
-from samebits.api.planning import Plan
-from samebits.api.verifying import Verification
+from samebits.api.inspect import Summary
+from samebits.api.verify import Verification
+from samebits.calibration.planning import Plan
 
 _PERCENTAGES = ("wer", "top1_agreement")
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from samebits import files
 from samebits.data import audio
-from samebits.data.problems import Problems
+from samebits.data.bad_rows import Problems
 from samebits.data.text_files import json_rows
 from samebits.errors import InputError
 

@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from samebits import files
 from samebits.data import audio
+from samebits.data.bad_rows import Problems
 from samebits.data.listings import Entry, read_listing
 from samebits.data.mel import SAMPLE_RATE
-from samebits.data.problems import Problems
 from samebits.errors import InputError
 from samebits.progress import track
 

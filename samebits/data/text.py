@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from samebits.data import midi
+from samebits.data.bad_rows import Problems
 from samebits.data.chat import Message, read_messages
-from samebits.data.problems import Problems
 from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
 from samebits.data.text_tokens import TextCodec, train_tokenizer
 from samebits.data.text_windows import Packer, Windows

@@ -9,7 +9,7 @@ from typing import Any, Literal, TextIO
 
 from samebits import files
 from samebits.data import midi
-from samebits.data.problems import Problems
+from samebits.data.bad_rows import Problems
 from samebits.errors import InputError, some
 
 _log = logging.getLogger(__name__)

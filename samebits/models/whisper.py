@@ -18,7 +18,7 @@ from samebits.data.speech import train_transcript_tokenizer
 from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
-from samebits.layers.settled import settled
+from samebits.layers.dequantized import settled
 from samebits.layers.stack import Layer
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel

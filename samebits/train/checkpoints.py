@@ -11,7 +11,8 @@ import numpy as np
 
 from samebits import files, output, schema
 from samebits.errors import InputError, at
-from samebits.train import devices, folder
+from samebits.storage import run_folder as folder
+from samebits.train import devices
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -16,12 +16,13 @@ import numpy as np
 from samebits import output
 from samebits.errors import RunError
 from samebits.progress import bar
-from samebits.train import checkpoints, code_changes, devices, folder, memory
+from samebits.storage import run_folder as folder
+from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
+from samebits.train import checkpoints, code_changes, devices, memory
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
 from samebits.train.step import rate_factor
 from samebits.train.stepper import Stepper, StepResult
-from samebits.train.task import Batch, Dataset, Metrics, Objective, Task
 
 _log = logging.getLogger(__name__)
 

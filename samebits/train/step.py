@@ -9,14 +9,14 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
+from samebits.layers.dequantized import substitute
 from samebits.layers.placement import sharding_of
 from samebits.layers.quantizer import StateOffset
-from samebits.layers.settled import substitute
 from samebits.layers.slots import Slot, reseed, slots
 from samebits.layers.stack import Layer
+from samebits.tasks.base import Objective
 from samebits.train import devices
 from samebits.train.config import TrainConfig
-from samebits.train.task import Objective
 
 Loss = Callable[[Any, Any, Any, Objective], tuple[Array, Array]]
 Values = dict[str, Array]

@@ -14,6 +14,7 @@ from flax import nnx
 from samebits.layers.compiled import lean_options
 from samebits.layers.placement import place
 from samebits.layers.slots import slots
+from samebits.tasks.base import Batch, Objective
 from samebits.train import devices
 from samebits.train.config import TrainConfig
 from samebits.train.step import (
@@ -27,7 +28,6 @@ from samebits.train.step import (
     values_of,
     variables_of,
 )
-from samebits.train.task import Batch, Objective
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,11 @@ from flax import nnx
 import samebits
 from samebits import InputError, Recipe, generate
 from samebits.data import midi
-from samebits.layers.settled import settled
+from samebits.layers.dequantized import settled
 from samebits.layers.slots import slots
-from samebits.models import generation
 from samebits.models.assets import Assets
 from samebits.quant import NNCFInt
+from samebits.tasks.language import decoding as generation
 from tests.data.text_samples import VOCAB, tokenizer_files, turns
 from tests.models import qwen_checkpoints as qwen
 

@@ -10,8 +10,8 @@ from huggingface_hub import constants
 
 import samebits
 from samebits import InputError
-from samebits.api import hub
-from samebits.api.store import fingerprint
+from samebits.storage import hub
+from samebits.storage.saved_model import fingerprint
 
 NAME, COMMIT = "someone/tiny", "a" * 40
 

@@ -10,8 +10,8 @@ import pytest
 
 import samebits
 from samebits import InputError, Recipe, files, schema
-from samebits.api import manifest
-from samebits.api.store import fingerprint
+from samebits.storage import manifest
+from samebits.storage.saved_model import fingerprint
 from tests.targets.dmx.tiny import gpt2
 from tests.whispers import INT4, tiny_whisper
 

@@ -4,7 +4,7 @@ from flax import nnx
 
 import samebits
 from samebits import InputError, Recipe
-from samebits.api import planning
+from samebits.calibration import planning
 from samebits.layers.slots import slots
 from tests import families
 from tests.models import parakeets

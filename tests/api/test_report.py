@@ -11,15 +11,16 @@ from flax import nnx
 
 import samebits
 from samebits import DataOptions, InputError, Recipe
-from samebits.api.report import charts, samples
-from samebits.api.report.weights import weight_errors
 from samebits.data.speech import normalize
 from samebits.layers.slots import slots
 from samebits.quant import NNCFInt
-from samebits.train import language_scores, speech_scores
-from samebits.train.language import LanguageTask
-from samebits.train.scores import Scores
-from samebits.train.speech import SpeechTask
+from samebits.reports import charts, samples
+from samebits.reports.weights import weight_errors
+from samebits.tasks.language import scores as language_scores
+from samebits.tasks.language.task import LanguageTask
+from samebits.tasks.scores import Scores
+from samebits.tasks.speech import scores as speech_scores
+from samebits.tasks.speech.task import SpeechTask
 from tests.data.text_samples import VOCAB, prose, tokenizer_files, write_rows
 from tests.models import parakeets
 from tests.whispers import INT4, write_wav
@@ -147,7 +148,7 @@ def test_what_has_moved_is_left_out_until_its_flag_names_it(run, no_charts, no_s
 
 
 def test_an_unfinished_run_without_held_out_data_says_so(run, no_charts, no_samples, monkeypatch):
-    monkeypatch.setattr("samebits.api.report.findings._TRAINING_SAMPLE", 2)
+    monkeypatch.setattr("samebits.reports.findings._TRAINING_SAMPLE", 2)
     record = edit_record(run)
     none = {"eval_data": None}
     edit_record(run, config=record["config"] | none | {"steps": 50}, paths=record["paths"] | none)

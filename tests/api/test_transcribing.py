@@ -7,7 +7,7 @@ import samebits
 from samebits import InputError
 from samebits.data import read_audio
 from samebits.layers.slots import slots
-from samebits.train.transcription import cut_at_pauses
+from samebits.tasks.speech.transcription import cut_at_pauses
 from tests import families
 from tests.models.parakeets import tiny
 from tests.whispers import TEXTS, write_wav

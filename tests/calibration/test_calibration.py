@@ -17,8 +17,8 @@ from samebits.models.whisper import Whisper
 from samebits.quant import BlockFloat, Float16, NNCFInt, ORTInt, Outliers, Palette, Recipe, Sliced
 from samebits.quant.format import same_bits
 from samebits.targets.base import relative_l2
-from samebits.train.speech import SpeechTask
-from samebits.train.speech_arrays import encode
+from samebits.tasks.speech.arrays import encode
+from samebits.tasks.speech.task import SpeechTask
 from tests import families
 from tests.models.parakeets import tiny
 from tests.whispers import INT4, tiny_whisper

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from samebits import DataOptions, InputError
-from samebits.api.companions import task_for
 from samebits.data import read_audio
+from samebits.data.bad_rows import Problems
 from samebits.data.listings import read_listing
 from samebits.data.mel import spec_augment
-from samebits.data.problems import Problems
 from samebits.data.speech import read_recordings, word_error_rate
+from samebits.tasks.setup import task_for
 from tests.whispers import tiny_whisper, write_wav
 
 

@@ -7,7 +7,7 @@ import samebits
 from samebits import DataOptions, InputError
 from samebits.data.speech import train_transcript_tokenizer
 from samebits.data.transcript_style import restyled, unknown_characters
-from samebits.train.speech import SpeechTask
+from samebits.tasks.speech.task import SpeechTask
 from tests.models.parakeets import tiny
 
 SENTENCE = "Then I said it's a well-known thing, I'm told."

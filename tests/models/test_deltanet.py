@@ -12,8 +12,8 @@ from samebits.layers.slots import slots
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.quant import Float16
 from samebits.targets.base import relative_l2
-from samebits.train.language import LanguageTask
-from samebits.train.task import Objective
+from samebits.tasks.base import Objective
+from samebits.tasks.language.task import LanguageTask
 from tests.models import qwen_checkpoints as qwen
 
 IDS = np.random.default_rng(0).integers(96, size=(2, 70))

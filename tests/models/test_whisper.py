@@ -6,7 +6,7 @@ from flax import nnx
 
 import samebits
 from samebits import InputError
-from samebits.api.demo import SPEECH
+from samebits.cli.demo import SPEECH
 from samebits.data import read_audio
 from samebits.layers.slots import slots
 from samebits.models.whisper import Whisper, WhisperConfig

@@ -8,7 +8,7 @@ import pytest
 
 import samebits
 from samebits import InputError
-from samebits.api.demo import SPEECH
+from samebits.cli.demo import SPEECH
 from samebits.data import read_audio
 from tests.environments import CACHE, environment
 

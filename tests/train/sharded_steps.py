@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from samebits import TrainConfig
+from samebits.tasks.base import Objective
 from samebits.train import devices
 from samebits.train.stepper import Stepper
-from samebits.train.task import Objective
 from tests import families
 
 

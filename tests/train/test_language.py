@@ -16,9 +16,9 @@ from samebits.models.gpt2 import GPT2, GPT2Config
 from samebits.models.runtime import LanguageRuntime
 from samebits.quant import Float16, NNCFInt
 from samebits.targets.base import relative_l2
-from samebits.train import language_losses
-from samebits.train.language import LanguageTask
-from samebits.train.task import Objective
+from samebits.tasks.base import Objective
+from samebits.tasks.language import losses as language_losses
+from samebits.tasks.language.task import LanguageTask
 from tests.data.text_samples import VOCAB, prose, tokenizer_files, turns, write_rows
 from tests.models import qwen_checkpoints as qwen
 

@@ -12,12 +12,13 @@ from flax import nnx
 
 import samebits
 from samebits import InputError, RunError, TrainConfig
-from samebits.api import run_record, store
 from samebits.calibration import rounding, sequential
 from samebits.layers.slots import slots
-from samebits.train.speech import SpeechTask
+from samebits.storage import saved_model as store
+from samebits.tasks.base import Objective
+from samebits.tasks.speech.task import SpeechTask
+from samebits.train import record as run_record
 from samebits.train.stepper import Stepper
-from samebits.train.task import Objective
 from tests.conftest import ROOT
 from tests.whispers import INT4, write_wav
 

@@ -13,10 +13,10 @@ from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
 from samebits.quant.format import same_bits
 from samebits.targets.base import relative_l2
+from samebits.tasks.base import Objective
 from samebits.train import devices, memory
 from samebits.train.step import Step
 from samebits.train.stepper import Stepper, plain_copy
-from samebits.train.task import Objective
 from tests import families
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import samebits
-from samebits.api import store
 from samebits.layers.compiled import compiled
+from samebits.storage import saved_model as store
 
 STORED = Path(__file__).with_name("stored_run")
 SCALES = {"learning_rate": 0, "state_learning_rate": 0.03, "clip_norm": 1e9, "steps": 4, "save_every": 2}

@@ -27,7 +27,7 @@ from jax import Array
 from samebits import files
 from samebits.errors import InputError, some
 from samebits.layers.compiled import compiled
-from samebits.layers.settled import settled
+from samebits.layers.dequantized import settled
 from samebits.layers.slots import sites, slots
 from samebits.layers.weight import Site
 from samebits.models.base import LanguageModel

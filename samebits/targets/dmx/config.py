@@ -9,7 +9,7 @@ from typing import Any
 
 from flax import nnx
 
-from samebits.data.problems import Problems
+from samebits.data.bad_rows import Problems
 from samebits.errors import InputError, some, suggest
 from samebits.quant.block import Blocked, BlockFloat, MXFloat, ScaledBlock
 from samebits.quant.cast import Cast, Chained, Same

@@ -17,7 +17,7 @@ from samebits.targets.coreml.conformer import graph
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.protobuf import coremltools
-from samebits.train.speech_arrays import encode
+from samebits.tasks.speech.arrays import encode
 from tests.models.parakeets import FEATURES, shake, tiny
 
 WEIGHTS = Path("Data/com.apple.CoreML/weights/weight.bin")

@@ -7,7 +7,7 @@ from flax import nnx
 
 import samebits
 from samebits import InputError
-from samebits.api.quantizing import resolve
+from samebits.api.quantize import resolve
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.slots import sites, slots
 from samebits.models.gpt2 import GPT2, GPT2Config

@@ -8,7 +8,7 @@ from flax import nnx
 import samebits
 from samebits.layers.compiled import compiled
 from samebits.layers.slots import slots
-from samebits.train.losses import cross_entropy
+from samebits.tasks.losses import cross_entropy
 
 CONFIGS = {
     "aria": {

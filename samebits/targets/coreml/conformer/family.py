@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import adopt
-from samebits.layers.settled import settled
+from samebits.layers.dequantized import settled
 from samebits.layers.slots import slots
 from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.conformer.config import HEAD_FIELDS

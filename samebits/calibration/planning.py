@@ -1,0 +1,156 @@
+"""`plan`: a mixed-precision recipe that a target can run, within a size."""
+
+import dataclasses
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+from scipy import optimize, sparse
+
+from samebits import files, targets
+from samebits.calibration import sensitivity
+from samebits.errors import InputError, RunError
+from samebits.layers.apply import apply_recipe
+from samebits.layers.slots import Slot, slots
+from samebits.models.base import Model, SpeechModel
+from samebits.quant.format import Format
+from samebits.quant.recipe import Recipe, assign, rules_for
+from samebits.targets.base import ExportOptions, Target
+from samebits.tasks.setup import ModelLike, as_model, task_for
+from samebits.train.config import DataOptions
+
+Formats = dict[str, Format | None]
+
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_ATTEMPTS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    bytes: int
+    """Of the export's weight file. For d-Matrix, whose files hold floats, of the weights on the device."""
+    distance: float
+    """The sum of the weights' own distances from the float model: an estimate of the KL after calibration."""
+
+
+def plan(
+    model: ModelLike,
+    data: files.PathLike,
+    *,
+    to: str,
+    size: int | str,
+    batches: int = 2,
+    options: DataOptions | None = None,
+) -> Plan:
+    """Gives each weight the format that keeps the model closest to its float self within `size`.
+
+    `size` is in bytes, or as in `"300MB"`. Each weight's sensitivity is measured on `batches` of the data.
+    """
+    limit, target, model = _bytes_of(size), targets.target(to), nnx.clone(as_model(model))
+    if batches < 1:
+        raise InputError(f"batches is {batches}; it must be at least 1")
+    target.check_request(model, ExportOptions())
+    apply_recipe(model, Recipe())
+    task = task_for(model, nnx.clone(model), options or DataOptions())
+    base, offered = target.plan_choices(model)
+    by_path = slots(model)
+    rules = assign(base.rules, {path: slot.kind for path, slot in by_path.items()})
+    usual: Formats = {path: rules[path].format if path in rules else None for path in by_path}
+    choices = {path: _fitting(formats, by_path[path].shape) for path, formats in offered.items()}
+    sizes = {path: [_size(by_path[path], format) for format in formats] for path, formats in choices.items()}
+    head = model.head_paths() if isinstance(model, SpeechModel) else []
+    fixed = sum(
+        _size(by_path[path], usual[path]) for path in by_path if path not in choices and path not in head
+    )
+    if limit < (least := fixed + sum(map(min, sizes.values()))):
+        raise _too_small(limit, least, to)
+
+    narrowest = {path: choices[path][int(np.argmin(sizes[path]))] for path in choices}
+    probes = {path: usual[path] or narrowest[path] for path in choices}
+    distances = sensitivity.distances(task, choices, probes, task.read(Path(data)), batches)  # type: ignore[arg-type]
+    room = limit - fixed
+    for _ in range(_ATTEMPTS):
+        chosen = _choose(distances, sizes, max(room, least - fixed))
+        formats = usual | {path: choices[path][index] for path, index in chosen.items()}
+        recipe = dataclasses.replace(base, rules=tuple(rules_for(formats)))
+        counted = fixed + sum(sizes[path][index] for path, index in chosen.items())
+        stored = _stored_bytes(model, recipe, target) or counted
+        if stored <= limit:
+            return Plan(recipe, stored, sum(distances[path][index] for path, index in chosen.items()))
+        if counted == least:
+            raise _too_small(limit, stored, to)
+        room = counted - fixed - (stored - limit)  # A file also has padding, and constants of the graph.
+    raise RunError(f"no recipe was found within {limit:,} bytes; try a slightly different --size")
+
+
+def check_place(out: Path) -> None:
+    """Refuses a place that cannot be written, or that holds anything but a recipe."""
+    if not out.parent.is_dir():
+        raise InputError(f"{out.parent}: no such folder; choose another --out")
+    try:
+        if out.exists():
+            Recipe.read(out)
+    except InputError:
+        raise InputError(f"{out}: exists and is not a recipe; choose another --out") from None
+
+
+def _too_small(limit: int, least: int, to: str) -> InputError:
+    return InputError(f"{limit:,} bytes are too few; in {to}'s narrowest formats the model takes {least:,}")
+
+
+def _bytes_of(size: int | str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d*)?) ?((?:[kmg]i?)?)b?", str(size).strip().lower())
+    if found is None:
+        raise InputError(f"the size is {size!r}; write it as in 300MB, 1.5GiB or 6500000")
+    return round(float(found[1]) * _UNITS[found[2]])
+
+
+def _fitting(formats: Sequence[Format | None], shape: tuple[int, ...]) -> list[Format | None]:
+    def fits(format: Format | None) -> bool:
+        try:
+            return format is None or format.check(shape) is None  # type: ignore[func-returns-value]
+        except InputError:
+            return False
+
+    return list(filter(fits, formats))
+
+
+def _size(slot: Slot, format: Format | None) -> int:
+    return -(-(slot.size_in_bits() if format is None else format.size_in_bits(slot.shape)) // 8)
+
+
+def _choose(
+    distances: Mapping[str, list[float]], sizes: Mapping[str, list[int]], room: int
+) -> dict[str, int]:
+    """The multiple-choice knapsack: one format for each weight, with the least distance in all."""
+    cost, size = (
+        np.concatenate([table[path] for path in sizes], dtype=float) for table in (distances, sizes)
+    )
+    counts = list(map(len, sizes.values()))
+    one_each = sparse.block_diag([sparse.coo_array(np.ones((1, count))) for count in counts])
+    unit = np.median(cost[cost > 0]) if cost.any() else 1
+    result = optimize.milp(
+        cost / unit + 1e-6 * size / size.mean(),  # Of two formats that are equally good, the smaller.
+        integrality=np.ones(len(cost)),
+        bounds=optimize.Bounds(0, 1),
+        constraints=[optimize.LinearConstraint(one_each, 1, 1), optimize.LinearConstraint(size, 0, room)],
+        options={"mip_rel_gap": 1e-3},
+    )
+    return dict(
+        zip(sizes, (int(x.argmax()) for x in np.split(result.x, np.cumsum(counts)[:-1])), strict=True)
+    )
+
+
+def _stored_bytes(model: Model, recipe: Recipe, target: Target) -> int | None:
+    """Exports the model, which also shows that the target takes the recipe."""
+    if target.weight_file is None:
+        return None
+    apply_recipe(copy := nnx.clone(model), recipe)
+    with tempfile.TemporaryDirectory() as scratch:
+        (out := Path(scratch) / f"model{target.suffix}").mkdir()
+        target.write(copy, out, ExportOptions())
+        return sum(path.stat().st_size for path in out.rglob(target.weight_file))

@@ -1,0 +1,126 @@
+"""`load`: any source to a model."""
+
+import dataclasses
+import logging
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+
+from samebits import files, models, schema, targets
+from samebits.errors import InputError, at, some
+from samebits.models.base import Model, Origin, SpeechModel
+from samebits.models.runtime import Runtime
+from samebits.progress import bar
+from samebits.storage import hub, manifest
+from samebits.storage import saved_model as store
+from samebits.storage.run_folder import latest_model
+from samebits.targets.base import Target
+from samebits.targets.sizes import declare
+
+_log = logging.getLogger(__name__)
+
+NEW = "new:"
+
+_READ_FROM: weakref.WeakKeyDictionary[nnx.Module, Path] = weakref.WeakKeyDictionary()
+
+
+def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
+    """A model in evaluation mode, from a hub id, a checkpoint, a saved model, a run or any export.
+
+    An export keeps its codes, scales and tables. `into` restores a saved model of the user's own class, in
+    place. `new:FAMILY` is short for `create(FAMILY)`.
+    """
+    if str(source).startswith(NEW):
+        return create(str(source).removeprefix(NEW))
+    path = latest_model(hub.locate(source))
+    model: nnx.Module
+    if description := manifest.read(path, "model"):
+        if into is None and "family" in description:
+            with at(path / manifest.NAME):
+                _declare(models.family(description["family"]), description.get("config"))
+        with bar(f"Loading {source}"):
+            model = store.read(path, description, into)
+    elif into is not None:
+        raise InputError(f"{source}: is not a folder from samebits.save, which `into` needs")
+    else:
+        model = _import(path, source)
+    model.eval()
+    _READ_FROM[model] = path.resolve()
+    return model
+
+
+def load_with_runtime(source: files.PathLike) -> tuple[Model, Runtime | None]:
+    """A model and, if `source` is an export that runs outside JAX, its runtime.
+
+    The model may then lack the weights that the runtime has, so it is only for running beside it.
+    """
+    if str(source).startswith(NEW) or (target := target_of(path := hub.locate(source))) is None:
+        return load(source), None
+    model = _import(path, source, for_runtime=True)
+    model.eval()
+    _READ_FROM[model] = path.resolve()
+    with bar(f"Opening {source} in its runtime"):
+        return model, target.runtime(path, model)
+
+
+def read_from(model: nnx.Module) -> Path | None:
+    """The file or folder from which `load` made this very object."""
+    return _READ_FROM.get(model)
+
+
+def is_float_checkpoint(model: nnx.Module) -> bool:
+    """Whether this very object was read from a float checkpoint that is not one of our exports."""
+    path = read_from(model)
+    target = path and target_of(path)
+    return bool(path and target and not target.stores_codes and not manifest.read(path, "export"))
+
+
+def create(family: str, config: Mapping[str, Any] | None = None, *, seed: int = 0) -> Any:
+    """A model with random weights. `config` has the fields that differ from the family's defaults."""
+    kind = models.family(family)
+    with at("architecture"):
+        model = kind.random(_declare(kind, config or {}).config, seed)
+    if isinstance(model, SpeechModel):
+        model.mark_head_untrained()
+    return model
+
+
+def _declare(family: type[Model], config: Any) -> Model:
+    return declare(family, schema.build(family.config_type, config))
+
+
+def target_of(path: Path) -> Target | None:
+    """The target that a file or folder is for, or None for a saved model or a run."""
+    if manifest.read(latest_model(path), "model"):
+        return None
+    if (description := manifest.read(path, "export")) is not None:
+        return targets.target(str(description.get("target")))
+    if found := next((target for target in targets.all_targets() if target.recognizes(path)), None):
+        return found
+    raise InputError(
+        f"{path}: is not a model. Give a checkpoint folder with config.json, a run, an OpenVINO IR, an ONNX "
+        "model, a Core ML model, a d-Matrix folder or a .nemo archive"
+    )
+
+
+def _import(path: Path, source: files.PathLike, *, for_runtime: bool = False) -> Model:
+    target = target_of(path)
+    assert target is not None
+    with bar(f"Loading {source}"):
+        model = target.read_for_runtime(path) if for_runtime else target.read(path)
+    description = manifest.read(path, "export")
+    # A config that is cut at the end of a line still parses. Users may also edit one, so this is no error.
+    if description is not None and (changed := manifest.changed_files(path, description.get("files", {}))):
+        _log.warning("%s: truncated, edited or missing since the export: %s", path, some(changed))
+    if description is not None and target.stores_codes:
+        model.origin = schema.build(Origin, description.get("origin", {}))
+    elif model.origin.sha256 is None:
+        model.origin = dataclasses.replace(model.origin, sha256=files.sha256(*files.files_under(path)))
+    if hub.is_hub_id(source) and model.origin.source:
+        model.origin = dataclasses.replace(model.origin, source=str(source))
+    if isinstance(model, SpeechModel):
+        model.mark_head_untrained()
+    return model

@@ -1,0 +1,1 @@
+"""Batches, losses, scores and decoding, for each kind of model."""

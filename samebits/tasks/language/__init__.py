@@ -1,0 +1,1 @@
+"""Next-token prediction on text, token ids and MIDI."""

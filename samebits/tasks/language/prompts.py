@@ -1,0 +1,153 @@
+"""`generate`: continuing text, a conversation, token ids or a MIDI file."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from samebits import files
+from samebits.data import midi
+from samebits.data.chat import read_messages
+from samebits.data.text import check_ids
+from samebits.errors import InputError, at
+from samebits.models.base import LanguageModel
+from samebits.tasks.language.decoding import Sampling, continuation
+from samebits.tasks.language.task import codec_of
+from samebits.tasks.setup import ModelLike, as_model, task_for
+from samebits.train.config import DataOptions
+
+
+def generate(
+    model: ModelLike,
+    prompt: str | files.PathLike | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]],
+    *,
+    max_tokens: int = 64,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    tokenizer: files.PathLike | None = None,
+    chat: bool = False,
+    stop: Iterable[int] | None = None,
+    out: files.PathLike | None = None,
+) -> Any:
+    """Up to `max_tokens` tokens that follow the prompt, computed in JAX. The result has the prompt's kind.
+
+    Text gives the new text, and ids give a list of the new ids. A list of messages, or text with `chat`, goes
+    through the chat template and gives the assistant's answer. The path of a MIDI file gives `out`, a new
+    file with the prompt's notes and the new ones.
+
+    Decoding is greedy unless `temperature`, `top_k` or `top_p` is given, and the same `seed` gives the same
+    tokens. It ends before the model's end-of-text token, or before any id in `stop` if that is given.
+    """
+    if max_tokens < 1:
+        raise InputError(f"max_tokens is {max_tokens}; it must be above zero")
+    if temperature is None:
+        temperature = 0.0 if top_k is None and top_p is None else 1.0
+    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    model = as_model(model)
+    if not isinstance(model, LanguageModel):
+        raise InputError(f"a {model.family} model hears speech, and cannot continue a prompt; use `eval`")
+    if tokenizer is not None:
+        model = task_for(nnx.clone(model), None, DataOptions(tokenizer=os.fspath(tokenizer))).model
+    stop = None if stop is None else set(stop)
+
+    if isinstance(prompt, os.PathLike) or (isinstance(prompt, str) and _plays_music(model)):
+        return _continue_midi(model, Path(prompt), out, max_tokens, sampling, stop)
+    if out is not None:
+        raise InputError("`out` is for a MIDI prompt to Aria; other results are returned, so leave it out")
+    has_messages = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+    if isinstance(prompt, str) or has_messages:
+        return _continue_text(model, prompt, chat or has_messages, max_tokens, sampling, stop)
+    if chat:
+        raise InputError("`chat` needs text or messages as the prompt, not token ids")
+    try:
+        ids = [operator.index(item) for item in prompt]  # type: ignore[arg-type]
+    except TypeError:
+        raise InputError(f"the prompt has to be text or one list of token ids, not {prompt!r:.60}") from None
+    with at("the prompt"):
+        check_ids(np.array(ids), model.vocab_size)
+    return list(
+        continuation(model, ids, max_tokens, sampling, stop=_end_ids(model) if stop is None else stop)
+    )
+
+
+def _plays_music(model: LanguageModel) -> bool:
+    return model.family == "aria" and "tokenizer.json" not in model.assets
+
+
+def _end_ids(model: LanguageModel) -> set[int]:
+    config = model.assets.json("config.json")
+    places = (model.assets.json("generation_config.json"), config, config.get("text_config") or {})
+    found = [getattr(model.config, "eos_token_id", None), *(place.get("eos_token_id") for place in places)]
+    if "tokenizer.json" in model.assets:
+        found.append(codec_of(model).ending)
+    return {i for ids in found for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)}
+
+
+def _continue_text(
+    model: LanguageModel, prompt: Any, chat: bool, max_tokens: int, sampling: Sampling, stop: set[int] | None
+) -> str:
+    codec = codec_of(model)
+    if chat:
+        messages = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        ids = codec.encode(codec.chat.prompt(messages))
+    else:
+        # With nothing to go on, the model starts as it does after the end of a document.
+        ids = codec.opening + codec.encode(prompt) or codec.ending
+    if stop is None:
+        stop = _end_ids(model) | set(codec.turn_endings if chat else ())
+    known = np.ones(codec.size, bool)  # A padded table has ids that stand for no text.
+    new = list(continuation(model, ids, max_tokens, sampling, stop=stop, allowed=lambda _: known))
+    # Some decoders drop the space that starts a text, so the new ids are decoded after the old.
+    before, whole = codec.tokenizer.decode(ids), codec.tokenizer.decode(ids + new)
+    return whole[len(before) :] if whole.startswith(before) else codec.tokenizer.decode(new)
+
+
+def _continue_midi(
+    model: LanguageModel,
+    prompt: Path,
+    out: files.PathLike | None,
+    max_tokens: int,
+    sampling: Sampling,
+    stop: set[int] | None,
+) -> Path:
+    if not _plays_music(model) or model.vocab_size < midi.VOCAB_SIZE:
+        raise InputError(
+            f"{prompt}: a file is a prompt only for Aria, with its {midi.VOCAB_SIZE} MIDI tokens"
+        )
+    piece = midi.midi_sequence(prompt)[:-1]
+    if out is None:
+        raise InputError("the continued piece needs a place; name a .mid file with --out")
+    out = Path(out)
+    if out.is_dir() or (out.exists() and out.samefile(prompt)):
+        raise InputError(f"{out}: is {'a folder' if out.is_dir() else 'the prompt'}; name a new .mid file")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written ({error.strerror}); choose another place") from None
+    context = _last_notes(piece, max(model.max_positions - max_tokens, model.max_positions // 2))
+
+    def allowed(ids: Sequence[int]) -> np.ndarray:
+        mask = midi.allowed_next(ids)
+        mask[midi.END] &= len(ids) > len(context)  # A finished piece is a prompt too.
+        return mask
+
+    stop = {midi.END, *(stop or ())}
+    midi.write_midi(
+        [*piece, *continuation(model, context, max_tokens, sampling, stop=stop, allowed=allowed)], out
+    )
+    return out
+
+
+def _last_notes(piece: list[int], room: int) -> list[int]:
+    """The piece's opening tokens, and as many whole notes from its end as fit in `room` tokens."""
+    opening = piece.index(midi.START) + 1
+    start = max(opening, len(piece) - room + opening)
+    while start < len(piece) and not midi.allowed_next(piece[start - 2 : start])[midi.NEXT_SEGMENT]:
+        start += 1
+    return piece[:opening] + piece[start:]

@@ -1,0 +1,141 @@
+"""Perplexity and distance from the teacher, in JAX or through a runtime."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from samebits.layers.apply import recipe_of
+from samebits.layers.compiled import compiled
+from samebits.layers.dequantized import settled
+from samebits.models.base import LanguageModel
+from samebits.models.runtime import LanguageRuntime
+from samebits.progress import track
+from samebits.tasks.base import Batch, Dataset, Metrics, Task
+from samebits.tasks.language import losses as language_losses
+from samebits.tasks.scores import Scores
+
+Sums = dict[str, Array]
+
+_RUNTIME_LOGITS = 1 << 25
+"""A runtime returns all its logits, so it is given fewer windows at once when they would pass this number."""
+_DECODED_WINDOWS = 16
+_FIELDS = ("ids", "segments", "scored")
+
+
+def _by_row(summed: Callable[..., Sums], model: Any, teacher: LanguageModel | None, batch: Any) -> Sums:
+    """`summed` for each row. Only the mask is mapped over, so the models still run once."""
+
+    def of(row: Array) -> Sums:
+        return summed(model, teacher, {**batch, "scored": batch["scored"] & row[:, None]})
+
+    return jax.vmap(of)(jnp.eye(len(batch["ids"]), dtype=bool))
+
+
+_scores = compiled(functools.partial(_by_row, language_losses.summed_scores))
+_scores_of = jax.jit(functools.partial(_by_row, language_losses.summed_scores_of))
+_decoding_loss = compiled(language_losses.summed_decoding_loss)
+_hidden = compiled(lambda model, ids: model.hidden(ids))
+
+
+def score(task: Task, dataset: Dataset, runtime: LanguageRuntime | None) -> Metrics:
+    """`perplexity`, `loss` and `tokens`; with a teacher, `kl` and `top1_agreement`."""
+    metrics, windows = _means(example_scores(task, dataset, runtime)), dataset.examples
+    if runtime is None and recipe_of(task.model).activations:
+        with jax.default_matmul_precision("highest"):
+            model = settled(task.model)
+            if _looks_ahead(model, task.inputs([windows[0]])["ids"]):
+                metrics |= _token_by_token(model, windows)
+    return metrics
+
+
+def example_scores(task: Task, dataset: Dataset, runtime: LanguageRuntime | None = None) -> Scores:
+    """Each window's `loss` and, with a teacher, `kl` and `top1_agreement`, out of its scored tokens."""
+    windows, own_teacher = dataset.examples, task.teacher is task.model and runtime is None
+    teacher = None if task.teacher is None or own_teacher else settled(task.teacher)
+    with jax.default_matmul_precision("highest"):
+        if runtime is not None:
+            return _joined(_runtime_scores(task, runtime, teacher, windows), len(windows))
+        model = settled(task.model)
+        batches = _batches(windows, task.batch_size)
+        scores = _joined((_scores(model, teacher, batch) for batch in batches), len(windows))
+    if not own_teacher:
+        return scores
+    tokens = scores.sums["loss"][:, 1:]
+    return Scores({**scores.sums, "kl": tokens * [0, 1], "top1_agreement": tokens * [1, 1]})
+
+
+def stacked(windows: Sequence[Any], rows: int) -> Batch:
+    """Rows beyond the windows are all padding."""
+    return {
+        name: np.pad(np.stack([w[name] for w in windows]), ((0, rows - len(windows)), (0, 0)))
+        for name in _FIELDS
+    }
+
+
+def _batches(windows: Sequence[Any], size: int) -> Iterator[Batch]:
+    for start in track(range(0, len(windows), size), "Evaluating"):
+        yield stacked(windows[start : start + size], size)
+
+
+def _runtime_scores(
+    task: Task, runtime: LanguageRuntime, teacher: LanguageModel | None, windows: Sequence[Any]
+) -> Iterator[Sums]:
+    vocab = task.model.vocab_size
+    size = min(task.batch_size, max(_RUNTIME_LOGITS // (len(windows[0]["ids"]) * vocab), 1))
+    for batch in _batches(windows, size):
+        # A runtime knows nothing of packing. It gets the documents apart, those of one length together.
+        places = collections.defaultdict(list)
+        for row, segments in enumerate(batch["segments"]):
+            for segment in range(1, segments.max() + 1):
+                columns = np.flatnonzero(segments == segment)
+                places[len(columns)].append((np.full_like(columns, row), columns))
+        logits = np.zeros((*batch["ids"].shape, vocab), np.float32)
+        for documents in places.values():
+            index = tuple(np.stack(documents, axis=1))
+            logits[index] = runtime.logits(batch["ids"][index])
+        yield _scores_of(logits, teacher, batch)
+
+
+def _joined(batches: Iterable[Sums], count: int) -> Scores:
+    """The first `count` rows; any others are padding."""
+    parts = collections.defaultdict(list)
+    for sums in batches:
+        for name, rows in sums.items():
+            parts[name].append(np.asarray(rows, float))
+    totals = {name: np.concatenate(rows)[:count] for name, rows in parts.items()}
+    tokens = totals.pop("tokens")
+    return Scores({name: np.stack([total, tokens], axis=1) for name, total in totals.items()})
+
+
+def _means(scores: Scores) -> Metrics:
+    means = {name: scores.mean(name) for name in ("perplexity", "loss", *scores.sums)}
+    return {**means, "tokens": int(scores.sums["loss"][:, 1].sum())}
+
+
+def _looks_ahead(model: LanguageModel, ids: np.ndarray) -> bool:
+    """Whether later tokens change earlier states, as when activations share a scale across positions."""
+    cut = ids.shape[1] // 2 | 1  # Odd, so that it falls inside a block.
+    changed = np.concatenate([ids[:, :cut], (ids[:, cut:] + 1) % model.vocab_size], axis=1)
+    before, after = (np.asarray(_hidden(model, x))[:, :cut] for x in (ids, changed))
+    return not np.array_equal(before, after, equal_nan=True)
+
+
+def _token_by_token(model: LanguageModel, windows: Sequence[Any]) -> Metrics:
+    """The perplexity that generation has, beside that of whole windows, on a sample of the data."""
+    count = min(len(windows), _DECODED_WINDOWS)
+    batch = stacked([windows[index] for index in np.linspace(0, len(windows) - 1, count).astype(int)], count)
+    first = batch["segments"] == 1  # A cache holds one document.
+    batch = {name: np.where(first, values, np.zeros_like(values)) for name, values in batch.items()}
+    whole = _means(_joined([_scores(model, None, batch)], count))
+    decoded = Scores({"loss": np.array([[float(_decoding_loss(model, batch)), whole["tokens"]]])})
+    return {
+        "token_by_token_perplexity": decoded.mean("perplexity"),
+        "token_by_token_window_perplexity": whole["perplexity"],
+        "token_by_token_tokens": whole["tokens"],
+    }

@@ -1,0 +1,126 @@
+"""Training and scoring any language model on text, token ids or MIDI."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samebits.data.text import new_tokenizer, read_windows
+from samebits.data.text_tokens import TextCodec
+from samebits.errors import InputError
+from samebits.models.base import LanguageModel
+from samebits.models.runtime import LanguageRuntime, Runtime
+from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
+from samebits.tasks.language import losses as language_losses
+from samebits.tasks.language import scores as language_scores
+from samebits.train.config import DataOptions
+
+_log = logging.getLogger(__name__)
+
+_DEFAULT_LENGTH = 256
+
+
+def codec_of(model: LanguageModel) -> TextCodec:
+    """The model's tokenizer, once it is known to fit."""
+    codec = TextCodec(model.assets.tokenizer, model.assets)
+    if codec.size > model.vocab_size:
+        raise InputError(
+            f"the tokenizer has {codec.size} tokens, and the model has only {model.vocab_size}; give "
+            f"--tokenizer the model's own or, for a new model, set its vocab_size to {codec.size}"
+        )
+    return codec
+
+
+class LanguageTask(Task):
+    """An example is a record of `data.text_windows.Windows`."""
+
+    default_batch_size = 4
+    model: LanguageModel
+    teacher: LanguageModel | None
+
+    def __init__(self, model: LanguageModel, teacher: LanguageModel | None, options: DataOptions) -> None:
+        super().__init__(model, teacher, options)
+        if options.tokenizer is not None:
+            size = codec_of(model).size
+            # Models pad their tables to a round size, but not by this much.
+            if size < 0.9 * model.vocab_size - 128:
+                _log.warning(
+                    "The tokenizer has %d tokens, and the model %d: is it the right one?",
+                    size,
+                    model.vocab_size,
+                )
+        if teacher is not None and _have_different_tokens(model, teacher):
+            raise InputError(
+                "the teacher's tokenizer has other tokens than the model's; choose another teacher"
+            )
+
+    def check(self, objective: Objective, *, augment: bool) -> None:
+        if augment:
+            raise InputError("augment means nothing for a language model; leave it out")
+        if objective.distill and objective.hidden_weight and self.teacher is not None:
+            ours, theirs = (nnx.eval_shape(lambda m: m.head_matrix(), m) for m in (self.model, self.teacher))
+            if ours.shape != theirs.shape:
+                raise InputError("hidden_weight needs a teacher as wide as the model; set it to 0")
+
+    def prepare_new_model(self, data: Path) -> None:
+        if "tokenizer.json" not in self.model.assets:
+            self.model.assets = self.model.assets.updated(new_tokenizer(data, self.model.vocab_size))
+
+    def _length(self, runtime: Runtime | None = None) -> int:
+        limits = {"model": self.model.max_positions}
+        if self.teacher is not None:
+            limits["teacher"] = self.teacher.max_positions
+        if isinstance(runtime, LanguageRuntime) and runtime.max_length is not None:
+            limits["exported model"] = runtime.max_length
+        owner, limit = min(limits.items(), key=lambda item: item[1])
+        length = self.options.sequence_length or min(_DEFAULT_LENGTH, limit)
+        if not 2 <= length <= limit:
+            raise InputError(f"sequence_length is {length}; the {owner} takes from 2 to {limit} tokens")
+        return length
+
+    def read(self, data: Path, *, need_labels: bool = False, runtime: Runtime | None = None) -> Dataset:
+        codec = functools.cache(functools.partial(codec_of, self.model))
+        windows, skipped = read_windows(
+            data,
+            self._length(runtime),
+            self.model.vocab_size,
+            codec,
+            limit=self.options.max_examples,
+            skip_bad_rows=self.options.skip_bad_rows,
+        )
+        return Dataset(windows, windows.fingerprint, skipped=skipped)
+
+    def inputs(self, examples: Sequence[Any]) -> Batch:
+        # Plain inputs cannot mark padding, so a window's tokens are repeated over it.
+        return {"ids": np.stack([np.resize(w["ids"][w["segments"] != 0], len(w["ids"])) for w in examples])}
+
+    def random_inputs(self) -> Batch:
+        shape = (self.batch_size, self._length())
+        return {"ids": np.random.default_rng(0).integers(self.model.vocab_size, size=shape, dtype=np.int32)}
+
+    def batch(
+        self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
+    ) -> Batch:
+        return language_scores.stacked(examples, len(examples))
+
+    @staticmethod
+    def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
+        return language_losses.summed_loss(model, teacher, batch, objective)
+
+    def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:
+        assert runtime is None or isinstance(runtime, LanguageRuntime)
+        return language_scores.score(self, dataset, runtime)
+
+
+def _have_different_tokens(model: LanguageModel, teacher: LanguageModel) -> bool:
+    """Whether an id has two meanings. Tokens that only one side has added do no harm."""
+    ours, theirs = model.assets.get("tokenizer.json"), teacher.assets.get("tokenizer.json")
+    if ours is None or theirs is None or ours == theirs:
+        return False
+    tokens, other = model.assets.tokenizer.get_vocab(), teacher.assets.tokenizer
+    return any(other.id_to_token(index) not in (token, None) for token, index in tokens.items())
