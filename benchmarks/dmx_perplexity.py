@@ -16,7 +16,7 @@ import optax
 
 import samebits
 from samebits.layers.compiled import compiled
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.models.base import LanguageModel
 from samebits.targets.dmx import checking
 
@@ -55,7 +55,7 @@ def _losses(model: LanguageModel, ids: np.ndarray) -> np.ndarray:
 
 
 def own_losses(model: LanguageModel, ids: np.ndarray) -> np.ndarray:
-    model = settled(model)
+    model = dequantized(model)
     return np.concatenate([np.asarray(_losses(model, row[None]))[0] for row in ids])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import samebits
 from samebits.data.speech import normalize, word_error_rate
 from samebits.layers.compiled import compiled
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.targets.onnx.graph import Graph
 from samebits.targets.onnx.session import Session
 from samebits.targets.openvino.graph import ENCODER
@@ -58,7 +58,7 @@ class SpeechJudge:
             runtime = OpenVinoRuntime(path / ENCODER, None, self.teacher)
             run = lambda batch: runtime.encode(**batch)  # noqa: E731
         else:
-            model = settled(as_model(path))
+            model = dequantized(as_model(path))
             run = lambda batch: encode(model, batch)[0]  # noqa: E731
         distances, heard = [], []
         for batch, (wanted, lengths), transcripts in self._wanted:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from samebits import files, output
 from samebits.errors import InputError, RunError
 from samebits.layers.compiled import compiled
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.models.base import LanguageModel
 from samebits.progress import track
 from samebits.tasks.setup import ModelLike, as_model
@@ -38,7 +38,7 @@ def sample(
         raise InputError(
             f"it takes 1 or more sequences of 2 to {model.max_positions} tokens, and a seed from 0"
         )
-    model, rows = settled(model), min(sequences, _AT_ONCE)
+    model, rows = dequantized(model), min(sequences, _AT_ONCE)
     keys = jax.random.split(jax.random.key(seed), (-(-sequences // rows), length, rows))
     ids = np.concatenate([_draw(model, part) for part in track(list(keys), "Sampling")])[:sequences]
     if ids.min() < 0:

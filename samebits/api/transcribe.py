@@ -11,7 +11,7 @@ from jax import Array
 from samebits import files
 from samebits.data import audio as audio_files
 from samebits.errors import InputError
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import SpeechRuntime
 from samebits.tasks.setup import ModelLike, complete, float_original, open_model
@@ -78,7 +78,7 @@ def transcripts(source: ModelLike, recordings: Sequence[Audio], options: DataOpt
         raise InputError(
             "this encoder has no head to write text with; borrow a checkpoint's with --head-from"
         )
-    model = settled(model)
+    model = dequantized(model)
     for recording in recordings:
         yield transcription.transcribe(model, runtime, _samples(recording))
 

@@ -9,7 +9,7 @@ from samebits.errors import InputError, some
 _log = logging.getLogger(__name__)
 
 
-class Problems:
+class BadRows:
     def __init__(self) -> None:
         self.messages: list[str] = []
 
@@ -21,7 +21,7 @@ class Problems:
         except InputError as error:
             self.messages.append(str(error) if place is None else f"{place}: {error}")
 
-    def settle(self, *, skip: bool) -> int:
+    def report(self, *, skip: bool) -> int:
         """Raises them all, or, with `skip`, logs them and returns their number."""
         if not self.messages:
             return 0

@@ -14,7 +14,7 @@ from typing import Any
 
 from samebits import files
 from samebits.data import audio
-from samebits.data.bad_rows import Problems
+from samebits.data.bad_rows import BadRows
 from samebits.data.text_files import json_rows
 from samebits.errors import InputError
 
@@ -47,35 +47,35 @@ class Entry:
     """An offset and a duration in seconds, where the entry is part of a file."""
 
 
-def read_listing(source: Path, problems: Problems) -> list[Entry]:
+def read_listing(source: Path, bad_rows: BadRows) -> list[Entry]:
     """The entries of a manifest, a table, a LibriSpeech folder, a folder of audio, or one audio file."""
     if not source.exists():
         raise InputError(f"{source}: no such file or folder")
-    entries = list(_folder(source, problems) if source.is_dir() else _file(source, problems))
-    if not entries and not problems.messages:
+    entries = list(_folder(source, bad_rows) if source.is_dir() else _file(source, bad_rows))
+    if not entries and not bad_rows.messages:
         kinds = f" ({', '.join(sorted(audio.SUFFIXES))})" if source.is_dir() else " in its rows"
         raise InputError(f"{source}: has no recordings{kinds}")
     return entries
 
 
-def _file(path: Path, problems: Problems) -> Iterator[Entry]:
+def _file(path: Path, bad_rows: BadRows) -> Iterator[Entry]:
     if path.suffix.lower() in audio.SUFFIXES:
         return iter([Entry(path, None)])
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".arrow"):
         raise InputError(f"{path}: {path.suffix} tables are not read; save it as CSV in UTF-8")
     if files.check_file(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return _json_lines(path, problems)
+        return _json_lines(path, bad_rows)
     text = files.read_text(path)
     if _is_librispeech(path):
-        return _librispeech(path, text, problems)
-    return _json_lines(path, problems) if text.lstrip().startswith("{") else _table(path, text, problems)
+        return _librispeech(path, text, bad_rows)
+    return _json_lines(path, bad_rows) if text.lstrip().startswith("{") else _table(path, text, bad_rows)
 
 
 def _is_librispeech(path: Path) -> bool:
     return path.name.lower().endswith(".trans.txt")
 
 
-def _folder(folder: Path, problems: Problems) -> Iterator[Entry]:
+def _folder(folder: Path, bad_rows: BadRows) -> Iterator[Entry]:
     everything = files.files_under(folder)
     listings = [path for path in everything if _is_librispeech(path) or path.name.lower() in _METADATA]
     recordings = [path for path in everything if path.suffix.lower() in audio.SUFFIXES]
@@ -88,16 +88,16 @@ def _folder(folder: Path, problems: Problems) -> Iterator[Entry]:
         return
     listed: dict[tuple[Path, object], Path] = {}
     for listing in listings:
-        for entry in _file(listing, problems):
+        for entry in _file(listing, bad_rows):
             if (first := listed.setdefault((entry.path.resolve(), entry.span), listing)) != listing:
                 raise InputError(
                     f"{folder}: {first} and {listing} both list {entry.path.name}; name one of them"
                 )
             yield entry
-    if not problems.messages:
+    if not bad_rows.messages:
         named = {path for path, _ in listed}
         unlisted = (path for path in recordings if path.resolve() not in named)
-        problems.messages += [f"{path}: is in no listing, so it has no transcript" for path in unlisted]
+        bad_rows.messages += [f"{path}: is in no listing, so it has no transcript" for path in unlisted]
 
 
 def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
@@ -105,33 +105,33 @@ def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
     return ((f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip())
 
 
-def _librispeech(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
+def _librispeech(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:
     for place, line in _lines(path, text):
-        with problems.row(place):
+        with bad_rows.row(place):
             name, *words = line.split(maxsplit=1)
             yield Entry(_find_audio(path.parent, name), _clean("".join(words)), place)
 
 
-def _json_lines(path: Path, problems: Problems) -> Iterator[Entry]:
-    for place, row in json_rows(path, problems):
-        with problems.row(place):
+def _json_lines(path: Path, bad_rows: BadRows) -> Iterator[Entry]:
+    for place, row in json_rows(path, bad_rows):
+        with bad_rows.row(place):
             if not isinstance(row, dict):
                 raise InputError(f"should be a JSON object, not a {type(row).__name__}")
             yield _entry(path, place, {_key(key): value for key, value in row.items()})
 
 
-def _table(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
+def _table(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:
     for delimiter in ",\t;|":
         rows = _rows(path, text, delimiter)
         for (_, cells), _ in zip(rows, range(_HEADER_WITHIN), strict=False):
             header = [_key(cell) for cell in cells]
             if set(header) & set(_AUDIO) and set(header) & set(_TEXT):
-                return _records(path, header, rows, problems)
+                return _records(path, header, rows, bad_rows)
     lines = list(_lines(path, text))
     if any("|" in line for _, line in lines[:_HEADER_WITHIN]):
-        return _ljspeech(path, text, problems)
+        return _ljspeech(path, text, bad_rows)
     if lines and _key(lines[0][1]) in _AUDIO:
-        return _records(path, [_key(lines[0][1])], ((place, [line]) for place, line in lines[1:]), problems)
+        return _records(path, [_key(lines[0][1])], ((place, [line]) for place, line in lines[1:]), bad_rows)
     raise InputError(
         f"{path}: has no header row that names an audio column (`path`, `audio`, ...) and a `text` column"
     )
@@ -180,13 +180,13 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str
 
 
 def _records(
-    path: Path, header: list[str], rows: Iterator[tuple[str, list[str]]], problems: Problems
+    path: Path, header: list[str], rows: Iterator[tuple[str, list[str]]], bad_rows: BadRows
 ) -> Iterator[Entry]:
     if twice := [name for name in (*_AUDIO, *_TEXT) if header.count(name) > 1]:
         raise InputError(f"{path}: has two columns named {twice[0]!r}; remove one")
     named = max(index for index, name in enumerate(header) if name) + 1
     for place, cells in rows:
-        with problems.row(place):
+        with bad_rows.row(place):
             if any(cell.strip() for cell in cells[named:]):
                 raise InputError(f"has {len(cells)} cells for {named} columns; put the transcript in quotes")
             if any(
@@ -200,14 +200,14 @@ def _records(
                 yield _entry(path, place, {k: v for k, v in zip(header, cells, strict=False) if v.strip()})
 
 
-def _ljspeech(path: Path, text: str, problems: Problems) -> Iterator[Entry]:
+def _ljspeech(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:
     # The titles of a table are rows with one cell. Those that name a recording lack their transcript.
     def is_title(row: tuple[str, list[str]]) -> bool:
         first, *others = row[1]
         return not "".join(others).strip() and _locate(path.parent, first) is None
 
     for place, (name, *texts) in itertools.dropwhile(is_title, _rows(path, text, "|")):
-        with problems.row(place):
+        with bad_rows.row(place):
             while len(texts) > 1 and not texts[-1].strip():
                 texts.pop()
             if not 1 <= len(texts) <= 2:

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from samebits import files
 from samebits.data import audio
-from samebits.data.bad_rows import Problems
+from samebits.data.bad_rows import BadRows
 from samebits.data.listings import Entry, read_listing
 from samebits.data.mel import SAMPLE_RATE
 from samebits.errors import InputError
@@ -53,11 +53,11 @@ class Clip:
         ]
 
 
-def read_recordings(source: Path, problems: Problems, limit: int | None = None) -> list[Clip]:
-    """Every recording that decodes, of the first `limit`. The others become problems."""
+def read_recordings(source: Path, bad_rows: BadRows, limit: int | None = None) -> list[Clip]:
+    """Every recording that decodes, of the first `limit`. The others are noted as bad rows."""
     clips, count_samples = [], functools.lru_cache(maxsize=16)(audio.count_samples)
-    for entry in track(read_listing(source, problems)[:limit], "Checking the recordings"):
-        with problems.row(entry.place):
+    for entry in track(read_listing(source, bad_rows)[:limit], "Checking the recordings"):
+        with bad_rows.row(entry.place):
             clips.append(_clip(entry, count_samples(entry.path)))
     return clips
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from samebits.data import midi
-from samebits.data.bad_rows import Problems
+from samebits.data.bad_rows import BadRows
 from samebits.data.chat import Message, read_messages
 from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
 from samebits.data.text_tokens import TextCodec, train_tokenizer
@@ -67,13 +67,13 @@ def read_windows(
     reader = _Reader(Packer(length, limit), vocab_size, codec)
     try:
         for file in reader.until_full(data_files(path)):
-            with reader.problems.row():
+            with reader.bad_rows.row():
                 reader.read(file)
     except _ModelError as error:
         raise InputError(f"{path}: {error}") from None
     finally:
         windows = reader.packer.finish()
-    skipped = reader.problems.settle(skip=skip_bad_rows)
+    skipped = reader.bad_rows.report(skip=skip_bad_rows)
     if not windows:
         raise InputError(f"{path}: has nothing to predict; a document needs at least two tokens")
     if reader.packer.split_answers:
@@ -96,13 +96,13 @@ def new_tokenizer(path: Path, vocab_size: int) -> dict[str, bytes]:
 
 
 def _text_rows(path: Path) -> Iterator[_Text | _Conversation]:
-    problems = Problems()
+    bad_rows = BadRows()
     for file in data_files(path, quiet=True):
-        with problems.row():
+        with bad_rows.row():
             if (kind := kind_of(file)) == "text":
                 yield from (_Text("", block) for block in text_blocks(file))
-            for _, value in json_rows(file, problems) if kind == "rows" else ():
-                with problems.row():
+            for _, value in json_rows(file, bad_rows) if kind == "rows" else ():
+                with bad_rows.row():
                     if not isinstance(row := _read_row(value), _Tokens):
                         yield row
 
@@ -190,7 +190,7 @@ def _parts(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
 
 class _Reader:
     def __init__(self, packer: Packer, vocab_size: int, codec: Callable[[], TextCodec]) -> None:
-        self.packer, self.vocab_size, self.problems = packer, vocab_size, Problems()
+        self.packer, self.vocab_size, self.bad_rows = packer, vocab_size, BadRows()
         self._codec = codec
 
     def codec(self, *, chat: bool = False) -> TextCodec:
@@ -220,8 +220,8 @@ class _Reader:
             with at(path):
                 self._read_array(path)
         else:
-            for place, value in self.until_full(json_rows(path, self.problems)):
-                with self.problems.row(place):
+            for place, value in self.until_full(json_rows(path, self.bad_rows)):
+                with self.bad_rows.row(place):
                     tokens = self._tokenize(_read_row(value))
                     self.packer.add_document(
                         check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored

@@ -9,7 +9,7 @@ from typing import Any, Literal, TextIO
 
 from samebits import files
 from samebits.data import midi
-from samebits.data.bad_rows import Problems
+from samebits.data.bad_rows import BadRows
 from samebits.errors import InputError, some
 
 _log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def text_blocks(path: Path) -> Iterator[str]:
         yield from iter(lambda: file.read(_BLOCK), "")
 
 
-def json_rows(path: Path, problems: Problems) -> Iterator[tuple[str, Any]]:
+def json_rows(path: Path, bad_rows: BadRows) -> Iterator[tuple[str, Any]]:
     """The place and the value of each line, or of each item if the file is one JSON array."""
     with _opened(path) as file:
         is_one_document = _ONE_DOCUMENT.match(file.read(256))
@@ -104,7 +104,7 @@ def json_rows(path: Path, problems: Problems) -> Iterator[tuple[str, Any]]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
             # Files that were joined with `cat` have a byte-order mark where each began.
             if text := line.lstrip("\ufeff").strip():
-                with problems.row():
+                with bad_rows.row():
                     yield f"{path}, line {number}", _parse(text, path, number)
             while len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
                 line = file.readline(MAX_ROW_CHARACTERS + 1)

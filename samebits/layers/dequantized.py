@@ -24,7 +24,7 @@ class _Decoded(nnx.Module):
     decoded = __call__
 
 
-def settled(model: M) -> M:
+def dequantized(model: M) -> M:
     """The same forward pass, with weights decoded once; sites still round. Do not train or save it."""
     copy = nnx.clone(model)
     rounded = {path: slot for path, slot in slots(copy).items() if slot.quantizer is not None}

@@ -18,7 +18,7 @@ from samebits.data.speech import train_transcript_tokenizer
 from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.layers.stack import Layer
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel
@@ -281,7 +281,7 @@ class Whisper(SpeechModel):
 @functools.partial(jax.jit, static_argnames=("graph", "prompt", "limit"))
 def _greedy(graph: Any, variables: Any, states: Array, *, prompt: Prompt, limit: int) -> Array:
     """`[batch, limit]`: the prefix, the best token at each step, and then end tokens."""
-    decoder: Decoder = settled(nnx.merge(graph, variables, copy=True))
+    decoder: Decoder = dequantized(nnx.merge(graph, variables, copy=True))
     batch, first, vocab = len(states), len(prompt.prefix), decoder.embed_tokens.weight.shape[0]
     memory = decoder.remember(states)
     caches = [KVCache.empty(batch, limit, *keys.shape[2:]) for keys, _ in memory]

@@ -61,7 +61,7 @@ def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: Dat
     last, notes = lineup.last, lineup.notes
     path, role, options = _chosen_data(run, path, options)
     task = task_for(last, lineup.teacher, options)
-    lineup.share_companions(replace_tokenizer=bool(options.tokenizer or run.config.tokenizer))
+    lineup.share_head_and_tokenizer(replace_tokenizer=bool(options.tokenizer or run.config.tokenizer))
     data = _read(run, task, path, role, notes)
     reference = "the float model" if lineup.teacher is lineup.original else "the teacher"
     findings = Findings(

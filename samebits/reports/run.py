@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from samebits import files, schema
 from samebits.errors import InputError, at
-from samebits.storage import manifest
-from samebits.storage import run_folder as folder
+from samebits.storage import manifest, run_folder
 from samebits.storage.loading import NEW
 from samebits.train.config import TrainConfig
 
@@ -53,15 +52,15 @@ class Run:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        if not (path / folder.RECORD).is_file():
-            problem = f"is not a run, as it has no {folder.RECORD}" if path.exists() else "no such folder"
+        if not (path / run_folder.RECORD).is_file():
+            problem = f"is not a run, as it has no {run_folder.RECORD}" if path.exists() else "no such folder"
             raise InputError(f"{path}: {problem}; give the --out folder of `samebits train`")
-        record = files.read_json(path / folder.RECORD)
-        manifest.check_version(record, path / folder.RECORD)
-        step = int(folder.latest_model(path).parent.name)
+        record = files.read_json(path / run_folder.RECORD)
+        manifest.check_version(record, path / run_folder.RECORD)
+        step = int(run_folder.latest_model(path).parent.name)
         if isinstance(record.get("config"), dict):
             record["config"] = _known(TrainConfig, record["config"])
-        with at(path / folder.RECORD):
+        with at(path / run_folder.RECORD):
             return schema.build(cls, _known(cls, record) | {"folder": path, "step": step})
 
     @property

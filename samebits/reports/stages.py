@@ -12,8 +12,7 @@ from samebits.layers.apply import apply_recipe, is_quantized, recipe_of
 from samebits.layers.slots import slots
 from samebits.models.base import Model, SpeechModel
 from samebits.reports.run import Run
-from samebits.storage import run_folder as folder
-from samebits.storage import saved_model as store
+from samebits.storage import run_folder, saved_model
 from samebits.tasks.setup import ModelLike, as_model
 
 _log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ class Lineup:
     def __init__(self, run: Run, teacher: ModelLike | None) -> None:
         self.run = run
         self.notes: list[str] = []
-        self.last = as_model(folder.model_at(run.folder, run.step))
+        self.last = as_model(run_folder.model_at(run.folder, run.step))
         self.loaded: Model | None = None
         self.original: Model | None = None
         self.teacher: Model | None = None
@@ -69,7 +68,7 @@ class Lineup:
         """The model that the run loaded if that was float, or else the checkpoint that it began as."""
         teacher, origin, source = self.teacher, self.last.origin, str(self.run.source("model"))
         problem = None
-        if teacher is not None and store.fingerprint(teacher) == self.run.contents.get("model"):
+        if teacher is not None and saved_model.fingerprint(teacher) == self.run.contents.get("model"):
             self.loaded = teacher
         else:
             try:
@@ -104,7 +103,7 @@ class Lineup:
 
     def _as_it_was(self, source: str, setting: str) -> Model:
         model = as_model(source)
-        if self.run.contents.get(setting) not in (None, store.fingerprint(model)):
+        if self.run.contents.get(setting) not in (None, saved_model.fingerprint(model)):
             raise InputError(f"{source}: its weights have changed since the run")
         return model
 
@@ -121,7 +120,7 @@ class Lineup:
         _log.warning("%s", note)
         self.notes.append(note)
 
-    def share_companions(self, *, replace_tokenizer: bool) -> None:
+    def share_head_and_tokenizer(self, *, replace_tokenizer: bool) -> None:
         """Lends the others the head and the tokenizer that the run's model has, where they lack their own."""
         self._replace_tokenizer = replace_tokenizer
         for model in (self.teacher, self.original, self.loaded):
@@ -166,8 +165,8 @@ class Lineup:
             yield Stage("loaded", "The quantized model that the run began from"), loaded
 
         start = Stage("calibrated", "Rounded with data, before training")
-        if calibrated and step and (run.folder / folder.START).is_dir():
-            yield start, self._completed(as_model(run.folder / folder.START))
+        if calibrated and step and (run.folder / run_folder.START).is_dir():
+            yield start, self._completed(as_model(run.folder / run_folder.START))
         elif quantized and run.calibrated is False:
             self.notes.append("The run did not calibrate, so there is no calibrated model.")
         elif calibrated and step:
@@ -179,7 +178,7 @@ class Lineup:
             return
         # Until the run has finished, its best model may be newer than its record.
         best = run.best_step if run.is_finished else None
-        if best not in (None, 0, step) and (run.folder / folder.BEST).is_dir():
+        if best not in (None, 0, step) and (run.folder / run_folder.BEST).is_dir():
             description = f"Step {best:,}, the best on the run's evaluation data"
-            yield Stage("best", description), self._completed(as_model(run.folder / folder.BEST))
+            yield Stage("best", description), self._completed(as_model(run.folder / run_folder.BEST))
         yield Stage("trained", f"After {step:,} step{'s' * (step != 1)}"), self.last

@@ -14,8 +14,7 @@ from samebits.errors import InputError, at, some
 from samebits.models.base import Model, Origin, SpeechModel
 from samebits.models.runtime import Runtime
 from samebits.progress import bar
-from samebits.storage import hub, manifest
-from samebits.storage import saved_model as store
+from samebits.storage import hub, manifest, saved_model
 from samebits.storage.run_folder import latest_model
 from samebits.targets.base import Target
 from samebits.targets.sizes import declare
@@ -42,7 +41,7 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
             with at(path / manifest.NAME):
                 _declare(models.family(description["family"]), description.get("config"))
         with bar(f"Loading {source}"):
-            model = store.read(path, description, into)
+            model = saved_model.read(path, description, into)
     elif into is not None:
         raise InputError(f"{source}: is not a folder from samebits.save, which `into` needs")
     else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits import files, output, schema
 from samebits.errors import InputError, at
-from samebits.storage import run_folder as folder
+from samebits.storage import run_folder
 from samebits.train import devices
 
 
@@ -38,22 +38,22 @@ def save(
     if optimizer_state is not None:
         with _checkpointer() as checkpointer:  # Each process writes its own shards.
             checkpointer.save(moments, jax.tree.leaves(optimizer_state))
-    if not devices.leads():
+    if not devices.is_main_process():
         return
-    with output.staged(folder.model_at(run, progress.step).parent) as new:
+    with output.staged(run_folder.model_at(run, progress.step).parent) as new:
         (new / "model").mkdir()
         write_model(new / "model")
         output.write_json(new / "progress.json", schema.plain(progress))
         if optimizer_state is not None:
             moments.rename(new / "optimizer")
-    for step in folder.checkpoint_steps(run)[:-1]:
-        shutil.rmtree(folder.model_at(run, step).parent)
+    for step in run_folder.checkpoint_steps(run)[:-1]:
+        shutil.rmtree(run_folder.model_at(run, step).parent)
 
 
 def read_progress(run: Path) -> Progress | None:
-    if not (steps := folder.checkpoint_steps(run)):
+    if not (steps := run_folder.checkpoint_steps(run)):
         return None
-    path = folder.model_at(run, steps[-1]).with_name("progress.json")
+    path = run_folder.model_at(run, steps[-1]).with_name("progress.json")
     data = files.read_json(path)
     with at(path):
         return schema.build(Progress, data)
@@ -66,7 +66,7 @@ def read_optimizer(run: Path, step: int, like: Any, places: Sequence[int]) -> An
     """
     if step == 0:
         return like
-    path = folder.model_at(run, step).with_name("optimizer").resolve()
+    path = run_folder.model_at(run, step).with_name("optimizer").resolve()
     leaves, structure = jax.tree.flatten(like)
     shapes = [jax.ShapeDtypeStruct(np.shape(x), x.dtype, sharding=x.sharding) for x in leaves]
     for leaf in leaves:
@@ -89,7 +89,7 @@ def read_optimizer(run: Path, step: int, like: Any, places: Sequence[int]) -> An
 
 def remove_partial(run: Path) -> None:
     """Clears away what a killed process left half written."""
-    for parent in (run, run / folder.CHECKPOINTS):
+    for parent in (run, run / run_folder.CHECKPOINTS):
         for path in parent.glob(".*.partial-*"):
             shutil.rmtree(path, ignore_errors=True)
 

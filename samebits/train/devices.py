@@ -87,16 +87,16 @@ def fetch(value: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(value, tiled=True)
 
 
-def leads() -> bool:
+def is_main_process() -> bool:
     """Whether this is the process that writes the run."""
     return jax.process_index() == 0
 
 
-def meet(name: str) -> None:
+def barrier(name: str) -> None:
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(name)
 
 
-def anywhere(flag: bool) -> bool:
+def any_process(flag: bool) -> bool:
     """Whether any process says so."""
     return bool(multihost_utils.process_allgather(np.array(flag)).any()) if jax.process_count() > 1 else flag

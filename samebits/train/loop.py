@@ -16,7 +16,7 @@ import numpy as np
 from samebits import output
 from samebits.errors import RunError
 from samebits.progress import bar
-from samebits.storage import run_folder as folder
+from samebits.storage import run_folder
 from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
 from samebits.train import checkpoints, code_changes, devices, memory
 from samebits.train.checkpoints import Progress
@@ -54,7 +54,7 @@ class Loop:
     def start(self, *, keep: bool, stored: bool) -> None:
         """Scores and saves step 0, unless it is `stored`. With `keep`, a copy of it stays for good."""
         if keep:
-            self._store(folder.START)
+            self._store(run_folder.START)
         if not stored:
             self._evaluate()
             self._save(None)
@@ -76,7 +76,7 @@ class Loop:
                 result = stepper(progress.step, [next(batches) for _ in range(config.accumulate)])
                 progress.step += 1
                 streak = 0 if result.applied else streak + 1
-                last, stop = progress.step == config.steps, devices.anywhere(signalled.is_set())
+                last, stop = progress.step == config.steps, devices.any_process(signalled.is_set())
                 counts = last or progress.step % max(-(-config.steps // _CODE_COUNTS), _CODE_COUNTS) == 0
                 evaluates = last or progress.step % config.eval_every == 0
                 # A checkpoint in the middle of a bad streak would replace the last good one.
@@ -102,11 +102,11 @@ class Loop:
         return Stepper(task.model, task.teacher, task.loss, self.objective, self.config, mesh)
 
     def _first_codes(self) -> dict[str, np.ndarray]:
-        path = self.run / folder.CODE_SAMPLE
+        path = self.run / run_folder.CODE_SAMPLE
         if self.progress.step:
             return code_changes.read(path) if path.is_file() else {}
         codes = code_changes.sample(self.task.model)
-        if devices.leads():
+        if devices.is_main_process():
             code_changes.write(path, codes)
         return codes
 
@@ -133,8 +133,10 @@ class Loop:
                 if isinstance(value, float):
                     events.add_scalar(f"{group}/{name}", value, self.progress.step)
 
-        place, step = str(self.run / folder.LOGS), self.progress.step
-        with closing(SummaryWriter(place, purge_step=step + 1, write_to_disk=devices.leads())) as events:
+        place, step = str(self.run / run_folder.LOGS), self.progress.step
+        with closing(
+            SummaryWriter(place, purge_step=step + 1, write_to_disk=devices.is_main_process())
+        ) as events:
             yield log
 
     def _count_bad_step(self, streak: int) -> None:
@@ -143,7 +145,7 @@ class Loop:
         if streak >= min(_LONGEST_BAD_STREAK, max(self.config.steps - 1, 1)):
             raise RunError(
                 f"{streak} steps in a row were not finite; {self.run} keeps step "
-                f"{folder.checkpoint_steps(self.run)[-1]}. Start a new run with a lower --learning-rate"
+                f"{run_folder.checkpoint_steps(self.run)[-1]}. Start a new run with a lower --learning-rate"
             )
 
     @functools.cached_property
@@ -181,11 +183,11 @@ class Loop:
         progress.evaluations += ({"step": progress.step, **metrics},)
         if self._score(metrics) < best or progress.best_step is None:
             progress.best_step = progress.step
-            self._store(folder.BEST)
+            self._store(run_folder.BEST)
         return metrics
 
     def _store(self, name: str) -> None:
-        if devices.leads():
+        if devices.is_main_process():
             with output.staged(self.run / name) as new:
                 self.write_model(new)
 

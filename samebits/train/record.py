@@ -11,8 +11,7 @@ import jax
 
 from samebits import files, output, schema
 from samebits.errors import InputError
-from samebits.storage import manifest
-from samebits.storage import run_folder as folder
+from samebits.storage import manifest, run_folder
 from samebits.train import checkpoints, devices
 from samebits.train.checkpoints import Progress
 from samebits.train.config import TrainConfig
@@ -24,9 +23,9 @@ _FREE = ("out", "steps", "eval_every", "save_every", "remat", "distributed")
 
 
 def check_place(run: Path) -> None:
-    if not run.exists() or (run / folder.RECORD).is_file():
+    if not run.exists() or (run / run_folder.RECORD).is_file():
         return
-    ours = _LOCK, f".{folder.RECORD}"
+    ours = _LOCK, f".{run_folder.RECORD}"
     if not run.is_dir() or any(not path.name.startswith(ours) for path in run.iterdir()):
         raise InputError(f"{run}: exists and is not a run; choose another --out")
 
@@ -34,7 +33,7 @@ def check_place(run: Path) -> None:
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
     """Makes the run folder, and keeps other processes out of it. The lock ends with the process."""
-    if not devices.leads():
+    if not devices.is_main_process():
         yield
         return
     try:
@@ -57,7 +56,7 @@ class RunRecord:
     def __init__(
         self, run: Path, config: TrainConfig, contents: dict[str, Any], *, skipped_rows: int, calibrated: bool
     ) -> None:
-        self.path = run / folder.RECORD
+        self.path = run / run_folder.RECORD
         self.data: dict[str, Any] = {
             "format_version": manifest.FORMAT_VERSION,
             "step": 0,
@@ -74,7 +73,7 @@ class RunRecord:
         if self.path.is_file():
             earlier = files.read_json(self.path)
             manifest.check_version(earlier, self.path)
-            if folder.checkpoint_steps(run):
+            if run_folder.checkpoint_steps(run):
                 self._check_same(earlier)
                 self.data["resumed_at"] = earlier.get("resumed_at", [])
 
@@ -108,7 +107,7 @@ class RunRecord:
         if progress is not None:
             self.data |= dataclasses.asdict(progress)
             self.data["finished"] = progress.step >= self.data["config"]["steps"]
-        if devices.leads():
+        if devices.is_main_process():
             output.write_json(self.path, self.data)
 
 

@@ -16,14 +16,12 @@ from samebits.api.quantize import is_preset, resolve
 from samebits.calibration.sequential import calibrate
 from samebits.errors import InputError, at
 from samebits.layers.apply import apply_recipe, recipe_of
-from samebits.layers.placement import spreading
+from samebits.layers.placement import sharded_weights
 from samebits.layers.slots import sites, slots
 from samebits.models.base import Model, SpeechModel
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe, Rule
-from samebits.storage import hub
-from samebits.storage import run_folder as folder
-from samebits.storage import saved_model as store
+from samebits.storage import hub, run_folder, saved_model
 from samebits.storage.loading import NEW, create
 from samebits.tasks.base import Dataset, Objective, Task
 from samebits.tasks.setup import as_model, task_for
@@ -81,11 +79,11 @@ def finetune(config: TrainConfig | files.PathLike | None = None, **settings: Any
     if Path(config.model).resolve().is_relative_to(config.out.resolve()):
         raise InputError(f"{config.out}: holds the model to start from; choose another --out")
     devices.join(asked=config.distributed)
-    with spreading(devices.mesh_of(jax.local_devices())):
+    with sharded_weights(devices.mesh_of(jax.local_devices())):
         job = _prepare(config, config.data)
         with run_record.locked(config.out):
             model = _run(config, job, config.out)
-            devices.meet("finished")
+            devices.barrier("finished")
     return model
 
 
@@ -104,7 +102,7 @@ class _Job:
 def _prepare(config: TrainConfig, data_path: Path) -> _Job:
     is_new = str(config.model).startswith(NEW)
     model = _starting_model(config)
-    start, as_loaded = store.fingerprint(model), nnx.clone(model)
+    start, as_loaded = saved_model.fingerprint(model), nnx.clone(model)
     apply_recipe(model, _recipe(model, config), state="keep")
     if config.steps and all(slot.weight.frozen for slot in slots(model).values()):
         raise InputError("every weight is frozen, so there is nothing to train")
@@ -125,7 +123,7 @@ def _prepare(config: TrainConfig, data_path: Path) -> _Job:
     to_calibrate = set(slots(model)) if config.calibrate else newly_quantized if by_default else ()
     contents = {
         "model": start,
-        "teacher": store.fingerprint(teacher) if config.teacher and teacher else None,
+        "teacher": saved_model.fingerprint(teacher) if config.teacher and teacher else None,
         "head_from": model.origin.head_sha256 if config.head_from else None,
         "tokenizer": model.assets.sha256("tokenizer.json") if config.tokenizer else None,
         "recipe": schema.plain(recipe_of(model)),
@@ -138,7 +136,7 @@ def _prepare(config: TrainConfig, data_path: Path) -> _Job:
 def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
     task, calibrates = job.task, bool(job.to_calibrate)
     guided = calibrates and config.guided_rounding and job.objective.distill > 0
-    devices.meet("locked")
+    devices.barrier("locked")
     record = run_record.RunRecord(
         run, config, job.contents, skipped_rows=job.data.skipped, calibrated=calibrates
     )
@@ -147,7 +145,7 @@ def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
         progress = None  # The first release stored step 0 before its guided rounding.
     if progress is not None:
         task.model = as_model(run)
-    devices.meet("read")
+    devices.barrier("read")
     if progress is not None:
         if isinstance(task.model, SpeechModel):
             task.model.set_options(language=None, task=None, train_batch_norm=config.train_batch_norm)
@@ -167,7 +165,7 @@ def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
         data=job.data,
         eval_data=job.eval_data,
         progress=progress or Progress(guided=guided),
-        write_model=functools.partial(store.write, task.model),
+        write_model=functools.partial(saved_model.write, task.model),
         on_checkpoint=record.write,
     )
     devices.describe(task.batch_size)
@@ -178,12 +176,12 @@ def _run(config: TrainConfig, job: _Job, run: Path) -> Model:
             task.calibration_inputs(job.data, config.calibration_batches, guided=guided),
             only=slots(task.model).keys() & job.to_calibrate,
             guided=guided,
-            progress=run / folder.CALIBRATION if devices.leads() else None,
+            progress=run / run_folder.CALIBRATION if devices.is_main_process() else None,
         )
     if loop.progress.step == 0:
         loop.start(keep=calibrates and config.steps > 0, stored=progress is not None)
-    if devices.leads():
-        shutil.rmtree(run / folder.CALIBRATION, ignore_errors=True)
+    if devices.is_main_process():
+        shutil.rmtree(run / run_folder.CALIBRATION, ignore_errors=True)
     loop.finish()
     return task.model
 

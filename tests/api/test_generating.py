@@ -10,7 +10,7 @@ from flax import nnx
 import samebits
 from samebits import InputError, Recipe, generate
 from samebits.data import midi
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
 from samebits.quant import NNCFInt
@@ -104,13 +104,13 @@ def test_text_and_chat_equal_transformers(model, upstream, tmp_path):
     assert "tokenizer.json" not in model.assets
 
 
-def test_a_settled_model_computes_what_the_quantized_one_does():
+def test_a_dequantized_model_computes_what_the_quantized_one_does():
     model = samebits.create(
         "gpt2", {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
     )
     samebits.quantize(model, Recipe([("lm_head", NNCFInt(group_size=16)), ("*.wte", NNCFInt(group_size=8))]))
     forward = nnx.jit(lambda model: model(np.arange(8)[None]))
-    np.testing.assert_allclose(forward(settled(model)), forward(model), atol=1e-6)
+    np.testing.assert_allclose(forward(dequantized(model)), forward(model), atol=1e-6)
     assert slots(model)["lm_head.weight"].format == NNCFInt(group_size=16)
 
 

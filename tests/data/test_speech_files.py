@@ -8,7 +8,7 @@ import pytest
 
 from samebits import DataOptions, InputError
 from samebits.data import read_audio
-from samebits.data.bad_rows import Problems
+from samebits.data.bad_rows import BadRows
 from samebits.data.listings import read_listing
 from samebits.data.mel import spec_augment
 from samebits.data.speech import read_recordings, word_error_rate
@@ -49,7 +49,7 @@ def encode(path, codec, rate=48000, layout="mono", seconds=1):
 )
 def test_any_format_gives_the_same_tone(tmp_path, name, codec, rate, layout):
     audio = read_audio(encode(tmp_path / name, codec, rate, layout))
-    assert [clip.stop for clip in read_recordings(tmp_path, Problems())] == [len(audio)]
+    assert [clip.stop for clip in read_recordings(tmp_path, BadRows())] == [len(audio)]
     assert abs(len(audio) - 16_000) < 800  # Lossy codecs pad.
     spectrum = np.abs(np.fft.rfft(audio[4000:12000])) / 4000
     assert spectrum.argmax() == 220
@@ -72,14 +72,14 @@ def test_any_format_gives_the_same_tone(tmp_path, name, codec, rate, layout):
 def test_a_truncated_recording_is_a_bad_row(tmp_path, name, codec):
     data = encode(path := tmp_path / name, codec, seconds=3).read_bytes()
     path.write_bytes(data[: len(data) * 2 // 3])
-    assert read_recordings(path, problems := Problems()) == []
-    assert re.search(f"{name}: is (truncated|damaged)", problems.messages[0])
+    assert read_recordings(path, bad_rows := BadRows()) == []
+    assert re.search(f"{name}: is (truncated|damaged)", bad_rows.messages[0])
 
 
 def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
     data = write_wav(path := tmp_path / "a.wav", tone(16_000)).read_bytes()
     path.write_bytes(data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:])
-    assert [clip.seconds for clip in read_recordings(path, Problems())] == [1]
+    assert [clip.seconds for clip in read_recordings(path, BadRows())] == [1]
 
 
 def test_a_long_recording_is_split_but_never_against_its_transcript(tmp_path):
@@ -123,9 +123,9 @@ def test_every_listing_gives_the_same_entries(folder, name, encoding):
         else unicodedata.normalize("NFD", LISTINGS[name]).replace("\n", "\r\n")
     )
     (folder / name).write_bytes(text.encode(encoding))
-    problems = Problems()
-    entries = [(entry.path.name, entry.text) for entry in read_listing(folder / name, problems)]
-    assert problems.messages == []
+    bad_rows = BadRows()
+    entries = [(entry.path.name, entry.text) for entry in read_listing(folder / name, bad_rows)]
+    assert bad_rows.messages == []
     assert entries == [("a.wav", FIRST), ("b é.wav", SECOND)][: 1 if "trans" in name else 2]
 
 
@@ -146,8 +146,8 @@ def test_quotes_and_audio_folders_follow_the_corpus(tmp_path, monkeypatch, clips
     (tmp_path / "corpus" / clips / "a.wav").touch()
     (tmp_path / "corpus" / "listing.txt").write_text(text)
     monkeypatch.chdir(tmp_path)
-    entries = read_listing(Path("corpus/listing.txt"), problems := Problems())
-    assert problems.messages == []
+    entries = read_listing(Path("corpus/listing.txt"), bad_rows := BadRows())
+    assert bad_rows.messages == []
     assert [(entry.path, entry.text) for entry in entries] == [
         (Path("corpus", clips, "a.wav"), text) for text in expected
     ]
@@ -167,19 +167,19 @@ def test_quotes_and_audio_folders_follow_the_corpus(tmp_path, monkeypatch, clips
 def test_an_ambiguous_table_is_refused_with_its_line(folder, text, message):
     (folder / "m.csv").write_bytes(text)
     with pytest.raises(InputError, match=f"m.csv.*{message}"):
-        read_listing(folder / "m.csv", problems := Problems())
-        problems.settle(skip=False)
+        read_listing(folder / "m.csv", bad_rows := BadRows())
+        bad_rows.report(skip=False)
 
 
 def test_a_folder_of_audio_has_no_transcripts_and_a_listing_leaves_nothing_out(folder):
-    assert [(entry.path.stem, entry.text) for entry in read_listing(folder, Problems())] == [
+    assert [(entry.path.stem, entry.text) for entry in read_listing(folder, BadRows())] == [
         ("a", None),
         ("b é", None),
     ]
     (folder / "metadata.csv").write_text("file_name,text\na.wav,one\n")
-    problems = Problems()
-    assert [entry.text for entry in read_listing(folder, problems)] == ["one"]
-    assert "b é.wav: is in no listing" in problems.messages[0]
+    bad_rows = BadRows()
+    assert [entry.text for entry in read_listing(folder, bad_rows)] == ["one"]
+    assert "b é.wav: is in no listing" in bad_rows.messages[0]
 
 
 def test_all_bad_rows_are_reported_together_or_counted(folder):
@@ -196,21 +196,21 @@ def test_all_bad_rows_are_reported_together_or_counted(folder):
         "a.wav,x,7",
     ]
     (folder / "m.csv").write_text("\n".join(["path,text,offset", *rows]))
-    problems = Problems()
-    assert [clip.text for clip in read_recordings(folder / "m.csv", problems)] == ["fine"]
+    bad_rows = BadRows()
+    assert [clip.text for clip in read_recordings(folder / "m.csv", bad_rows)] == ["fine"]
     with pytest.raises(InputError, match="6 bad rows") as raised:
-        problems.settle(skip=False)
+        bad_rows.report(skip=False)
     causes = ["no such file", "not audio", "empty", "Git LFS", "in quotes", "ends at 1.00 s"]
     for line, cause in enumerate(causes, start=3):
         assert any(f"m.csv, line {line}:" in row and cause in row for row in str(raised.value).splitlines())
-    assert problems.settle(skip=True) == 6
+    assert bad_rows.report(skip=True) == 6
 
 
 def test_an_offset_selects_part_of_a_file_and_pieces_cover_it(folder):
     (folder / "m.json").write_text(
         '{"audio_filepath": "a.wav", "offset": 0.25, "duration": 0.5, "text": "x"}'
     )
-    (clip,) = read_recordings(folder / "m.json", Problems())
+    (clip,) = read_recordings(folder / "m.json", BadRows())
     pieces = clip.split(3000)
     assert [piece.continues for piece in pieces] == [False, True, True]
     assert np.array_equal(
@@ -235,7 +235,7 @@ def test_spec_augment_masks_only_the_speech_and_follows_its_seed():
 
 def test_an_empty_cell_is_a_missing_transcript(folder):
     (folder / "m.csv").write_text("path,text\na.wav,\na.wav\na.wav,one\n")
-    assert [entry.text for entry in read_listing(folder / "m.csv", Problems())] == [None, None, "one"]
+    assert [entry.text for entry in read_listing(folder / "m.csv", BadRows())] == [None, None, "one"]
 
 
 def test_tags_in_a_windows_code_page_do_no_harm(tmp_path):

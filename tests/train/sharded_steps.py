@@ -30,5 +30,5 @@ def observe(family, mesh):
 if __name__ == "__main__":
     devices.join(asked=False)
     seen = {family: observe(family, devices.mesh_of(jax.devices(), 4)) for family in families.SHAPES}
-    if devices.leads():
+    if devices.is_main_process():
         np.savez(sys.argv[1], **{f"{family}/{key}": x for family in seen for key, x in seen[family].items()})

@@ -14,7 +14,7 @@ import samebits
 from samebits import InputError, RunError, TrainConfig
 from samebits.calibration import rounding, sequential
 from samebits.layers.slots import slots
-from samebits.storage import saved_model as store
+from samebits.storage import saved_model
 from samebits.tasks.base import Objective
 from samebits.tasks.speech.task import SpeechTask
 from samebits.train import record as run_record
@@ -62,7 +62,7 @@ def test_a_run_learns_logs_and_keeps_its_best_step(run, whisper_checkpoint):
     scores = {entry["step"]: entry["loss"] + entry["kl"] for entry in data["evaluations"]}
     assert list(scores) == [0, 6, 12]
     assert data["best_step"] == min(scores, key=scores.get) == 12
-    assert store.fingerprint(samebits.load(run / "best")) == store.fingerprint(samebits.load(run))
+    assert saved_model.fingerprint(samebits.load(run / "best")) == saved_model.fingerprint(samebits.load(run))
     events = EventAccumulator(str(run / "logs")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 13))
     assert [event.step for event in events.Scalars("eval/wer")] == [6, 12]
@@ -129,7 +129,7 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     samebits.finetune(tmp_path / "c.json")
     assert record(out)["resumed_at"] == [4, 6, 9]
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["12"]
-    assert store.fingerprint(samebits.load(out)) == store.fingerprint(samebits.load(run))
+    assert saved_model.fingerprint(samebits.load(out)) == saved_model.fingerprint(samebits.load(run))
     exports = [
         samebits.export(source, tmp_path / name, to="openvino") for source, name in ((out, "a"), (run, "b"))
     ]
@@ -154,9 +154,9 @@ def test_calibration_that_is_stopped_goes_on_and_ends_with_the_same_bits(
     monkeypatch.setattr(rounding, "solve", stopping)
     with pytest.raises(KeyboardInterrupt):
         samebits.finetune(**settings, out=tmp_path / "run")
-    assert store.fingerprint(samebits.finetune(**settings, out=tmp_path / "run")) == store.fingerprint(
-        unbroken
-    )
+    assert saved_model.fingerprint(
+        samebits.finetune(**settings, out=tmp_path / "run")
+    ) == saved_model.fingerprint(unbroken)
     assert len(solved) == 14 + 1, "each matrix is rounded once"
     assert not (tmp_path / "run" / "calibration").exists()
 

@@ -9,7 +9,7 @@ import pytest
 
 import samebits
 from samebits.layers.compiled import compiled
-from samebits.storage import saved_model as store
+from samebits.storage import saved_model
 
 STORED = Path(__file__).with_name("stored_run")
 SCALES = {"learning_rate": 0, "state_learning_rate": 0.03, "clip_norm": 1e9, "steps": 4, "save_every": 2}
@@ -50,4 +50,6 @@ def test_a_step_zero_that_was_stored_before_guided_rounding_still_gets_it(tmp_pa
         del data["guided"]
         data.get("config", {})["guided_rounding"] = True
         path.write_text(json.dumps(data))
-    assert store.fingerprint(samebits.finetune(config, **settings, out=run)) == store.fingerprint(wanted)
+    assert saved_model.fingerprint(samebits.finetune(config, **settings, out=run)) == saved_model.fingerprint(
+        wanted
+    )

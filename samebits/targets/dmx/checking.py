@@ -27,7 +27,7 @@ from jax import Array
 from samebits import files
 from samebits.errors import InputError, some
 from samebits.layers.compiled import compiled
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.layers.slots import sites, slots
 from samebits.layers.weight import Site
 from samebits.models.base import LanguageModel
@@ -172,7 +172,7 @@ def _replay(
         return [
             Check("activation casts", False, f"only one of the model and {vendor} casts {some(differing)}")
         ]
-    replayed = settled(model)
+    replayed = dequantized(model)
     owners = {".".join(map(str, parts)): module for parts, module in nnx.iter_modules(replayed)}
     steps = {path: _Replayed(formats[path], recorded[name]) for path, name in theirs.items()}
     for path, step in steps.items():
@@ -200,7 +200,7 @@ def _compare_perplexity(
     model: LanguageModel, batches: Sequence[Batch], vendor_loss: float, vendor: str
 ) -> Check:
     rows = [row[None] for batch in batches for row in batch["ids"]]
-    tokens, fixed = max(sum(row.size - 1 for row in rows), 1), settled(model)
+    tokens, fixed = max(sum(row.size - 1 for row in rows), 1), dequantized(model)
     ours, theirs = np.exp(np.array([sum(float(_loss(fixed, row)) for row in rows), vendor_loss]) / tokens)
     detail = f"{ours:.3f} here and {theirs:.3f} in {vendor}, each running freely on {tokens:,} tokens"
     return Check("perplexity", None, detail, float(abs(ours / theirs - 1)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from flax import nnx
 
-from samebits.data.bad_rows import Problems
+from samebits.data.bad_rows import BadRows
 from samebits.errors import InputError, some, suggest
 from samebits.quant.block import Blocked, BlockFloat, MXFloat, ScaledBlock
 from samebits.quant.cast import Cast, Chained, Same
@@ -83,7 +83,7 @@ def read_config(path: Path, model: nnx.Module) -> Config:
     table = document.read(path)
     if not isinstance(table, Table) or not table:
         raise InputError(f"{path}: is not a d-Matrix config, which has settings under each module's name")
-    known, problems, entries = modules(model), Problems(), dict[str, Entry]()
+    known, problems, entries = modules(model), BadRows(), dict[str, Entry]()
     for name, fields in table.items():
         with problems.row(f"{path}, line {table.lines[name]}: {name}"):
             module = _module(str(name), known, len(problems.messages))
@@ -118,7 +118,7 @@ def _module(name: str, known: dict[str, Module], faults: int) -> Module:
     raise InputError(f"the model has no such module; {suggest(name, (m.name for m in known.values()))}")
 
 
-def _read_setting(entry: Entry, key: Any, value: Any, problems: Problems, path: Path) -> None:
+def _read_setting(entry: Entry, key: Any, value: Any, problems: BadRows, path: Path) -> None:
     def place(item: Any) -> str:
         line = item.line if isinstance(item, Tagged) else entry.fields.lines[key]
         return f"{path}, line {line}: {entry.name}: {key}"

@@ -13,7 +13,7 @@ from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError, RunError
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.models.base import LanguageModel
 
 _log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def continuation(
     end = len(ids) + max_tokens
     cache = model.new_cache(1, min(-(-end // _CAPACITY_STEP) * _CAPACITY_STEP, limit))
     # Taking the model apart at every token would cost more than a small model's step.
-    graph, state = nnx.split(settled(model))
+    graph, state = nnx.split(dequantized(model))
     leaves, tree = jax.tree.flatten(state)
     generator, read = np.random.default_rng(sampling.seed), 0
     while len(ids) < min(end, limit):

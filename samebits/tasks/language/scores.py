@@ -12,7 +12,7 @@ from jax import Array
 
 from samebits.layers.apply import recipe_of
 from samebits.layers.compiled import compiled
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime
 from samebits.progress import track
@@ -48,7 +48,7 @@ def score(task: Task, dataset: Dataset, runtime: LanguageRuntime | None) -> Metr
     metrics, windows = _means(example_scores(task, dataset, runtime)), dataset.examples
     if runtime is None and recipe_of(task.model).activations:
         with jax.default_matmul_precision("highest"):
-            model = settled(task.model)
+            model = dequantized(task.model)
             if _looks_ahead(model, task.inputs([windows[0]])["ids"]):
                 metrics |= _token_by_token(model, windows)
     return metrics
@@ -57,11 +57,11 @@ def score(task: Task, dataset: Dataset, runtime: LanguageRuntime | None) -> Metr
 def example_scores(task: Task, dataset: Dataset, runtime: LanguageRuntime | None = None) -> Scores:
     """Each window's `loss` and, with a teacher, `kl` and `top1_agreement`, out of its scored tokens."""
     windows, own_teacher = dataset.examples, task.teacher is task.model and runtime is None
-    teacher = None if task.teacher is None or own_teacher else settled(task.teacher)
+    teacher = None if task.teacher is None or own_teacher else dequantized(task.teacher)
     with jax.default_matmul_precision("highest"):
         if runtime is not None:
             return _joined(_runtime_scores(task, runtime, teacher, windows), len(windows))
-        model = settled(task.model)
+        model = dequantized(task.model)
         batches = _batches(windows, task.batch_size)
         scores = _joined((_scores(model, teacher, batch) for batch in batches), len(windows))
     if not own_teacher:

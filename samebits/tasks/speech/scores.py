@@ -18,7 +18,7 @@ from samebits.data.mel import SAMPLE_RATE
 from samebits.data.speech import Clip, normalize, word_error_rate
 from samebits.errors import InputError
 from samebits.layers.compiled import compiled
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import SpeechRuntime
 from samebits.progress import track
@@ -44,7 +44,7 @@ def example_scores(task: Task, dataset: Dataset, runtime: SpeechRuntime | None =
     `kl` is per token, on the teacher's own transcripts; `state_error` is a relative L2 error.
     """
     clips, size = dataset.examples, task.batch_size
-    model = settled(task.model)
+    model = dequantized(task.model)
     scorer = _Scorer(model, model if task.teacher is task.model else task.teacher, runtime, len(clips))
     # A piece of a split recording has no transcript of its own.
     alone = [not (a.continues or (b and b.continues)) for a, b in itertools.zip_longest(clips, clips[1:])]

@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array
 
 from samebits.data import mel, speech
-from samebits.data.bad_rows import Problems
+from samebits.data.bad_rows import BadRows
 from samebits.data.speech import Clip
 from samebits.data.transcript_style import restyled
 from samebits.errors import InputError, some
@@ -67,7 +67,7 @@ class SpeechTask(Task):
             return
         texts = [
             clip.text
-            for clip in speech.read_recordings(data, Problems(), self.options.max_examples)
+            for clip in speech.read_recordings(data, BadRows(), self.options.max_examples)
             if clip.text
         ]
         if not texts:
@@ -75,8 +75,8 @@ class SpeechTask(Task):
         self.model.assets = self.model.assets.updated({"tokenizer.json": self.model.new_tokenizer(texts)})
 
     def read(self, data: Path, *, need_labels: bool = False, runtime: Runtime | None = None) -> Dataset:
-        problems = Problems()
-        recordings = speech.read_recordings(data, problems, self.options.max_examples)
+        bad_rows = BadRows()
+        recordings = speech.read_recordings(data, bad_rows, self.options.max_examples)
         labelled = any(recording.text is not None for recording in recordings)
         if need_labels and recordings and not labelled:
             raise InputError(f"{data}: has no transcripts, so it can only be distilled on: give --distill 1")
@@ -86,13 +86,13 @@ class SpeechTask(Task):
             self._warn_about_style(recordings)
         clips = []
         for recording in recordings:
-            with problems.row(recording.place):
+            with bad_rows.row(recording.place):
                 if need_labels:
                     self._check_transcript(recording)
                     clips.append(recording)
                 else:
                     clips += recording.split((self.model.window or LONGEST_FRAMES) * mel.HOP)
-        skipped = problems.settle(skip=self.options.skip_bad_rows)
+        skipped = bad_rows.report(skip=self.options.skip_bad_rows)
         if not clips:
             raise InputError(f"{data}: has no recording that can be used")
         return Dataset(clips, speech.fingerprint(clips), labelled, skipped)

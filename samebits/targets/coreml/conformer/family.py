@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import adopt
-from samebits.layers.dequantized import settled
+from samebits.layers.dequantized import dequantized
 from samebits.layers.slots import slots
 from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.conformer.config import HEAD_FIELDS
@@ -106,7 +106,7 @@ def _inputs(found: Match, features: np.ndarray) -> dict[str, np.ndarray]:
 
 def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> list[Check]:
     """On the first window of each batch. If the program has no mask, the model gets none."""
-    found, model, cases = match(container.program), settled(model), []
+    found, model, cases = match(container.program), dequantized(model), []
     model.eval()
     for batch in track(batches, "Running the model"):
         features = batch["features"][0]
