@@ -11,6 +11,7 @@ import samebits
 from samebits.data.speech import normalize, word_error_rate
 from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
+from samebits.storage.sources import as_model
 from samebits.targets.onnx.graph import Graph
 from samebits.targets.onnx.session import Session
 from samebits.targets.openvino.graph import ENCODER
@@ -19,7 +20,7 @@ from samebits.tasks import losses
 from samebits.tasks.base import Dataset
 from samebits.tasks.language import scores as language_scores
 from samebits.tasks.scores import Scores
-from samebits.tasks.setup import as_model, task_for
+from samebits.tasks.setup import task_for
 from samebits.tasks.speech.arrays import encode, pad_tokens
 
 _logits = compiled(lambda model, *arrays: model.logits(*arrays))

@@ -8,14 +8,15 @@ from typing import Any
 import jax
 
 from samebits import TrainConfig
-from samebits.api.quantize import resolve
 from samebits.layers.apply import apply_recipe
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
+from samebits.targets.recipes import resolve
 from samebits.tasks.base import Objective
 from samebits.tasks.language.task import LanguageTask
 from samebits.train import memory
 from samebits.train.devices import AXES, AXIS_TYPES, by_example
 from samebits.train.step import Step
+from samebits.train.stepper import make_stepper
 
 SHAPE = DeltaNetConfig(
     vocab_size=248_320,
@@ -42,7 +43,8 @@ def abstract_step(devices: int, adapter_rank: int = 0) -> tuple[Step, Any]:
     batch = {
         k: jax.ShapeDtypeStruct((devices, 4096), kind, sharding=by_example(mesh)) for k, kind in kinds.items()
     }
-    return Step(model, None, LanguageTask.loss, Objective(distill=0), config, mesh), batch
+    loss = LanguageTask.training_loss(Objective(distill=0))
+    return make_stepper(model, None, loss, config, mesh).step, batch
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from benchmarks.judges import SpeechJudge, TextJudge
 from samebits import output
 from samebits.layers.slots import slots
 from samebits.tasks.setup import task_for
-from samebits.train.run import read_config
+from samebits.train.arguments import read_config
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA, EXAMPLES = ROOT.parent / "shared" / "data", ROOT / "examples"

@@ -26,10 +26,10 @@ from benchmarks import vendor_quantizers
 from benchmarks.judges import SpeechJudge
 from benchmarks.quality import DEV, EXAMPLES, ROOT, SPEECH
 from samebits import output
-from samebits.api.quantize import resolve
 from samebits.layers.slots import slots
 from samebits.quant import Float16, Palette, Sliced
 from samebits.quant.recipe import assign
+from samebits.targets.recipes import resolve
 
 CTC, TDT, TURBO = "nvidia/parakeet-ctc-0.6b", "nvidia/parakeet-tdt-0.6b-v3", "openai/whisper-large-v3-turbo"
 CORE_ML = ("Encoder.mlpackage", "--to", "coreml", "--contract", "fluidaudio")

@@ -20,7 +20,7 @@ from samebits.layers.slots import slots
 from samebits.quant import NNCFInt, Palette, Recipe, Rule
 from samebits.tasks.base import Objective
 from samebits.tasks.language.task import LanguageTask
-from samebits.train.stepper import Stepper
+from samebits.train.stepper import make_stepper
 
 _INT4 = NNCFInt(bits=4, symmetric=True, group_size=128)
 _MODELS = {
@@ -75,7 +75,8 @@ class Side:
         model, generator = samebits.create(name, architecture), np.random.default_rng(0)
         if name == "deltanet":
             ids = generator.integers(model.vocab_size, size=shape, dtype=np.int32)
-            batch, loss = {"ids": ids, "segments": np.ones_like(ids), "scored": ids >= 0}, LanguageTask.loss
+            batch = {"ids": ids, "segments": np.ones_like(ids), "scored": ids >= 0}
+            loss = LanguageTask.training_loss(Objective(distill=0))
         else:
             size = (2, 3000, 80) if name == "whisper" else (8, 400, 128)
             batch = {
@@ -93,16 +94,16 @@ class Side:
                 state = slot.quantizer.state(slot.weight.unquantized())
                 arrays |= {f"{key}/{path}": np.asarray(x) for key, x in state.items()}
         config = samebits.TrainConfig(steps=1000, weight_decay=0.01, dtype=self.dtype, **settings)
-        stepper, objective = Stepper(model, None, loss, Objective(distill=0), config), Objective(distill=0)
+        stepper = make_stepper(model, None, loss, config)
         self._step = lambda: stepper(self.count, [batch] * config.accumulate).loss
-        whole = jax.jit(stepper.step.whole, donate_argnums=0, compiler_options=lean_options())
-        self._compile = lambda: whole.lower(stepper.step.state, None, batch, 0, 1.0).compile()
+        whole = jax.jit(stepper.step, donate_argnums=0, compiler_options=lean_options())
+        self._compile = lambda: whole.lower(stepper.step.state, {}, batch, 0).compile()
         plain = samebits.models.family(name)(model.config)
         graph, variables = nnx.split(plain)
 
         def forward(variables: Any) -> Any:
             model = nnx.merge(graph, variables)
-            return model(batch["ids"]) if name == "deltanet" else loss(model, None, batch, objective)
+            return model(batch["ids"]) if name == "deltanet" else loss(model, None, batch)
 
         self._forward = lambda: jax.make_jaxpr(forward)(variables)
         return arrays
@@ -134,7 +135,7 @@ class Side:
         return 2 * size**3 / min(times)
 
 
-def _squared_error(model: Any, teacher: None, batch: Any, objective: Objective) -> tuple[Any, Any]:
+def _squared_error(model: Any, teacher: None, batch: Any) -> tuple[Any, Any]:
     states = model.encode(batch["features"], batch["lengths"])
     return jnp.square(states - batch["target"]).mean(dtype="f4"), jnp.ones(())
 

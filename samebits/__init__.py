@@ -4,24 +4,23 @@ The public names are those in `__all__` here, in `samebits.quant` and in `samebi
 """
 
 from samebits import data, quant
+from samebits.api.calibrate import calibrate
 from samebits.api.evaluate import evaluate
 from samebits.api.export import export
+from samebits.api.finetune import finetune
+from samebits.api.generate import generate, sample
 from samebits.api.inspect import inspect
+from samebits.api.load import create, load, save
+from samebits.api.plan import plan
 from samebits.api.quantize import quantize
-from samebits.api.sample import sample
+from samebits.api.report import report
 from samebits.api.transcribe import transcribe
 from samebits.api.verify import verify
-from samebits.calibration.planning import plan
-from samebits.calibration.sequential import calibrate
 from samebits.errors import InputError, RunError
 from samebits.layers.slots import reseed
 from samebits.quant.recipe import Recipe, Rule
-from samebits.reports import report
-from samebits.storage.loading import create, load
-from samebits.storage.saved_model import save
-from samebits.tasks.language.prompts import generate
-from samebits.train.config import DataOptions, TrainConfig
-from samebits.train.run import finetune
+from samebits.tasks.options import DataOptions
+from samebits.train.config import TrainConfig
 
 __all__ = [
     "DataOptions",

@@ -1,10 +1,13 @@
-"""The two ways in which samebits stops on purpose."""
+"""The two ways in which samebits stops on purpose, and checks of a public function's arguments."""
 
 import difflib
 import importlib
+import inspect
+import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -36,6 +39,29 @@ def some(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
     """The first few items, and a count of the rest."""
     rest = f"{separator}and {len(items) - limit} more" if len(items) > limit else ""
     return separator.join(map(str, items[:limit])) + rest
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    """Refuses an argument that is not of `kind`. A NumPy integer counts as an `int`."""
+    if not isinstance(int(value) if isinstance(value, numbers.Integral) else value, kind):
+        raise InputError(f"{name} is a {type(value).__name__}; give {wanted}")
+
+
+def check_count(name: str, value: int) -> None:
+    check_type(name, value, int, "a whole number")
+    if value < 1:
+        raise InputError(f"{name} is {value}; it must be above zero")
+
+
+def check_callable(name: str, function: Any, *arguments: str) -> None:
+    """Refuses an argument that is neither None nor a function that can be called with those `arguments`."""
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*arguments)
+    except TypeError:
+        raise InputError(f"{name} has to be a function of ({', '.join(arguments)})") from None
+    except ValueError:  # A built-in function may have no signature.
+        return
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,9 +1,9 @@
 """Finding, checking and reading files as users have them."""
 
-import codecs
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,12 +14,15 @@ PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 256 << 20
 _NEVER_HTML = (".bin", ".data", ".json", ".mil", ".mlmodel", ".nemo", ".onnx", ".safetensors", ".xml")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+
+
+def as_path(value: object, name: str) -> Path:
+    """Checks that the argument `name` of a public function is a local path, and returns it."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} is a {type(value).__name__}; give a path")
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(value)):
+        raise InputError(f"{value}: is a URL; give {name} a local path, or mount the bucket")
+    return Path(value).expanduser()
 
 
 def check_file(path: Path, limit: int | None = None) -> Path:
@@ -42,22 +45,10 @@ def check_file(path: Path, limit: int | None = None) -> Path:
     return path
 
 
-def encoding_of(start: bytes) -> str:
-    """The codec of a text that begins with `start`: UTF-8, unless the first bytes show UTF-16 or UTF-32."""
-    for mark, codec in _MARKS:
-        if start.startswith(mark):
-            return codec
-    if len(start) >= 4 and start[0] and start[2] and not (start[1] or start[3]):
-        return "utf-16-le"
-    if len(start) >= 4 and start[1] and start[3] and not (start[0] or start[2]):
-        return "utf-16-be"
-    return "utf-8-sig"
-
-
 def decode_text(data: bytes, place: object) -> str:
     """Text without its byte-order mark, and with `\\n` line ends."""
     try:
-        text = data.decode(encoding_of(data[:4]))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{place}, line {line}: is not UTF-8 or UTF-16 text; save it as UTF-8") from None

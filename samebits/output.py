@@ -1,15 +1,21 @@
-"""Writing files and folders whole or not at all."""
+"""Writing results: files and folders, whole or not at all, and tables as text."""
 
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from samebits.errors import InputError
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """Plain columns that are never cut short, so that they can be piped."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def write_whole(path: Path, data: bytes) -> None:

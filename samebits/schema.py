@@ -168,6 +168,12 @@ def plain_fields(value: Any) -> dict[str, Any]:
     }
 
 
+def select(kind: type[T], settings: object, **more: Any) -> T:
+    """The dataclass `kind`, with its fields taken from `more`, or else from `settings` by name."""
+    names = {field.name for field in dataclasses.fields(kind)} - more.keys()  # type: ignore[arg-type]
+    return kind(**{name: getattr(settings, name) for name in names}, **more)
+
+
 def check_positive(config: object, *names: str) -> None:
     """For `__post_init__`: each named field is above zero, or is None."""
     for name in names:

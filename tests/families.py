@@ -5,6 +5,7 @@ from flax import nnx
 
 import samebits
 from samebits.quant import BlockFloat, NNCFInt, ORTInt, Outliers, Palette, Recipe, Rule
+from samebits.tasks.base import Objective
 from samebits.tasks.language.task import LanguageTask
 from samebits.tasks.speech.task import SpeechTask
 
@@ -44,18 +45,18 @@ def student_and_teacher(family, adapter_rank=0):
     return model, teacher
 
 
+def task_of(family):
+    return SpeechTask if family in ("conformer", "whisper") else LanguageTask
+
+
 def loss_of(family):
-    return SpeechTask.loss if family in ("conformer", "whisper") else LanguageTask.loss
-
-
-def share_of_distillation(family):
-    return 1 if family == "whisper" else 0.5
+    return task_of(family).training_loss(Objective(distill=1 if family == "whisper" else 0.5))
 
 
 def batch_of(family, seed=0):
     """Four examples of different lengths, so that devices have different numbers of tokens."""
     generator, counts = np.random.default_rng(seed), np.int32([6, 2, 5, 3])
-    if loss_of(family) is LanguageTask.loss:
+    if task_of(family) is LanguageTask:
         segments = (np.arange(24) < 4 * counts[:, None]) * (1 + (np.arange(24) > 9))
         ids = generator.integers(64, size=(4, 24), dtype=np.int32)
         return {"ids": ids, "segments": segments.astype(np.int32), "scored": segments > 0}

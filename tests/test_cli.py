@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import samebits
-from samebits.api.quantize import is_preset
 from samebits.targets.openvino import target
-from samebits.train import run as training
+from samebits.targets.recipes import is_preset
+from samebits.train.arguments import read_config
 from tests.conftest import ROOT
 from tests.whispers import INT4, tiny_whisper
 
@@ -24,7 +24,7 @@ def test_inspect_lists_shapes_formats_and_the_total(cli, tmp_path):
 
 def test_flags_override_a_config_whose_paths_are_relative_to_it(cli, tmp_path, monkeypatch):
     seen = []
-    monkeypatch.setattr(training, "finetune", seen.append)
+    monkeypatch.setattr(samebits, "finetune", seen.append)
     (tmp_path / "c.yaml").write_text(
         "model: a/b\nrecipe: r.yaml\ndata: d\nlearning_rate: 1e-4\nsteps: 7\n"
         "augment: true\narchitecture: {x: 1}"
@@ -41,7 +41,7 @@ def test_flags_override_a_config_whose_paths_are_relative_to_it(cli, tmp_path, m
 def test_every_example_is_a_recipe_or_a_config_whose_recipe_exists(path):
     if ".recipe" in path.suffixes:
         assert samebits.Recipe.read(path).rules
-    elif (recipe := training.read_config(path).recipe) is not None:
+    elif (recipe := read_config(path).recipe) is not None:
         assert is_preset(recipe) or samebits.Recipe.read(recipe).rules
 
 

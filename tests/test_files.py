@@ -6,7 +6,7 @@ import pytest
 
 from samebits import InputError, Recipe, files, yamls
 from samebits.quant import NNCFInt
-from samebits.train.run import read_config
+from samebits.train.arguments import read_config
 
 CONFIG = "# Café\ndata: données\nlearning_rate: 1e-4\nsteps: 010\nlanguage: no\naugment: yes\n"
 RECIPE = "rules:\n  - match: '*.fc1'\n    format: {type: NNCFInt, group-size: '16'}\n"

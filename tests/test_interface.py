@@ -12,10 +12,10 @@ from samebits.cli.commands import COMMANDS
 from samebits.targets import all_targets, dmx
 
 RESULTS = (
-    samebits.api.inspect.Summary,
-    samebits.api.inspect.WeightSummary,
+    samebits.layers.summary.Summary,
+    samebits.layers.summary.WeightSummary,
     samebits.calibration.planning.Plan,
-    samebits.api.verify.Verification,
+    samebits.targets.verification.Verification,
     samebits.targets.base.Check,
 )
 

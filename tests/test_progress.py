@@ -40,7 +40,7 @@ def test_a_command_shows_plain_lines_on_standard_error_alone(cli, monkeypatch):
             time.sleep(0.3)
         return "done"
 
-    monkeypatch.setattr("samebits.api.sample.sample", slow)
+    monkeypatch.setattr("samebits.sample", slow)
     status, printed, errors = cli("sample", "model", "--out", "out")
     assert (status, printed) == (0, "done\n")
     assert set(errors.splitlines()) <= {f"samebits sample: 0:00:0{seconds} so far" for seconds in range(10)}

@@ -1,1 +1,1 @@
-"""The public functions, which join models, training and targets. Import them from `samebits`."""
+"""One function for each public verb: it checks its arguments and calls the packages that do the work."""

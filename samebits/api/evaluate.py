@@ -1,63 +1,72 @@
 """`evaluate`: the quality of a model, in JAX or in its target's runtime."""
 
-from pathlib import Path
-
-from flax import nnx
-
 from samebits import files
-from samebits.errors import InputError
-from samebits.models.base import Model, SpeechModel
+from samebits.data.rows import DataLike, as_source
+from samebits.errors import InputError, check_callable
+from samebits.models.base import Model
 from samebits.storage.loading import is_float_checkpoint
-from samebits.tasks.base import Metrics
-from samebits.tasks.setup import ModelLike, as_model, complete, float_original, open_model, task_for
+from samebits.storage.sources import ModelLike, copy_for_inference, float_original, open_model
+from samebits.tasks.base import Metrics, UserLoss
+from samebits.tasks.options import DataOptions, as_options
+from samebits.tasks.setup import borrow_original_head, task_for
 from samebits.tasks.speech.scores import check_transcripts_place
 from samebits.tasks.speech.task import SpeechTask
-from samebits.train.config import DataOptions
 
 
 def evaluate(
     model: ModelLike,
-    data: files.PathLike,
+    data: DataLike,
     *,
     teacher: ModelLike | None = None,
     options: DataOptions | None = None,
     transcripts: files.PathLike | None = None,
+    loss: UserLoss | None = None,
 ) -> Metrics:
-    """Scores a model on data. Given the path of an export, it runs in the target's runtime.
+    """Scores a model on data. An export runs in its target's runtime, and any other model in JAX.
 
     Args:
-        model: A model, a hub id, a checkpoint, a run or an export.
-        data: Recordings, text, token ids or MIDI files.
+        model: A module, a hub id, a checkpoint, a run or an export.
+        data: Rows, or the path of recordings, text, token ids or MIDI files.
         teacher: What `kl` is measured from. The default is the float checkpoint that the model began as, and
             `"none"` saves the time and the memory of running one.
         options: How the data is read.
         transcripts: For speech, a file that gets a line of JSON for each recording, with its `reference` and
             what was `heard`.
+        loss: `loss(model, batch)`, as for `finetune`. Its mean over the data is returned as `loss`.
 
     Returns:
-        `wer` for a speech model and `perplexity` for a language model; `kl` per token if there is a teacher;
-        and `runtime`, which says what ran.
+        A dict with `wer` for a speech model and `perplexity` for a language model; `kl` per token if there
+        is a teacher; and `runtime`, which says what ran. For your own model, the distance from the teacher
+        is `state_error`, the relative squared error of its outputs.
+
+    Raises:
+        InputError: If a row cannot be used, the teacher does not fit the model, or there is nothing to score.
     """
-    options = options or DataOptions()
+    source, options = as_source(data), as_options(options)
+    check_callable("loss", loss, "model", "batch")
     if transcripts is not None:
-        check_transcripts_place(transcripts := Path(transcripts).expanduser())
+        check_transcripts_place(transcripts := files.as_path(transcripts, "transcripts"))
     scored, runtime, origin = open_model(model)
-    reference: Model | None = None
-    if teacher == "none":
-        if isinstance(scored, SpeechModel) and not scored.has_head and options.head_from is None:
-            donor = float_original(origin, "There is no head; name one with --head-from.")
-            complete(scored, donor, DataOptions())
-            del donor
+    if isinstance(teacher, str) and teacher == "none":
+        reference = None
+        borrow_original_head(scored, origin, options)
     elif teacher is not None:
-        reference = nnx.clone(as_model(teacher))
-    elif is_float_checkpoint(scored):
+        reference = copy_for_inference(teacher, "teacher")
+    elif isinstance(scored, Model) and is_float_checkpoint(scored):
         reference = scored
     else:
         reference = float_original(origin, "There is no KL without the float model; name it with --teacher.")
     task = task_for(scored, reference, options)
-    if transcripts is not None and not isinstance(task, SpeechTask):
-        raise InputError("--transcripts means nothing for a language model; leave it out")
-    dataset = task.read(Path(data), runtime=runtime)
-    metrics = task.evaluate(dataset, runtime, *([transcripts] if transcripts else []))
+    if not isinstance(scored, Model) and reference is None and loss is None:
+        raise InputError(f"{type(scored).__name__} has no score of its own; give loss= or teacher=")
+    if loss is not None and (runtime is not None or transcripts is not None):
+        raise InputError("your loss needs the model in JAX, and writes no transcripts; load the model first")
+    dataset = task.read(source, runtime=runtime, need_labels=False if loss is None else None)
+    if transcripts is None:
+        metrics = task.evaluate_with(dataset, loss) if loss else task.evaluate(dataset, runtime)
+    elif isinstance(task, SpeechTask):
+        metrics = task.evaluate(dataset, runtime, transcripts)
+    else:
+        raise InputError("--transcripts means nothing for a model that hears no speech; leave it out")
     skipped = {"skipped_rows": dataset.skipped} if dataset.skipped else {}
     return {**metrics, **skipped, "runtime": "JAX" if runtime is None else runtime.name}

@@ -14,9 +14,10 @@ from samebits.errors import InputError
 from samebits.layers.dequantized import dequantized
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import SpeechRuntime
-from samebits.tasks.setup import ModelLike, complete, float_original, open_model
+from samebits.storage.sources import ModelLike, as_model, open_model
+from samebits.tasks.options import DataOptions, as_options
+from samebits.tasks.setup import borrow_original_head, configure
 from samebits.tasks.speech import transcription
-from samebits.train.config import DataOptions
 
 Audio = files.PathLike | np.ndarray | Array
 Task = Literal["transcribe", "translate"]
@@ -35,7 +36,7 @@ def transcribe(  # type: ignore[misc]
     head_from: str | None = None,
     tokenizer: str | None = None,
 ) -> str | list[str]:
-    """Returns the text that a speech model hears, by greedy decoding.
+    """Transcribes speech of any length, by greedy decoding.
 
     Args:
         model: A model, a hub id, a checkpoint, a run, or an export, which runs in its target's runtime.
@@ -46,13 +47,16 @@ def transcribe(  # type: ignore[misc]
         head_from: A checkpoint that lends its head to a bare encoder. The default is the one it began as.
         tokenizer: A tokenizer.json, or a folder or hub id that has one, for a model without its own.
 
+    Returns:
+        The text, or a list of texts for a list of recordings.
+
     Raises:
         InputError: If the audio cannot be read, or the model has no way to write text.
     """
     several = isinstance(audio, list | tuple) and not (
         audio and isinstance(audio[0], float | int | np.number)
     )
-    options = DataOptions(language=language, task=task, head_from=head_from, tokenizer=tokenizer)
+    options = as_options(DataOptions(language=language, task=task, head_from=head_from, tokenizer=tokenizer))
     texts = list(transcripts(model, audio if several else [audio], options))  # type: ignore[arg-type, list-item]
     return texts if several else texts[0]
 
@@ -65,15 +69,11 @@ def transcripts(source: ModelLike, recordings: Sequence[Audio], options: DataOpt
         else:
             _samples(recording)
     model, runtime, origin = open_model(source)
-    if not isinstance(model, SpeechModel):
+    if not isinstance(model := as_model(model), SpeechModel):
         raise InputError(f"a {model.family} model writes text from text; use `samebits generate`")
     assert runtime is None or isinstance(runtime, SpeechRuntime)
-    borrows = not model.has_head and options.head_from is None
-    complete(
-        model,
-        float_original(origin, "There is no head; name one with --head-from.") if borrows else None,
-        options,
-    )
+    borrow_original_head(model, origin, options)
+    configure(model, None, options)
     if not model.has_head:
         raise InputError(
             "this encoder has no head to write text with; borrow a checkpoint's with --head-from"

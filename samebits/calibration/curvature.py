@@ -19,14 +19,14 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.calibration import rounding, statistics
-from samebits.calibration.passes import Tracer, Weights, call, forward, matrix_inputs
+from samebits.calibration.passes import Tracer, Weights
 from samebits.calibration.program import Program
 from samebits.calibration.saved import Saved
 from samebits.errors import InputError, some
-from samebits.layers.quantizer import Buffer
+from samebits.layers.probes import matrix_inputs, perturbed
 from samebits.layers.slots import slots
 from samebits.layers.stack import is_layer_call
-from samebits.models.base import LanguageModel
+from samebits.models.base import LanguageModel, call
 from samebits.progress import bar
 
 _log = logging.getLogger(__name__)
@@ -144,16 +144,13 @@ def _output_gradients(
     paths: Collection[str], model: nnx.Module, seeded: tuple[Any, Array]
 ) -> dict[str, Array]:
     batch, key = seeded[0], jax.random.fold_in(jax.random.key(0), seeded[1])
-    inputs = jax.eval_shape(lambda: matrix_inputs(nnx.clone(model), batch))
+    inputs = jax.eval_shape(lambda: matrix_inputs(model, lambda copy: copy.predict(batch)))
     heights = {path: slot.shape[0] for path, slot in slots(model).items()}
     zeros = {path: jnp.zeros((*x.shape[:-1], heights[path])) for path, x in inputs.items() if path in paths}
 
-    def probe(sinks: Mapping[str, Array]) -> Array:
-        copy = nnx.clone(model)
+    def probe(zeros: Mapping[str, Array]) -> Array:
+        copy = perturbed(model, zeros)
         copy.set_attributes(recompute=True, raise_if_not_found=False)
-        for path, slot in slots(copy).items():
-            if path in sinks:
-                slot.weight.sink = Buffer(sinks[path])
         return _random_projection(copy, batch, key)
 
     return jax.grad(probe)(zeros)
@@ -172,7 +169,7 @@ def _random_projection(model: Any, batch: Any, key: Array) -> Array:
         at_once = max(_LOGITS_AT_ONCE // len(head), 1)
         noise = lax.map(pulled_back, (rows, jax.random.split(key, len(rows))), batch_size=at_once)
         return (hidden * noise.reshape(hidden.shape)).sum()
-    outputs = forward(model, batch)
+    outputs = model.predict(batch)
     if isinstance(outputs, tuple):
         logits, mask = outputs
         return jnp.where(mask[..., None], logits * logit_noise(lax.stop_gradient(logits), key), 0).sum()

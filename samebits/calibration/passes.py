@@ -11,30 +11,26 @@ from jax import Array
 
 from samebits.calibration.program import Executables, Live, Program
 from samebits.layers.dequantized import substitute
-from samebits.layers.foreign import watch_inputs
 from samebits.layers.placement import on_one_device
+from samebits.layers.probes import matrix_inputs
 from samebits.layers.slots import Slot, slots
-from samebits.models.base import SpeechModel
+from samebits.models.base import Model
+from samebits.tasks import custom
 
 Weights = Callable[[str], Array]
 """The value of a quantized slot, by its path."""
+Forward = Callable[[Any, Any], Any]
+"""`forward(model, batch)` runs the model. Its result is not used."""
 
 
-def call(function: Callable[..., Any], batch: Any) -> Any:
-    """A batch is one argument, or a tuple or a dict of them."""
-    if isinstance(batch, Mapping):
-        return function(**batch)
-    return function(*batch) if isinstance(batch, tuple) else function(batch)
+def predict(model: Any, batch: Any) -> Any:
+    """The usual `Forward`: a family's `predict`, or a call of a user's own model."""
+    return model.predict(batch) if isinstance(model, Model) else custom.outputs(model, batch)
 
 
-def forward(model: Any, batch: Any) -> Any:
-    """The model's result. For a speech model, the states or, if the batch has tokens, `logits`."""
-    if not isinstance(model, SpeechModel):
-        return call(model, batch)
-    if not (isinstance(batch, Mapping) and "tokens" in batch):
-        return call(model.encode, batch)
-    states = model.encode(batch["features"], batch["lengths"])
-    return model.logits(states, model.encoded_lengths(batch["lengths"]), batch["tokens"], batch["counts"])
+def forward_for(model: nnx.Module, user_loss: Forward | None) -> Forward:
+    """A user's own model is run through the user's loss, if there is one, which knows how to call it."""
+    return predict if user_loss is None or isinstance(model, Model) else user_loss
 
 
 def current_value(slot: Slot) -> Array:
@@ -45,10 +41,12 @@ def current_value(slot: Slot) -> Array:
 class Tracer:
     """Traces functions of a model, once for each shape of batch, with its quantized weights as inputs."""
 
-    def __init__(self, model: nnx.Module, batches: Sequence[Any], executables: Executables) -> None:
+    def __init__(
+        self, model: nnx.Module, batches: Sequence[Any], executables: Executables, forward: Forward = predict
+    ) -> None:
         model = nnx.clone(model)
         model.eval()
-        self.batches, self._executables = batches, executables
+        self.batches, self.forward, self._executables = batches, forward, executables
         self._graph, self._variables = nnx.split(model)
         self._weights = {
             path: jax.ShapeDtypeStruct(slot.shape, jnp.float32)
@@ -74,30 +72,18 @@ class Tracer:
         return [traced[key] for key in shapes]
 
 
-def matrix_inputs(model: nnx.Module, batch: Any) -> dict[str, Array]:
-    """What each matrix multiplies, in the order of use. Only its first use counts, since the inputs of a
-    later one may depend on the matrix itself. The model has to be a throwaway copy."""
-    inputs: dict[str, Array] = {}
-    for path, slot in slots(model).items():
-        if not slot.is_head:
-            slot.weight.listener = functools.partial(inputs.setdefault, path)  # type: ignore[assignment]
-    watch_inputs(model)
-    forward(model, batch)
-    return inputs
-
-
 class Stages:
     """The forward pass in stages. A stage is the matrices that share an input; its piece computes that."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.paths: list[list[str]] = []
-        self.batches = tracer.batches
+        self.batches, self._forward = tracer.batches, tracer.forward
         self.programs = tracer.programs(self._trace, tracer.batches)
         for program in dict.fromkeys(self.programs):
             program.cut([[program.outputs[paths[0]]] for paths in self.paths])
 
     def _trace(self, model: nnx.Module, batch: Any) -> dict[str, Array]:
-        inputs = matrix_inputs(model, batch)
+        inputs = matrix_inputs(model, lambda copy: self._forward(copy, batch))
         if not self.paths:
             sharing: dict[int, list[str]] = {}
             for path, x in inputs.items():

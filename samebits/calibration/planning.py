@@ -1,4 +1,4 @@
-"""`plan`: a mixed-precision recipe that a target can run, within a size."""
+"""Choosing a mixed-precision recipe that a target can run, within a size."""
 
 import dataclasses
 import re
@@ -10,17 +10,16 @@ import numpy as np
 from flax import nnx
 from scipy import optimize, sparse
 
-from samebits import files, targets
 from samebits.calibration import sensitivity
+from samebits.data.rows import Source
 from samebits.errors import InputError, RunError
 from samebits.layers.apply import apply_recipe
 from samebits.layers.slots import Slot, slots
-from samebits.models.base import Model, SpeechModel
+from samebits.models.base import Model
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe, assign, rules_for
 from samebits.targets.base import ExportOptions, Target
-from samebits.tasks.setup import ModelLike, as_model, task_for
-from samebits.train.config import DataOptions
+from samebits.tasks.base import Task
 
 Formats = dict[str, Format | None]
 
@@ -30,6 +29,8 @@ _ATTEMPTS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """What `samebits.plan` returns."""
+
     recipe: Recipe
     bytes: int
     """Of the export's weight file. For d-Matrix, whose files hold floats, of the weights on the device."""
@@ -37,32 +38,16 @@ class Plan:
     """The sum of the weights' own distances from the float model: an estimate of the KL after calibration."""
 
 
-def plan(
-    model: ModelLike,
-    data: files.PathLike,
-    *,
-    to: str,
-    size: int | str,
-    batches: int = 2,
-    options: DataOptions | None = None,
-) -> Plan:
-    """Gives each weight the format that keeps the model closest to its float self within `size`.
-
-    `size` is in bytes, or as in `"300MB"`. Each weight's sensitivity is measured on `batches` of the data.
-    """
-    limit, target, model = _bytes_of(size), targets.target(to), nnx.clone(as_model(model))
-    if batches < 1:
-        raise InputError(f"batches is {batches}; it must be at least 1")
-    target.check_request(model, ExportOptions())
-    apply_recipe(model, Recipe())
-    task = task_for(model, nnx.clone(model), options or DataOptions())
+def plan(task: Task, data: Source, target: Target, limit: int, batches: int) -> Plan:
+    """See `samebits.plan`. The task's model and teacher are both the float model."""
+    model, to = task.model, target.name
     base, offered = target.plan_choices(model)
     by_path = slots(model)
     rules = assign(base.rules, {path: slot.kind for path, slot in by_path.items()})
     usual: Formats = {path: rules[path].format if path in rules else None for path in by_path}
     choices = {path: _fitting(formats, by_path[path].shape) for path, formats in offered.items()}
     sizes = {path: [_size(by_path[path], format) for format in formats] for path, formats in choices.items()}
-    head = model.head_paths() if isinstance(model, SpeechModel) else []
+    head = model.head_paths()
     fixed = sum(
         _size(by_path[path], usual[path]) for path in by_path if path not in choices and path not in head
     )
@@ -71,7 +56,7 @@ def plan(
 
     narrowest = {path: choices[path][int(np.argmin(sizes[path]))] for path in choices}
     probes = {path: usual[path] or narrowest[path] for path in choices}
-    distances = sensitivity.distances(task, choices, probes, task.read(Path(data)), batches)  # type: ignore[arg-type]
+    distances = sensitivity.distances(task, choices, probes, task.read(data), batches)  # type: ignore[arg-type]
     room = limit - fixed
     for _ in range(_ATTEMPTS):
         chosen = _choose(distances, sizes, max(room, least - fixed))
@@ -102,7 +87,8 @@ def _too_small(limit: int, least: int, to: str) -> InputError:
     return InputError(f"{limit:,} bytes are too few; in {to}'s narrowest formats the model takes {least:,}")
 
 
-def _bytes_of(size: int | str) -> int:
+def parse_size(size: int | str) -> int:
+    """The bytes that a size such as `"300MB"` stands for."""
     found = re.fullmatch(r"(\d+(?:\.\d*)?) ?((?:[kmg]i?)?)b?", str(size).strip().lower())
     if found is None:
         raise InputError(f"the size is {size!r}; write it as in 300MB, 1.5GiB or 6500000")

@@ -1,4 +1,4 @@
-"""`calibrate`: each matrix in turn is rounded so that, on the quantized model's own inputs, its outputs come
+"""Calibration: each matrix in turn is rounded so that, on the quantized model's own inputs, its outputs come
 as close as they can to the float model's."""
 
 import contextlib
@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 
 from samebits.calibration import rounding, statistics
 from samebits.calibration.curvature import Curvature
-from samebits.calibration.passes import Pass, Stages, Tracer, Weights, current_value
+from samebits.calibration.passes import Forward, Pass, Stages, Tracer, Weights, current_value, predict
 from samebits.calibration.program import Executables, Live
 from samebits.calibration.saved import Saved, fingerprint
 from samebits.errors import InputError, some
@@ -50,22 +50,9 @@ def calibrate(
     only: Collection[str] | None = None,
     guided: bool = False,
     progress: PathLike | None = None,
+    forward: Forward = predict,
 ) -> None:
-    """Chooses the codes and scales of a quantized model's matrices from data, in place.
-
-    Args:
-        model: A model with a recipe on it. Tables that are only looked up keep plain rounding.
-        batches: Each is what the model takes: token ids, features, or a tuple or dict of arguments. Each
-            distinct shape costs its own compilations.
-        only: Weight paths, or patterns as in a recipe, to which the work is limited.
-        guided: Weigh each position and each output by its effect on the model's predictions. It takes about
-            twice as long, and is for the five families.
-        progress: A folder in which finished work is kept. After an interruption, the same call on the model
-            as it was goes on from there, and gives the same bits. Delete it once the model is saved.
-
-    Raises:
-        InputError: If there is no batch, a path in `only` matches nothing, or an activation is not finite.
-    """
+    """Calibrates the model in place, on batches that `forward` takes. See `samebits.calibrate`."""
     batches = list(batches)
     if not batches:
         raise InputError("calibration needs at least one batch")
@@ -85,7 +72,7 @@ def calibrate(
         curvature = None
         if guided:
             curvature = Curvature(saved or Saved(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-        _Calibration(model, chosen, batches, saved, curvature).run()
+        _Calibration(model, chosen, batches, saved, curvature, forward).run()
 
 
 def float_metrics(
@@ -131,16 +118,17 @@ class _Calibration:
         batches: Sequence[Any],
         saved: Saved | None,
         curvature: Curvature | None,
+        forward: Forward,
     ) -> None:
         self._chosen, self._saved, self._curvature = chosen, saved, curvature
         original, executables = nnx.clone(model), Executables()
         rounds_activations = any(site.format for site in sites(original).values())
         for site in sites(original).values():
             site.set_format(None)
-        self._tracer = Tracer(original, batches, executables)
+        self._tracer = Tracer(original, batches, executables, forward)
         self._float_stages = Stages(self._tracer)
         self._stages = (
-            Stages(Tracer(model, batches, executables)) if rounds_activations else self._float_stages
+            Stages(Tracer(model, batches, executables, forward)) if rounds_activations else self._float_stages
         )
         self._float_weights, self._weights = _weights_of(original, unquantized=chosen), _weights_of(model)
         self._undersampled: list[str] = []

@@ -7,31 +7,22 @@ from typing import Annotated, Any, Literal
 import tyro
 from tyro.conf import Positional, Suppress
 
-from samebits import reports as report
-from samebits.api import evaluate as scoring
-from samebits.api import export as shipping
-from samebits.api import inspect as inspecting
-from samebits.api import quantize as quantizing
-from samebits.api import sample as sampling
-from samebits.api import transcribe as transcribing
-from samebits.api import verify as verifying
+import samebits
+from samebits import schema
+from samebits.api.transcribe import transcripts
 from samebits.calibration import planning
 from samebits.cli import demo, printing
 from samebits.errors import InputError
-from samebits.tasks import setup as companions
-from samebits.tasks.language import prompts as generating
-from samebits.train import run as training
-from samebits.train.config import DataOptions, TrainConfig
+from samebits.storage.sources import as_model
+from samebits.tasks.options import DataOptions
+from samebits.tasks.setup import configure
+from samebits.train.config import TrainConfig
 
 _DISTANCES = ("kl", "state_error", "top1_agreement")
 
 _command = dataclasses.dataclass(frozen=True, kw_only=True)
 Model = Annotated[Positional[str], tyro.conf.arg(metavar="MODEL")]
 Switch = Annotated[bool, tyro.conf.FlagCreatePairsOff]
-
-
-def fields_as(kind: type, flags: object) -> Any:
-    return kind(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(kind)})
 
 
 @_command
@@ -44,7 +35,7 @@ class Inspect:
     """Show the model under this preset or recipe file."""
 
     def run(self) -> int:
-        printing.summary(inspecting.inspect(self.model, recipe=self.recipe))
+        print(samebits.inspect(self.model, recipe=self.recipe))
         return 0
 
 
@@ -65,8 +56,8 @@ class Plan(DataOptions):
 
     def run(self) -> int:
         planning.check_place(self.out)
-        options = fields_as(DataOptions, self)
-        plan = planning.plan(
+        options = schema.select(DataOptions, self)
+        plan = samebits.plan(
             self.model, self.data, to=self.to, size=self.size, batches=self.batches, options=options
         )
         plan.recipe.write(self.out)
@@ -86,7 +77,7 @@ class Train(TrainConfig):
     """A YAML file with any of these settings. Flags override it."""
 
     def run(self) -> int:
-        training.finetune(fields_as(TrainConfig, self))
+        samebits.finetune(schema.select(TrainConfig, self))
         print(self.out)
         return 0
 
@@ -113,13 +104,13 @@ class Export(DataOptions):
     """Give a new Core ML speech encoder FluidAudio's inputs, so that it takes a length and masks padding."""
 
     def run(self) -> int:
-        model, options = companions.as_model(self.model), fields_as(DataOptions, self)
+        model, options = as_model(self.model), schema.select(DataOptions, self)
         if self.recipe is not None:
-            quantizing.quantize(model, self.recipe)
-        companions.complete(model, None, options)
+            samebits.quantize(model, self.recipe)
+        configure(model, None, options)
         options = dataclasses.replace(options, head_from=None)
         sizes: dict[str, Any] = {"lengths": self.lengths, "window": self.window, "contract": self.contract}
-        print(shipping.export(model, self.out, self.to, self.like, data=self.data, options=options, **sizes))
+        print(samebits.export(model, self.out, self.to, self.like, data=self.data, options=options, **sizes))
         return 0
 
 
@@ -134,7 +125,9 @@ class Verify(DataOptions):
     """Inputs to run. The default is seeded synthetic ones."""
 
     def run(self) -> int:
-        result = verifying.verify(self.export, self.against, self.data, options=fields_as(DataOptions, self))
+        result = samebits.verify(
+            self.export, self.against, self.data, options=schema.select(DataOptions, self)
+        )
         printing.verification(result)
         return 0 if result.passed else 1
 
@@ -159,9 +152,9 @@ class Eval(DataOptions):
     def run(self) -> int:
         model: Any = self.model
         if self.recipe is not None:
-            quantizing.quantize(model := companions.as_model(model), self.recipe)
-        options = fields_as(DataOptions, self)
-        metrics = scoring.evaluate(
+            samebits.quantize(model := as_model(model), self.recipe)
+        options = schema.select(DataOptions, self)
+        metrics = samebits.evaluate(
             model, self.data, teacher=self.teacher, options=options, transcripts=self.transcripts
         )
         if (
@@ -194,9 +187,7 @@ class Transcribe:
         options = DataOptions(
             language=self.language, task=self.task, head_from=self.head_from, tokenizer=self.tokenizer
         )
-        for path, text in zip(
-            self.audio, transcribing.transcripts(self.model, self.audio, options), strict=True
-        ):
+        for path, text in zip(self.audio, transcripts(self.model, self.audio, options), strict=True):
             print(*[path] * (len(self.audio) > 1), text, sep="\t", flush=True)
         return 0
 
@@ -219,8 +210,8 @@ class Report(DataOptions):
     """Tokens in a sequence. The default is the run's."""
 
     def run(self) -> int:
-        options = fields_as(DataOptions, self)
-        print(report.report(self.folder, self.data, out=self.out, teacher=self.teacher, options=options))
+        options = schema.select(DataOptions, self)
+        print(samebits.report(self.folder, self.data, out=self.out, teacher=self.teacher, options=options))
         return 0
 
 
@@ -251,7 +242,7 @@ class Generate:
         if (self.prompt is None) == (self.ids is None):
             raise InputError("give either --prompt or --ids")
         flags = {name: value for name, value in vars(self).items() if name not in ("prompt", "ids")}
-        result = generating.generate(prompt=self.prompt if self.ids is None else self.ids, **flags)  # type: ignore[arg-type]
+        result = samebits.generate(prompt=self.prompt if self.ids is None else self.ids, **flags)  # type: ignore[arg-type]
         print(*(result if isinstance(result, list) else [result]))
         return 0
 
@@ -270,7 +261,7 @@ class Sample:
     seed: int = 0
 
     def run(self) -> int:
-        print(sampling.sample(**vars(self)))
+        print(samebits.sample(**vars(self)))
         return 0
 
 

@@ -6,14 +6,10 @@ import logging
 import tempfile
 from pathlib import Path
 
-from samebits.api.evaluate import evaluate
-from samebits.api.export import export
-from samebits.api.quantize import quantize
-from samebits.api.verify import Verification, verify
+from samebits import evaluate, export, finetune, load, quantize, verify
 from samebits.errors import require
-from samebits.storage.loading import load
+from samebits.targets.verification import Verification
 from samebits.tasks.base import Metrics
-from samebits.train.run import finetune
 
 _log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from samebits.cli.commands import COMMANDS, Train
 from samebits.errors import InputError, RunError
 from samebits.progress import bar, console
 from samebits.storage import manifest
-from samebits.train.run import read_config
+from samebits.train.arguments import read_config
 
 _CACHE_BYTES = 1 << 31
 _DESCRIPTION = (

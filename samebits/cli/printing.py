@@ -5,35 +5,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samebits.api.inspect import Summary
-from samebits.api.verify import Verification
 from samebits.calibration.planning import Plan
+from samebits.output import text_table
+from samebits.targets.verification import Verification
 
 _PERCENTAGES = ("wer", "top1_agreement")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> None:
-    """Plain columns that are never cut short, so that they can be piped."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def summary(model: Summary) -> None:
-    rows = [["weight", "shape", "format", "bits", ""]]
-    for weight in model.weights:
-        shape, bits = " x ".join(map(str, weight.shape)), f"{weight.bits / weight.size:.2f}"
-        rows.append([weight.path, shape, str(weight.format or "float32"), bits, "frozen" * weight.frozen])
-    _table(rows)
-    if model.activations:
-        print()
-        _table(
-            [("activation", "format"), *((path, str(format)) for path, format in model.activations.items())]
-        )
-    print(f"\ntotal: {model.parameters:,} parameters, {model.bytes / 1e6:.2f} MB ({model.bytes:,} bytes)")
-    encoder = sum(weight.bits for weight in model.weights if weight.path.startswith("encoder.")) // 8
-    if 0 < encoder < model.bytes:
-        print(f"encoder alone: {encoder / 1e6:.2f} MB")
+    print(text_table(rows))
 
 
 def plan(result: Plan) -> None:

@@ -1,14 +1,16 @@
 """Audio files of any common format, rate and channel count, as mono at 16 kHz."""
 
+import io
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from samebits import files
 from samebits.data import audio_headers
+from samebits.data.embedded_audio import EmbeddedAudio
 from samebits.data.mel import SAMPLE_RATE
 from samebits.errors import InputError
 
@@ -35,10 +37,30 @@ _MISSING_SECONDS = 0.25
 """How much sooner than its header says a file may end. Codecs' delays and padding are shorter."""
 
 
+AudioFile = Path | EmbeddedAudio
+
+
 def read_audio(path: files.PathLike, start: int = 0, stop: int | None = None) -> np.ndarray:
-    """Float32 samples `start` to `stop`. Channels are averaged."""
+    """Reads an audio file as mono float32 samples at 16 kHz.
+
+    Args:
+        path: A file of any common format and rate. Its channels are averaged.
+        start: The first sample to return, counted at 16 kHz.
+        stop: The sample to stop before. The default is the end.
+
+    Raises:
+        InputError: If the file is missing, is damaged or holds no audio.
+    """
+    return read_samples(files.as_path(path, "path"), start, stop)
+
+
+def open_audio(file: AudioFile) -> BinaryIO:
+    return files.check_file(file).open("rb") if isinstance(file, Path) else io.BytesIO(file.read_bytes())
+
+
+def read_samples(file: AudioFile, start: int, stop: int | None) -> np.ndarray:
     pieces, position = [np.zeros(0, np.float32)], 0
-    for piece in _decode(Path(path)):
+    for piece in _decode(file):
         if position + len(piece) > start:
             pieces.append(piece[max(start - position, 0) : None if stop is None else stop - position])
         position += len(piece)
@@ -47,24 +69,25 @@ def read_audio(path: files.PathLike, start: int = 0, stop: int | None = None) ->
     return np.concatenate(pieces)
 
 
-def count_samples(path: Path) -> int:
+def count_samples(path: AudioFile) -> int:
     """Decodes the whole file, and so checks it."""
-    if audio_headers.is_cut_short(files.check_file(path)):
-        raise InputError(f"{path}: is truncated: it ends before its header says; copy it again")
+    with open_audio(path) as file:
+        if audio_headers.is_cut_short(file):
+            raise InputError(f"{path}: is truncated: it ends before its header says; copy it again")
     count = sum(map(len, _decode(path)))
     if not count:
         raise InputError(f"{path}: holds no sound")
     return count
 
 
-def _decode(path: Path) -> Iterator[np.ndarray]:
+def _decode(path: AudioFile) -> Iterator[np.ndarray]:
     import av
 
     # Tags are often in a Windows code page, and are not used. PyAV stopped on them before version 19.
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
-            files.check_file(path).open("rb") as file,
+            open_audio(path) as file,
             av.open(file, "r", options={"format_whitelist": _DEMUXERS}, **lenient) as container,
         ):
             if not container.streams.audio:
@@ -77,7 +100,7 @@ def _decode(path: Path) -> Iterator[np.ndarray]:
         raise InputError(f"{path}: is damaged, or is not audio ({error.strerror})") from None
 
 
-def _whole(container: Any, path: Path) -> Iterator[Any]:
+def _whole(container: Any, path: AudioFile) -> Iterator[Any]:
     """The decoded frames. Where the file states its duration, and FFmpeg need not guess it, they reach it."""
     end = 0.0
     for frame in container.decode(audio=0):

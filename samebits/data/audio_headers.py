@@ -1,7 +1,7 @@
 """Whether an audio file has as many bytes as it says. FFmpeg decodes what is there without complaint."""
 
+import io
 import re
-from pathlib import Path
 from typing import BinaryIO
 
 _UNKNOWN_SIZE = 0x7F00_0000
@@ -11,17 +11,17 @@ _SLACK = 1024
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 
 
-def is_cut_short(path: Path) -> bool:
+def is_cut_short(file: BinaryIO) -> bool:
     """For WAV, AIFF, Ogg, and MP3 with a Xing header. Any other file passes."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(10)
-        if start.startswith(b"OggS"):
-            return _ends_inside_a_page(file, size)
-        if start.startswith((b"RIFF", b"FORM")):
-            stated = int.from_bytes(start[4:8], "little" if start.startswith(b"RIFF") else "big")
-        else:
-            stated = _mp3_size(file, start)
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    start = file.read(10)
+    if start.startswith(b"OggS"):
+        return _ends_inside_a_page(file, size)
+    if start.startswith((b"RIFF", b"FORM")):
+        stated = int.from_bytes(start[4:8], "little" if start.startswith(b"RIFF") else "big")
+    else:
+        stated = _mp3_size(file, start)
     return size + _SLACK < stated < _UNKNOWN_SIZE
 
 

@@ -10,19 +10,21 @@ _log = logging.getLogger(__name__)
 
 
 class BadRows:
+    """The messages about the rows that cannot be used."""
+
     def __init__(self) -> None:
         self.messages: list[str] = []
 
     @contextmanager
     def row(self, place: object | None = None) -> Iterator[None]:
-        """An `InputError` inside ends the block, and is noted."""
+        """Catches an `InputError` in the block, and notes it as a bad row at `place`."""
         try:
             yield
         except InputError as error:
             self.messages.append(str(error) if place is None else f"{place}: {error}")
 
     def report(self, *, skip: bool) -> int:
-        """Raises them all, or, with `skip`, logs them and returns their number."""
+        """Raises an `InputError` that lists them or, with `skip`, logs them and returns their number."""
         if not self.messages:
             return 0
         count = f"{len(self.messages)} bad row{'s' * (len(self.messages) > 1)}"

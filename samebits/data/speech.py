@@ -7,16 +7,16 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from samebits import files
 from samebits.data import audio
 from samebits.data.bad_rows import BadRows
-from samebits.data.listings import Entry, read_listing
+from samebits.data.entries import Entry
+from samebits.data.listings import read_listing
 from samebits.data.mel import SAMPLE_RATE
+from samebits.data.rows import Source
 from samebits.errors import InputError
 from samebits.progress import track
 
@@ -29,7 +29,7 @@ _OVERHANG = SAMPLE_RATE // 10
 class Clip:
     """Samples `start` to `stop` of a file. A later piece of a split recording has `continues` set."""
 
-    path: Path
+    path: audio.AudioFile
     start: int
     stop: int
     text: str | None
@@ -41,7 +41,7 @@ class Clip:
         return (self.stop - self.start) / SAMPLE_RATE
 
     def audio(self) -> np.ndarray:
-        return audio.read_audio(self.path, self.start, self.stop)
+        return audio.read_samples(self.path, self.start, self.stop)
 
     def split(self, longest: int) -> list["Clip"]:
         """Equal pieces of at most `longest` samples. Each keeps the whole recording's text."""
@@ -53,10 +53,10 @@ class Clip:
         ]
 
 
-def read_recordings(source: Path, bad_rows: BadRows, limit: int | None = None) -> list[Clip]:
+def read_recordings(source: Source, bad_rows: BadRows, limit: int | None = None) -> list[Clip]:
     """Every recording that decodes, of the first `limit`. The others are noted as bad rows."""
     clips, count_samples = [], functools.lru_cache(maxsize=16)(audio.count_samples)
-    for entry in track(read_listing(source, bad_rows)[:limit], "Checking the recordings"):
+    for entry in track(read_listing(source, bad_rows, limit), "Checking the recordings"):
         with bad_rows.row(entry.place):
             clips.append(_clip(entry, count_samples(entry.path)))
     return clips
@@ -75,8 +75,13 @@ def _clip(entry: Entry, samples: int) -> Clip:
     return Clip(entry.path, start, min(stop, samples), entry.text, entry.place or str(entry.path))
 
 
+def _sha256(path: audio.AudioFile) -> str:
+    with audio.open_audio(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+
 def fingerprint(clips: Sequence[Clip]) -> str:
-    digest, file_hash = hashlib.sha256(), functools.lru_cache(maxsize=16)(files.sha256)
+    digest, file_hash = hashlib.sha256(), functools.lru_cache(maxsize=16)(_sha256)
     for clip in clips:
         digest.update(repr((file_hash(clip.path), clip.start, clip.stop, clip.text)).encode())
     return digest.hexdigest()

@@ -4,15 +4,16 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from samebits.data import midi
+from samebits.data import midi, tables
 from samebits.data.bad_rows import BadRows
 from samebits.data.chat import Message, read_messages
+from samebits.data.rows import Rows, Source, to_builtins
 from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
 from samebits.data.text_tokens import TextCodec, train_tokenizer
 from samebits.data.text_windows import Packer, Windows
@@ -52,7 +53,7 @@ class _ModelError(Exception):
 
 
 def read_windows(
-    path: Path,
+    source: Source,
     length: int,
     vocab_size: int,
     codec: Callable[[], TextCodec],
@@ -60,51 +61,65 @@ def read_windows(
     limit: int | None = None,
     skip_bad_rows: bool = False,
 ) -> tuple[Windows, int]:
-    """The data of a file or folder in windows of `length` tokens, and the number of rows that were skipped.
+    """The data in windows of `length` tokens, and the number of rows that were skipped.
 
     `codec` is called only if there is text. Reading stops when there are `limit` windows.
     """
     reader = _Reader(Packer(length, limit), vocab_size, codec)
     try:
-        for file in reader.until_full(data_files(path)):
+        for part in reader.until_full(_parts_of(source)):
             with reader.bad_rows.row():
-                reader.read(file)
+                reader.read(part)
     except _ModelError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{source}: {error}") from None
     finally:
         windows = reader.packer.finish()
     skipped = reader.bad_rows.report(skip=skip_bad_rows)
     if not windows:
-        raise InputError(f"{path}: has nothing to predict; a document needs at least two tokens")
+        raise InputError(f"{source}: has nothing to predict; a document needs at least two tokens")
     if reader.packer.split_answers:
         _log.warning(
             "%s: %d examples are longer than %d tokens and were split, so some answers see only part of "
             "their prompt; raise --sequence-length to keep them whole",
-            *(path, reader.packer.split_answers, length),
+            *(source, reader.packer.split_answers, length),
         )
     return windows, skipped
 
 
-def new_tokenizer(path: Path, vocab_size: int) -> dict[str, bytes]:
+def new_tokenizer(source: Source, vocab_size: int) -> dict[str, bytes]:
     """The files of a tokenizer trained on the data, or none if it has no text."""
     # Bad rows are passed over here, and reported by `read_windows`.
-    kinds = {type(row) for row in _text_rows(path)}
+    kinds = {type(row) for row in _text_rows(source)}
     if not kinds:
         return {}
-    texts = (text.encode(errors="replace").decode() for row in _text_rows(path) for text in _texts_of(row))
+    texts = (text.encode(errors="replace").decode() for row in _text_rows(source) for text in _texts_of(row))
     return train_tokenizer(texts, vocab_size, chat=_Conversation in kinds)
 
 
-def _text_rows(path: Path) -> Iterator[_Text | _Conversation]:
+def _parts_of(source: Source, *, quiet: bool = False) -> Sequence[Source]:
+    return [source] if isinstance(source, Rows) else data_files(source, quiet=quiet)
+
+
+def _rows_of(part: Source, bad_rows: BadRows) -> Iterator[tuple[str, Any]]:
+    """The place and the value of each row, as JSON would give it. In memory, a string is a row of text."""
+    if isinstance(part, Rows):
+        return ((place, {"text": row} if isinstance(row, str) else to_builtins(row)) for place, row in part)
+    if tables.is_table(part):
+        return ((place, to_builtins(row)) for place, row in tables.table_rows(part))
+    return json_rows(part, bad_rows)
+
+
+def _text_rows(source: Source) -> Iterator[_Text | _Conversation]:
     bad_rows = BadRows()
-    for file in data_files(path, quiet=True):
+    for part in _parts_of(source, quiet=True):
         with bad_rows.row():
-            if (kind := kind_of(file)) == "text":
-                yield from (_Text("", block) for block in text_blocks(file))
-            for _, value in json_rows(file, bad_rows) if kind == "rows" else ():
-                with bad_rows.row():
-                    if not isinstance(row := _read_row(value), _Tokens):
-                        yield row
+            if isinstance(part, Rows) or (kind := kind_of(part)) in ("rows", "table"):
+                for _, value in _rows_of(part, bad_rows):
+                    with bad_rows.row():
+                        if not isinstance(row := _read_row(value), _Tokens):
+                            yield row
+            elif kind == "text":
+                yield from (_Text("", block) for block in text_blocks(part))
 
 
 def _texts_of(row: _Text | _Conversation) -> list[str]:
@@ -207,25 +222,24 @@ class _Reader:
             if self.packer.full:
                 return
 
-    def read(self, path: Path) -> None:
-        kind = kind_of(path)
-        if kind == "text":
+    def read(self, path: Source) -> None:
+        if isinstance(path, Rows) or (kind := kind_of(path)) in ("rows", "table"):
+            for place, value in self.until_full(_rows_of(path, self.bad_rows)):
+                with self.bad_rows.row(place):
+                    tokens = self._tokenize(_read_row(value))
+                    self.packer.add_document(
+                        check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored
+                    )
+        elif kind == "text":
             codec = self.codec()
             self.packer.add_stream(itertools.chain([codec.opening], codec.encode_stream(text_blocks(path))))
         elif kind == "midi":
             if self.vocab_size < midi.VOCAB_SIZE:
                 raise _ModelError(f"MIDI needs {midi.VOCAB_SIZE} tokens, and the model has {self.vocab_size}")
             self.packer.add_document(midi.midi_sequence(path))
-        elif kind == "array":
+        else:
             with at(path):
                 self._read_array(path)
-        else:
-            for place, value in self.until_full(json_rows(path, self.bad_rows)):
-                with self.bad_rows.row(place):
-                    tokens = self._tokenize(_read_row(value))
-                    self.packer.add_document(
-                        check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored
-                    )
 
     def _read_array(self, path: Path) -> None:
         try:

@@ -1,5 +1,6 @@
 """Finding the files of a language model's data, and reading them a piece at a time."""
 
+import json
 import logging
 import re
 from collections.abc import Iterator
@@ -8,13 +9,13 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from samebits import files
-from samebits.data import midi
+from samebits.data import midi, tables
 from samebits.data.bad_rows import BadRows
 from samebits.errors import InputError, some
 
 _log = logging.getLogger(__name__)
 
-Kind = Literal["text", "rows", "array", "midi"]
+Kind = Literal["text", "rows", "table", "array", "midi"]
 
 MAX_ROW_CHARACTERS = 64 << 20
 _ROW_KEYS = ("input_ids", "ids", "messages", "prompt", "completion", "text")
@@ -26,7 +27,7 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(midi.SUFFIXES, "midi"),
     ".npy": "array",
 }
-_TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+_SPREADSHEETS = (".csv", ".tsv", ".xlsx")
 _ABOUT_THE_DATA = ("readme", "license", "licence", "copying", "dataset_info")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 """Undecodable bytes are read as surrogates, so that the line that has them can be named."""
@@ -35,16 +36,26 @@ _ONE_DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
 
 
 def data_files(path: Path, *, quiet: bool = False) -> list[Path]:
-    """The file itself, or the folder's data files. Beside MIDI, text files are taken to describe it."""
+    """The file itself, or the folder's data files.
+
+    Text files beside MIDI are taken to describe it. Tables are read only if there is nothing else.
+    """
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
+    if saved := tables.saved_tables(path):
+        return saved
     everything = files.files_under(path)
     found = [p for p in everything if p.suffix.lower() in _KINDS and p.stem.lower() not in _ABOUT_THE_DATA]
-    found = [p for p in found if p.suffix.lower() in midi.SUFFIXES] or found
+    found = (
+        [p for p in found if p.suffix.lower() in midi.SUFFIXES]
+        or found
+        or tables.shards_among(everything, path)
+    )
     if not found:
-        raise InputError(f"{path}: has no data; its files have to end in {', '.join(filter(None, _KINDS))}")
+        endings = ", ".join(filter(None, (*_KINDS, *tables.SUFFIXES)))
+        raise InputError(f"{path}: has no data; its files have to end in {endings}")
     if not quiet and (others := sorted(str(p.relative_to(path)) for p in set(everything) - set(found))):
         _log.warning("%s: not read as data: %s", path, some(others))
     return found
@@ -53,8 +64,12 @@ def data_files(path: Path, *, quiet: bool = False) -> list[Path]:
 def kind_of(path: Path) -> Kind:
     """By the suffix, except that JSON Lines are also known by their first row."""
     suffix = files.check_file(path).suffix.lower()
-    if suffix in _TABLES:
-        raise InputError(f"{path}: tables are not read; save it as JSON Lines with a `text` key")
+    if suffix in _SPREADSHEETS:
+        raise InputError(
+            f"{path}: {suffix} tables are not read; save it as JSON Lines or Parquet, with `text`"
+        )
+    if suffix in tables.SUFFIXES:
+        return "table"
     kind = _KINDS.get(suffix, "text")
     if kind == "text":
         with _opened(path) as file:
@@ -65,7 +80,7 @@ def kind_of(path: Path) -> Kind:
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     with path.open("rb") as raw:
-        encoding = files.encoding_of(raw.read(4))
+        encoding = json.detect_encoding(raw.read(4))
     try:
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             yield file

@@ -37,8 +37,8 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         x = self.input(x)
-        self.weight.observe(x)
-        y = self.weight.tap(matmul(x, self.weight()))
+        self.weight.sow_input(x)
+        y = self.weight.perturb_output(matmul(x, self.weight()))
         return self.output(y if self.bias is None else y + self.bias().astype(y.dtype))
 
 
@@ -56,9 +56,9 @@ class Conv1d(nnx.Module):
         x = jnp.pad(self.input(x), ((0, 0), (self.padding, self.padding), (0, 0)))
         reach = x.shape[1] - kernel + 1
         taps = [lax.slice_in_dim(x, tap, tap + reach, self.stride, axis=1) for tap in range(kernel)]
-        self.weight.observe(jnp.stack(taps, axis=-1).reshape(*taps[0].shape[:2], -1))
+        self.weight.sow_input(jnp.stack(taps, axis=-1).reshape(*taps[0].shape[:2], -1))
         y = matmul(jnp.concatenate(taps, axis=-1), self.weight().transpose(0, 2, 1).reshape(outputs, -1))
-        return self.output(self.weight.tap(y) + self.bias().astype(y.dtype))
+        return self.output(self.weight.perturb_output(y) + self.bias().astype(y.dtype))
 
 
 class Embedding(nnx.Module):

@@ -25,7 +25,10 @@ class _Decoded(nnx.Module):
 
 
 def dequantized(model: M) -> M:
-    """The same forward pass, with weights decoded once; sites still round. Do not train or save it."""
+    """Returns a copy for inference, whose weights are decoded once. Do not train or save it.
+
+    It computes what the model does, and its activations are still rounded.
+    """
     copy = nnx.clone(model)
     rounded = {path: slot for path, slot in slots(copy).items() if slot.quantizer is not None}
     substitute(copy, {p: s.quantizer.decoded(s.weight.unquantized()) for p, s in rounded.items()})  # type: ignore[union-attr]

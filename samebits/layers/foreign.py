@@ -17,6 +17,7 @@ _LAYERS: tuple[tuple[type, str, Kind], ...] = (
     (nnx.Conv, "kernel", "conv"),
     (nnx.Embed, "embedding", "embedding"),
 )
+_PRODUCTS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose, nnx.Embed)
 
 
 class FlaxWeight(nnx.Module):
@@ -57,14 +58,21 @@ def add_slots(model: nnx.Module) -> None:
                 setattr(module, name, made[id(parameter)][1])
 
 
-def watch_inputs(model: nnx.Module) -> None:
-    """Makes plain Flax layers call `Weight.observe`, through the products that Flax lets one replace.
+def set_compute_dtype(model: nnx.Module, dtype: str) -> None:
+    """Makes Flax's products and lookups run in `dtype`, where they would have run in float32."""
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, _PRODUCTS) and module.dtype in (None, jnp.float32):
+            module.dtype = jnp.dtype(dtype)
+
+
+def sow_inputs(model: nnx.Module) -> None:
+    """Makes plain Flax layers call `Weight.sow_input`, through the products that Flax lets one replace.
 
     It is for a throwaway copy of the model. Grouped convolutions are no single product, and are left out.
     """
     for _, module in nnx.iter_modules(model):
         if isinstance(module, nnx.Linear) and isinstance(module.kernel, FlaxWeight):
-            module.dot_general = functools.partial(_watched_product, module.kernel.weight, module.dot_general)
+            module.dot_general = functools.partial(_sowing_product, module.kernel.weight, module.dot_general)
         elif (
             isinstance(module, nnx.Conv)
             and isinstance(module.kernel, FlaxWeight)
@@ -72,18 +80,18 @@ def watch_inputs(model: nnx.Module) -> None:
         ):
             convolve = module.conv_general_dilated
             module.conv_general_dilated = functools.partial(
-                _watched_convolution, module.kernel.weight, convolve
+                _sowing_convolution, module.kernel.weight, convolve
             )
 
 
-def _watched_product(weight: Weight, product: Any, x: Array, *arguments: Any, **options: Any) -> Array:
-    weight.observe(x)
+def _sowing_product(weight: Weight, product: Any, x: Array, *arguments: Any, **options: Any) -> Array:
+    weight.sow_input(x)
     return product(x, *arguments, **options)
 
 
-def _watched_convolution(
+def _sowing_convolution(
     weight: Weight, convolve: Any, x: Array, kernel: Array, strides: Any, padding: Any, **options: Any
 ) -> Array:
     geometry = {name: options.get(name) for name in ("lhs_dilation", "rhs_dilation", "dimension_numbers")}
-    weight.observe(lax.conv_general_dilated_patches(x, kernel.shape[:-2], strides, padding, **geometry))
+    weight.sow_input(lax.conv_general_dilated_patches(x, kernel.shape[:-2], strides, padding, **geometry))
     return convolve(x, kernel, strides, padding, **options)

@@ -27,7 +27,7 @@ def sharding_of(shape: Shape, mesh: Mesh | AbstractMesh, format: Format | None =
 
 @contextlib.contextmanager
 def sharded_weights(mesh: Mesh | None) -> Iterator[None]:
-    """Inside it, weights that are read or made go straight into shards, and no device holds a whole model."""
+    """Shards the weights that are loaded or created in this block, so that no device holds a whole model."""
     token = _mesh.set(mesh)
     try:
         yield

@@ -88,13 +88,17 @@ class Quantizer(nnx.Module):
         value = formats.decode(self.format, *self._encode(w))
         return w if not isinstance(value, jax.core.Tracer) and _same_floats(value, w) else value
 
-    def encoded(self, w: Array) -> Encoded:
+    def codes_and_state(self, w: Array) -> tuple[Codes, State]:
+        """What a file stores for `w`, on the devices that hold `w`."""
         codes, state = self._encode(w)
         if self.kept is not None:
             kept = jax.tree.unflatten(jax.tree.structure(codes), [buffer[...] for buffer in self.kept])
-            if np.array_equal(*(formats.decode(self.format, c, state) for c in (kept, codes))):
+            if jnp.array_equal(*(formats.decode(self.format, c, state) for c in (kept, codes))):
                 codes = kept
-        return Encoded(self.format, *jax.tree.map(np.asarray, (codes, state)))
+        return codes, state
+
+    def encoded(self, w: Array) -> Encoded:
+        return Encoded(self.format, *jax.tree.map(np.asarray, self.codes_and_state(w)))
 
     def restart(self, state: State) -> None:
         """Makes `state` the new start."""

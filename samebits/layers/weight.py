@@ -1,6 +1,7 @@
 """The two slots that a recipe fills: `Weight` and `Site`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,13 +42,16 @@ class Fold:
     invert: Callable[[Array], Array]
 
 
+_USES = itertools.count()
+
+
 @jax.custom_vjp
-def _tapped(outputs: Array, sink: Array) -> Array:
-    """As `outputs + sink` for a sink of zeros, which then need not be kept for the backward pass."""
+def _add_zeros(outputs: Array, zeros: Array) -> Array:
+    """`outputs + zeros`, without keeping the zeros for the backward pass."""
     return outputs
 
 
-_tapped.defvjp(lambda outputs, sink: (outputs, None), lambda _, g: (g, g.astype(jnp.float32)))
+_add_zeros.defvjp(lambda outputs, zeros: (outputs, None), lambda _, g: (g, g.astype(jnp.float32)))
 
 
 class Weight(nnx.Module):
@@ -80,8 +84,8 @@ class Weight(nnx.Module):
         self.adapter: Adapter | None = nnx.data(None)
         self.quantizer: Quantizer | None = nnx.data(None)
         self.head_quantizer: Quantizer | None = nnx.data(None)
-        self.listener: Callable[[Array], None] | None = None
-        self.sink: Buffer | None = nnx.data(None)
+        self.inputs: nnx.Variable[Any] | None = nnx.data(None)
+        self.perturbation: nnx.Variable[Any] | None = nnx.data(None)
 
     @property
     def shape(self) -> Shape:
@@ -116,14 +120,14 @@ class Weight(nnx.Module):
         """The value for the tied output head: in its own format, or else the very values of the table."""
         return self() if self.head_quantizer is None else self.head_quantizer(self.unquantized())
 
-    def observe(self, inputs: Array) -> None:
-        """Layers show calibration the `inputs: [..., in]` that the flattened matrix is applied to."""
-        if self.listener is not None:
-            self.listener(inputs)
+    def sow_input(self, x: Array) -> None:
+        """Records the `x: [..., in]` that the flattened matrix multiplies, under `probes.matrix_inputs`."""
+        if self.inputs is not None and self.inputs.get_value() is None:
+            self.inputs = nnx.Intermediate(x, order=next(_USES))
 
-    def tap(self, outputs: Array) -> Array:
-        """Layers pass the product's `outputs: [..., out]` through here. A `sink` gets their gradient."""
-        return outputs if self.sink is None else _tapped(outputs, self.sink[...])
+    def perturb_output(self, y: Array) -> Array:
+        """Returns the product `y: [..., out]`. In a `probes.perturbed` model, its gradient can be taken."""
+        return y if self.perturbation is None else _add_zeros(y, self.perturbation[...])
 
     def set_frozen(self, frozen: bool) -> None:
         """A frozen weight is no `nnx.Param`, so `nnx.grad` and optimizers pass it by."""

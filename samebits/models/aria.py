@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 
 from samebits import schema
+from samebits.data import midi
 from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend, positions_in, rotate
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
@@ -92,6 +93,10 @@ class Aria(LanguageModel):
     def max_positions(self) -> int:
         return self.config.max_seq_len
 
+    @property
+    def plays_music(self) -> bool:
+        return "tokenizer.json" not in self.assets and self.vocab_size >= midi.VOCAB_SIZE
+
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         time = ids.shape[1]
         positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
@@ -105,7 +110,7 @@ class Aria(LanguageModel):
 
     def project(self, hidden: Array, head: Array) -> Array:
         hidden = self.lm_head.input(hidden)
-        self.lm_head.weight.observe(hidden)
+        self.lm_head.weight.sow_input(hidden)
         return self.lm_head.output(matmul(hidden, head))
 
     def new_cache(self, batch: int, capacity: int) -> list[KVCache]:

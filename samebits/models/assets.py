@@ -54,6 +54,11 @@ class Assets(Mapping[str, bytes]):
     def updated(self, contents: Mapping[str, bytes]) -> "Assets":
         return Assets({**self, **contents})
 
+    def of_tokenizer(self) -> dict[str, bytes]:
+        """The files that another model can borrow: all but the configs of the model and its features."""
+        own = ("config.json", "preprocessor_config.json", "processor_config.json")
+        return {name: data for name, data in self.items() if name not in own}
+
     def sha256(self, name: str) -> str:
         return dict(self._digests)[name].hex()
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from flax import nnx
@@ -11,6 +11,7 @@ from jax import Array
 
 from samebits.data.speech import train_transcript_tokenizer
 from samebits.data.transcript_style import unknown_characters
+from samebits.errors import InputError
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.basic import matmul
 from samebits.layers.slots import initialize, slots
@@ -30,11 +31,19 @@ class Origin:
     """Of a speech model's values outside its encoder, which shows whether they have been trained."""
 
 
+def call(function: Callable[..., Any], batch: Any) -> Any:
+    """Calls `function` on a batch, which is one argument, a tuple of arguments or a dict of keyword ones."""
+    if isinstance(batch, Mapping):
+        return function(**batch)
+    return function(*batch) if isinstance(batch, tuple) else function(batch)
+
+
 class Model(nnx.Module):
     """`Family(config)` declares the weights, without values; `Family.random(config)` also fills them."""
 
     family: ClassVar[str]
     config_type: ClassVar[type]
+    modality: ClassVar[Literal["language", "speech"]]
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -52,9 +61,54 @@ class Model(nnx.Module):
         """The folds that a recipe may name, each as pairs of a matrix and the scale that it absorbs."""
         return {}
 
+    def predict(self, batch: Any) -> Any:
+        """Runs the model on a batch of its plain inputs, as calibration does."""
+        return call(self, batch)
+
+    def options(self) -> dict[str, Any]:
+        """The `language` and `task` that `set_options` last set."""
+        return {"language": None, "task": None}
+
+    def set_options(self, *, language: str | None, task: str | None, train_batch_norm: bool) -> None:
+        """Applies a user's settings; None changes nothing. One that the family lacks is an error."""
+        for name, value in (("language", language), ("task", task), ("train-batch-norm", train_batch_norm)):
+            if value:
+                raise InputError(f"--{name} means nothing for a {self.modality} model; leave it out")
+
+    @property
+    def has_head(self) -> bool:
+        """False for a speech encoder that was deployed without its head."""
+        return True
+
+    def head_paths(self) -> list[str]:
+        """The weights that an export may leave behind, since the application has its own copy of them."""
+        return []
+
+    def head_modules(self) -> list[str]:
+        """Patterns that name all of `head_paths`."""
+        return sorted({path.partition(".")[0] for path in self.head_paths()})
+
+    def mark_head_untrained(self) -> None:
+        """Records the head's present values as those that `head_has_changed` compares with."""
+
+    def head_has_changed(self) -> bool:
+        """Whether leaving the head out of an export would lose training or quantization."""
+        return False
+
+    def take_head(self, donor: Self) -> None:
+        """Gives a model without a head a frozen copy of the donor's, and its tokenizer."""
+        raise NotImplementedError
+
 
 class LanguageModel(Model):
     """A causal model of token ids."""
+
+    modality = "language"
+
+    @property
+    def plays_music(self) -> bool:
+        """Whether its tokens are those of MIDI files, not of text."""
+        return False
 
     @property
     def vocab_size(self) -> int:
@@ -100,11 +154,17 @@ class SpeechModel(Model):
     the right with zeros, and `counts: [batch]` counts the real tokens.
     """
 
+    modality = "speech"
     sample_rate: ClassVar[int] = 16_000
 
     @property
     def has_head(self) -> bool:
         raise NotImplementedError
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether it has both a head and a tokenizer."""
+        return self.has_head and "tokenizer.json" in self.assets
 
     @property
     def window(self) -> int | None:
@@ -167,12 +227,18 @@ class SpeechModel(Model):
         """The head's logits `[batch, ..., classes]` on these transcripts, and the mask of real ones."""
         raise NotImplementedError
 
+    def predict(self, batch: Any) -> Any:
+        """The encoder's states or, if the batch has `tokens`, the result of `logits`."""
+        if not (isinstance(batch, Mapping) and "tokens" in batch):
+            return call(self.encode, batch)
+        states = self.encode(batch["features"], batch["lengths"])
+        return self.logits(states, self.encoded_lengths(batch["lengths"]), batch["tokens"], batch["counts"])
+
     def attach_head(self, donor: Self) -> None:
         """Makes the donor's head modules and their config this model's, after checking that they fit."""
         raise NotImplementedError
 
     def take_head(self, donor: Self) -> None:
-        """Gives a bare encoder a frozen copy of another model's head, and its tokenizer."""
         self.attach_head(nnx.clone(donor))
         self.assets = self.assets.updated(donor.assets)
         by_path = slots(self)
@@ -186,20 +252,8 @@ class SpeechModel(Model):
         )
         self.mark_head_untrained()
 
-    def options(self) -> dict[str, Any]:
-        """The `language` and `task` that `set_options` last set."""
-        return {"language": None, "task": None}
-
-    def set_options(self, *, language: str | None, task: str | None, train_batch_norm: bool) -> None:
-        """Applies a user's settings; None changes nothing. One that the family lacks is an error."""
-        raise NotImplementedError
-
     def head_paths(self) -> list[str]:
         return [path for path in slots(self) if not path.startswith("encoder.")]
-
-    def head_modules(self) -> list[str]:
-        """Patterns that name the whole head."""
-        return sorted({path.partition(".")[0] for path in self.head_paths()})
 
     def head_sha256(self) -> str:
         digest, by_path = hashlib.sha256(), slots(self)
@@ -212,5 +266,4 @@ class SpeechModel(Model):
         self.origin = dataclasses.replace(self.origin, head_sha256=self.head_sha256())
 
     def head_has_changed(self) -> bool:
-        """Whether leaving the head out of an export would lose training or quantization."""
         return self.has_head and self.origin.head_sha256 not in (None, self.head_sha256())

@@ -303,7 +303,7 @@ class DeltaNet(LanguageModel):
     def project(self, hidden: Array, head: Array) -> Array:
         matrix = (self.embed_tokens if self.lm_head is None else self.lm_head).weight
         if matrix.head_quantizer is None:  # Otherwise, calibrating for the head would move the table too.
-            matrix.observe(hidden)
+            matrix.sow_input(hidden)
         return super().project(hidden, head)
 
     def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:

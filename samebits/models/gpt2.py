@@ -100,8 +100,8 @@ class Projection(Linear):
 
     def __call__(self, x: Array) -> Array:
         assert self.bias is not None
-        self.weight.observe(x := self.input(x))
-        y = self.weight.tap(matmul(x, self.weight()))
+        self.weight.sow_input(x := self.input(x))
+        y = self.weight.perturb_output(matmul(x, self.weight()))
         return self.output(self.accum(y) + self.bias().astype(x.dtype))
 
 
@@ -236,7 +236,7 @@ class GPT2(LanguageModel):
         hidden = self.lm_head.input(hidden)
         matrix = self.transformer.wte.weight if self.lm_head.weight is None else self.lm_head.weight
         if matrix.head_quantizer is None:  # Calibrating a tied head's own format would move the table too.
-            matrix.observe(hidden)
+            matrix.sow_input(hidden)
         return self.lm_head.output(self.lm_head.accum(matmul(hidden, head)))
 
     def new_cache(self, batch: int, capacity: int) -> tuple[KVCache, ...]:

@@ -6,18 +6,19 @@ import shlex
 from pathlib import Path
 from typing import Literal
 
-from samebits.api.inspect import Summary, inspect
+from samebits.data.rows import Rows, Source
 from samebits.errors import InputError
-from samebits.models.base import LanguageModel, Model, SpeechModel
+from samebits.layers.summary import Summary, summarize
+from samebits.models.base import LanguageModel, Model
 from samebits.reports import samples, weights
 from samebits.reports.run import Run
 from samebits.reports.stages import Lineup, Stage
+from samebits.storage.run_folder import IN_MEMORY
+from samebits.storage.sources import ModelLike
 from samebits.tasks.base import Dataset, Task
-from samebits.tasks.language import scores as language_scores
+from samebits.tasks.options import DataOptions
 from samebits.tasks.scores import Scores
-from samebits.tasks.setup import ModelLike, task_for
-from samebits.tasks.speech import scores as speech_scores
-from samebits.train.config import DataOptions
+from samebits.tasks.setup import task_for
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ Role = Literal["given", "evaluation", "training"]
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    path: Path
+    path: Source
     role: Role
     options: DataOptions
     dataset: Dataset
@@ -56,7 +57,7 @@ class Findings:
     outputs_note: str = ""
 
 
-def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: DataOptions) -> Findings:
+def examine(run: Run, path: Source | None, teacher: ModelLike | None, options: DataOptions) -> Findings:
     lineup = Lineup(run, teacher)
     last, notes = lineup.last, lineup.notes
     path, role, options = _chosen_data(run, path, options)
@@ -67,11 +68,11 @@ def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: Dat
     findings = Findings(
         run=run,
         family=last.family,
-        is_speech=isinstance(last, SpeechModel),
-        summary=inspect(last),
+        is_speech=last.modality == "speech",
+        summary=summarize(last),
         compared=weights.compared_paths(last),
         data=data,
-        command=None if data is None else _command(lineup, data),
+        command=None if data is None or isinstance(data.path, Rows) else _command(lineup, data),
         reference=None if lineup.teacher is None else reference,
         notes=notes,
     )
@@ -83,7 +84,9 @@ def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: Dat
         if lineup.original is not None and stage.kind not in ("teacher", "float"):
             findings.errors[stage] = weights.weight_errors(model, lineup.original, findings.compared)
         if data is not None:
-            findings.scores[stage] = _scores(model, lineup.teacher, task, data.dataset)
+            findings.scores[stage] = type(task)(model, lineup.teacher, task.options).example_scores(
+                data.dataset
+            )
         if isinstance(model, LanguageModel):
             written[stage] = [samples.continued(model, prompt) for prompt in prompts]
     if data is None:
@@ -93,7 +96,7 @@ def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: Dat
         if "tokenizer.json" not in last.assets:
             findings.outputs_note = (
                 "Music is shown as the names of its notes, without their timing."
-                if samples.plays_music(last)
+                if last.plays_music
                 else "The model has no tokenizer, so these are token ids. Name one with --tokenizer."
             )
     else:
@@ -101,13 +104,7 @@ def examine(run: Run, path: Path | None, teacher: ModelLike | None, options: Dat
     return findings
 
 
-def _scores(model: Model, teacher: Model | None, like: Task, dataset: Dataset) -> Scores:
-    scorer = speech_scores if isinstance(model, SpeechModel) else language_scores
-    return scorer.example_scores(type(like)(model, teacher, like.options), dataset)
-
-
 def _add_transcripts(findings: Findings, model: Model, dataset: Dataset) -> None:
-    assert isinstance(model, SpeechModel)
     heard = {stage: scores.transcripts for stage, scores in findings.scores.items() if scores.transcripts}
     if heard:
         findings.outputs = samples.transcript_samples(dataset.examples, heard)
@@ -119,7 +116,7 @@ def _add_transcripts(findings: Findings, model: Model, dataset: Dataset) -> None
     findings.notes.append(f"The model has no {lack}, so there is no WER or loss. Name one with {flag}.")
 
 
-def _chosen_data(run: Run, path: Path | None, options: DataOptions) -> tuple[Path, Role, DataOptions]:
+def _chosen_data(run: Run, path: Source | None, options: DataOptions) -> tuple[Source, Role, DataOptions]:
     """The data, and the options with the run's own in place of those that are unset."""
     config = run.config
     options = dataclasses.replace(
@@ -140,9 +137,11 @@ def _chosen_data(run: Run, path: Path | None, options: DataOptions) -> tuple[Pat
     return Path(str(held_out or run.source("data"))), "evaluation" if held_out else "training", options
 
 
-def _read(run: Run, task: Task, path: Path, role: Role, notes: list[str]) -> Data | None:
+def _read(run: Run, task: Task, path: Source, role: Role, notes: list[str]) -> Data | None:
     """Data that the caller named has to be good. The run's own is left out if it no longer is."""
     try:
+        if str(path) == IN_MEMORY:
+            raise InputError("A script gave it as rows in memory")
         dataset = task.read(path)
     except InputError as error:
         if role == "given":
@@ -151,7 +150,7 @@ def _read(run: Run, task: Task, path: Path, role: Role, notes: list[str]) -> Dat
         _log.warning("%s %s", note, error)
         notes.append(f"{note} {error}.")
         return None
-    if isinstance(task.model, SpeechModel) and not task.model.has_head and task.teacher is None:
+    if not task.model.has_head and task.teacher is None:
         notes.append("There are no scores, because a bare encoder has none; give --head-from or --teacher.")
         return None
     if dataset.skipped:
@@ -160,7 +159,7 @@ def _read(run: Run, task: Task, path: Path, role: Role, notes: list[str]) -> Dat
     for setting, known in same:
         source = run.source(setting)
         if dataset.fingerprint == run.contents.get(setting) or (
-            source and Path(source).resolve() == path.resolve()
+            source and isinstance(path, Path) and Path(source).resolve() == path.resolve()
         ):
             return Data(path, known, task.options, dataset)
     return Data(path, role, task.options, dataset)

@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 
 from samebits import schema
-from samebits.api.inspect import Summary
+from samebits.layers.summary import Summary
 from samebits.reports import charts
 from samebits.reports.findings import Findings
 from samebits.reports.run import Run

@@ -92,7 +92,7 @@ def continued(model: LanguageModel, prompt: Prompt) -> list[int] | None:
     if "tokenizer.json" in model.assets:
         codec = codec_of(model)
         rules = {"stop": codec.ending, "allowed": lambda _: np.ones(codec.size, bool)}
-    elif plays_music(model):
+    elif model.plays_music:
         rules = {"stop": [midi.END], "allowed": midi.allowed_next}
     try:
         return list(continuation(model, prompt.ids, count, Sampling(), **rules))
@@ -133,15 +133,11 @@ def _after(model: LanguageModel, prompt: Prompt, ids: list[int]) -> str:
     return (whole[len(before) :] if whole.startswith(before) else _shown(model, ids)).strip()
 
 
-def plays_music(model: LanguageModel) -> bool:
-    return model.family == "aria" and model.vocab_size >= midi.VOCAB_SIZE
-
-
 def _shown(model: LanguageModel, ids: list[int]) -> str:
     """Text, the names of notes, or else the ids themselves."""
     if "tokenizer.json" in model.assets:
         return model.assets.tokenizer.decode(ids, skip_special_tokens=False)
-    if not plays_music(model):
+    if not model.plays_music:
         return " ".join(map(str, ids))
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "sample.mid")

@@ -10,10 +10,10 @@ from flax import nnx
 from samebits.errors import InputError
 from samebits.layers.apply import apply_recipe, is_quantized, recipe_of
 from samebits.layers.slots import slots
-from samebits.models.base import Model, SpeechModel
+from samebits.models.base import Model
 from samebits.reports.run import Run
 from samebits.storage import run_folder, saved_model
-from samebits.tasks.setup import ModelLike, as_model
+from samebits.storage.sources import ModelLike, as_model
 
 _log = logging.getLogger(__name__)
 
@@ -102,6 +102,8 @@ class Lineup:
             self.notes.append(f"The model that the run loaded is left out. {problem}.")
 
     def _as_it_was(self, source: str, setting: str) -> Model:
+        if source == run_folder.IN_MEMORY:
+            raise InputError(f"A script gave the {setting} as a module in memory")
         model = as_model(source)
         if self.run.contents.get(setting) not in (None, saved_model.fingerprint(model)):
             raise InputError(f"{source}: its weights have changed since the run")
@@ -129,7 +131,7 @@ class Lineup:
 
     def _completed(self, model: Model) -> Model:
         last = self.last
-        if isinstance(model, SpeechModel) and isinstance(last, type(model)):
+        if isinstance(last, type(model)):
             if last.has_head and not model.has_head:
                 model.take_head(last)
             model.set_options(**last.options(), train_batch_norm=False)

@@ -1,4 +1,4 @@
-"""`load`: any source to a model."""
+"""Making a model from a hub id, a checkpoint, a saved model, a run or an export, or from random weights."""
 
 import dataclasses
 import logging
@@ -11,7 +11,7 @@ from flax import nnx
 
 from samebits import files, models, schema, targets
 from samebits.errors import InputError, at, some
-from samebits.models.base import Model, Origin, SpeechModel
+from samebits.models.base import Model, Origin
 from samebits.models.runtime import Runtime
 from samebits.progress import bar
 from samebits.storage import hub, manifest, saved_model
@@ -27,11 +27,7 @@ _READ_FROM: weakref.WeakKeyDictionary[nnx.Module, Path] = weakref.WeakKeyDiction
 
 
 def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
-    """A model in evaluation mode, from a hub id, a checkpoint, a saved model, a run or any export.
-
-    An export keeps its codes, scales and tables. `into` restores a saved model of the user's own class, in
-    place. `new:FAMILY` is short for `create(FAMILY)`.
-    """
+    """See `samebits.load`."""
     if str(source).startswith(NEW):
         return create(str(source).removeprefix(NEW))
     path = latest_model(hub.locate(source))
@@ -78,12 +74,11 @@ def is_float_checkpoint(model: nnx.Module) -> bool:
 
 
 def create(family: str, config: Mapping[str, Any] | None = None, *, seed: int = 0) -> Any:
-    """A model with random weights. `config` has the fields that differ from the family's defaults."""
+    """See `samebits.create`."""
     kind = models.family(family)
     with at("architecture"):
         model = kind.random(_declare(kind, config or {}).config, seed)
-    if isinstance(model, SpeechModel):
-        model.mark_head_untrained()
+    model.mark_head_untrained()
     return model
 
 
@@ -120,6 +115,5 @@ def _import(path: Path, source: files.PathLike, *, for_runtime: bool = False) ->
         model.origin = dataclasses.replace(model.origin, sha256=files.sha256(*files.files_under(path)))
     if hub.is_hub_id(source) and model.origin.source:
         model.origin = dataclasses.replace(model.origin, source=str(source))
-    if isinstance(model, SpeechModel):
-        model.mark_head_untrained()
+    model.mark_head_untrained()
     return model

@@ -13,7 +13,8 @@ from samebits.layers.apply import recipe_of
 from samebits.models.base import Model
 
 NAME = "samebits.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest, which runs have. Saved models and exports have not changed since version 1, and say 1."""
 
 _LIBRARIES = ("samebits", "jax", "jaxlib", "flax", "optax", "numpy", "safetensors", "tokenizers")
 _VENDORS = ("coremltools", "onnx", "onnxruntime", "openvino", "torch")
@@ -38,7 +39,7 @@ def versions() -> dict[str, str]:
 
 
 def write(folder: Path, kind: Kind, model: nnx.Module, **more: Any) -> None:
-    data: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "versions": versions()}
+    data: dict[str, Any] = {"format_version": 1, "kind": kind, "versions": versions()}
     if isinstance(model, Model):
         data |= {
             "family": model.family,

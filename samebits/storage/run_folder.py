@@ -1,19 +1,29 @@
-"""The layout of a run folder."""
+"""The layout of a run folder, and its lock."""
 
+import contextlib
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from samebits.errors import InputError
 
 RECORD, CHECKPOINTS, BEST, LOGS = "run.json", "checkpoints", "best", "logs"
+MODEL, OPTIMIZER = "model", "optimizer"
+"""The two folders in a checkpoint."""
 START = "start"
 """The calibrated model, in a run that goes on to train it."""
 CALIBRATION = "calibration"
 """The progress of calibration, until step 0 is saved."""
 CODE_SAMPLE = "first-codes.npz"
+IN_MEMORY = "<in memory>"
+"""What a run records for a setting that a script gave as an object."""
+_LOCK = ".lock"
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    """The steps of the whole checkpoints, in order. One being written has a hidden name."""
+    """The steps of the whole checkpoints, in order. One that is being written has a longer name."""
     folder = run / CHECKPOINTS
     return (
         sorted(int(path.name) for path in folder.iterdir() if path.name.isdigit()) if folder.is_dir() else []
@@ -21,7 +31,7 @@ def checkpoint_steps(run: Path) -> list[int]:
 
 
 def model_at(run: Path, step: int) -> Path:
-    return run / CHECKPOINTS / str(step) / "model"
+    return run / CHECKPOINTS / str(step) / MODEL
 
 
 def latest_model(path: Path) -> Path:
@@ -31,3 +41,31 @@ def latest_model(path: Path) -> Path:
     if not (steps := checkpoint_steps(path)):
         raise InputError(f"{path}: the run has no checkpoint yet; run the same `train` command again")
     return model_at(path, steps[-1])
+
+
+def check_place(run: Path) -> None:
+    """Refuses a folder that holds anything but a run."""
+    if not run.exists() or (run / RECORD).is_file():
+        return
+    ours = _LOCK, f".{RECORD}"
+    if not run.is_dir() or any(not path.name.startswith(ours) for path in run.iterdir()):
+        raise InputError(f"{run}: exists and is not a run; choose another --out")
+
+
+@contextlib.contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """Makes the run folder, and keeps other processes out of it. The lock ends with the process."""
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(run / _LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"{run}: another process is training it; wait for that, or choose another --out"
+        ) from None
+    except OSError as error:
+        raise InputError(f"{run}: cannot be written ({error.strerror}); choose another --out") from None
+    with lock:
+        # What a killed process left half written.
+        for path in (*run.glob(".*.partial-*"), *(run / CHECKPOINTS).glob(".*.partial-*")):
+            shutil.rmtree(path, ignore_errors=True)
+        yield

@@ -1,7 +1,10 @@
-"""Saving a model with its latent weights, recipe, quantizer state and codes."""
+"""A model with its latent weights, recipe, quantizer state and codes, in a folder.
+
+The arrays are in two safetensors files or, for the model in a run's checkpoint, in Orbax's shards.
+"""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from samebits import files, models, output, schema
+from samebits import files, models, schema
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import apply_recipe
 from samebits.layers.placement import place
 from samebits.layers.slots import slots
+from samebits.layers.variables import Tree, from_storable, to_storable, values_of, variables
 from samebits.models.assets import Assets
 from samebits.models.base import Model, Origin
 from samebits.progress import bar
@@ -23,45 +27,42 @@ from samebits.quant.recipe import Recipe
 from samebits.storage import manifest
 from samebits.targets.safetensors.tensors import Tensors, write_tensors
 
-_VARIABLES, _CODES = "variables.safetensors", "codes.safetensors"
+_PARTS = ("variables", "codes")
+_SHARDED_VERSION = 2
 
-
-def save(model: nnx.Module, folder: files.PathLike) -> None:
-    """Writes everything that `samebits.load` needs to give this model back, to go on training or to export.
-
-    The codes that this device computes are stored too, so that no other device can round them differently.
-    """
-    manifest.check_replaceable(Path(folder), "model")
-    with output.staged(Path(folder)) as new:
-        write(model, new)
+Arrays = Mapping[str, Mapping[str, Any]]
+"""By part, and then by name."""
 
 
 @bar("Saving the model")
 def write(model: nnx.Module, folder: Path) -> None:
-    write_tensors(folder / _VARIABLES, {name: _to_numpy(v.get_value()) for name, v in _variables(model)})
-    codes: dict[str, np.ndarray] = {}
-    for path, slot in slots(model).items():
-        if slot.format is not None:
-            encoded = slot.encoded()
-            codes |= {f"{path}/{i}": x for i, x in enumerate(jax.tree.leaves((encoded.codes, encoded.state)))}
-    write_tensors(folder / _CODES, codes)
-    if isinstance(model, Model):
-        model.assets.write(folder)
+    """Fills an empty folder with a model that needs nothing but safetensors to read."""
+    for part, arrays in _arrays_of(model).items():
+        write_tensors(folder / f"{part}.safetensors", arrays)
+    _write_assets(model, folder)
     manifest.write(folder, "model", model, files=manifest.file_hashes(folder))
 
 
-def read(folder: Path, description: dict[str, Any], into: nnx.Module | None) -> nnx.Module:
+def checkpoint_arrays(model: nnx.Module) -> Tree:
+    """The arrays for a checkpoint, where they lie. `describe_checkpoint` writes the rest."""
+    return {f"{part}/{name}": x for part, arrays in _arrays_of(model).items() for name, x in arrays.items()}
+
+
+def describe_checkpoint(model: nnx.Module, folder: Path) -> None:
+    _write_assets(model, folder)
+    manifest.write(folder, "model", model, format_version=_SHARDED_VERSION)
+
+
+def read(folder: Path, description: dict[str, Any], into: nnx.Module | None, *, trial: bool = True) -> Any:
+    """Returns the model, which is `into` if given. With `trial`, a failure leaves `into` unchanged."""
     with at(folder / manifest.NAME):
         recipe = schema.build(Recipe, description.get("recipe"))
         model = _declare(description) if into is None else into
-    variables, codes = Tensors([folder / _VARIABLES]), Tensors([folder / _CODES])
-    for name in (_VARIABLES, _CODES):
-        if files.sha256(folder / name) != description.get("files", {}).get(name):
-            raise InputError(f"{folder / name}: has changed since it was saved; restore it from a copy")
+    arrays = _read_arrays(folder, description)
     with at(folder):
-        if into is not None:  # Whatever can fail does so on a copy, and leaves the user's model as it was.
-            _restore(nnx.clone(into), recipe, variables, codes)
-        _restore(model, recipe, variables, codes)
+        if into is not None and trial:
+            _restore(nnx.clone(into), recipe, arrays)
+        _restore(model, recipe, arrays)
     if isinstance(model, Model):
         model.assets = Assets.read(folder)
         model.origin = schema.build(Origin, description.get("origin", {}))
@@ -71,9 +72,44 @@ def read(folder: Path, description: dict[str, Any], into: nnx.Module | None) -> 
 def fingerprint(model: nnx.Module) -> str:
     """A hash of all of the model's variables."""
     digest = hashlib.sha256()
-    for _, variable in _variables(model):
-        digest.update(np.ascontiguousarray(_to_numpy(variable.get_value())).reshape(-1).view(np.uint8).data)
+    for value in values_of(_stored_variables(model)).values():
+        digest.update(np.ascontiguousarray(to_storable(value)).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def _stored_variables(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
+    """All but a quantizer's kept codes, which are stored with the other codes."""
+    return {path: v for path, v in variables(model).items() if "quantizer.kept." not in path}
+
+
+def _arrays_of(model: nnx.Module) -> Arrays:
+    codes: Tree = {}
+    for path, slot in slots(model).items():
+        if slot.quantizer is not None:
+            leaves = jax.tree.leaves(slot.quantizer.codes_and_state(slot.weight.unquantized()))
+            codes |= {f"{path}/{index}": x for index, x in enumerate(leaves)}
+    values = values_of(_stored_variables(model))
+    return {"variables": {path: to_storable(x) for path, x in values.items()}, "codes": codes}
+
+
+def _write_assets(model: nnx.Module, folder: Path) -> None:
+    if isinstance(model, Model):
+        model.assets.write(folder)
+
+
+def _read_arrays(folder: Path, description: dict[str, Any]) -> Arrays:
+    if description["format_version"] == _SHARDED_VERSION:
+        from samebits.storage import arrays  # Importing Orbax would slow every other command.
+
+        found: dict[str, Tree] = {part: {} for part in _PARTS}
+        for name, x in arrays.read(folder).items():
+            found[name.partition("/")[0]][name.partition("/")[2]] = x
+        return found
+    tensors = {part: Tensors([folder / f"{part}.safetensors"]) for part in _PARTS}
+    for name in (f"{part}.safetensors" for part in _PARTS):
+        if files.sha256(folder / name) != description.get("files", {}).get(name):
+            raise InputError(f"{folder / name}: has changed since it was saved; restore it from a copy")
+    return tensors
 
 
 def _declare(description: dict[str, Any]) -> Model:
@@ -83,41 +119,23 @@ def _declare(description: dict[str, Any]) -> Model:
     return family(schema.build(family.config_type, description.get("config")))
 
 
-def _restore(model: nnx.Module, recipe: Recipe, variables: Tensors, codes: Tensors) -> None:
+def _restore(model: nnx.Module, recipe: Recipe, arrays: Arrays) -> None:
     apply_recipe(model, recipe, state="abstract")
-    places = dict(_variables(model))
-    if differing := sorted(places.keys() ^ variables.keys()):
+    places = _stored_variables(model)
+    if differing := sorted(places.keys() ^ arrays["variables"].keys()):
         raise InputError(f"the model and the saved one differ in {some(differing)}; build it as it was built")
-    for name, variable in places.items():
-        variable.set_value(_like(variable.get_value(), variables[name], name))
+    for path, variable in places.items():
+        value, shape = (
+            from_storable(arrays["variables"][path], variable.get_value()),
+            np.shape(variable.get_value()),
+        )
+        if value.shape != shape:
+            raise InputError(f"{path} was saved with shape {list(value.shape)}, not {list(shape)}")
+        variable.set_value(place(value) if path.endswith(".latent") else jnp.asarray(value))
     for path, slot in slots(model).items():
         if (quantizer := slot.quantizer) is not None:
             w = jax.ShapeDtypeStruct(slot.shape, jnp.float32)
             state = jax.eval_shape(quantizer.state, w)
             structure: Any = jax.tree.structure((jax.eval_shape(quantizer.format.encode, w, state), state))
-            leaves = [codes[f"{path}/{i}"] for i in range(structure.num_leaves)]
+            leaves = [arrays["codes"][f"{path}/{index}"] for index in range(structure.num_leaves)]
             slot.pin(Encoded(quantizer.format, *jax.tree.unflatten(structure, leaves)))
-
-
-def _variables(model: nnx.Module) -> Iterator[tuple[str, nnx.Variable[Any]]]:
-    for parts, node in nnx.iter_graph(model):
-        # Kept codes come back from the file of codes.
-        if isinstance(node, nnx.Variable) and not (
-            parts[-2:-1] == ("kept",) and "quantizer" in str(parts[-3])
-        ):
-            yield ".".join(map(str, parts)), node
-
-
-def _is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def _to_numpy(value: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(value) if _is_key(value) else value)
-
-
-def _like(current: Any, stored: np.ndarray, name: str) -> jax.Array:
-    value = jax.random.wrap_key_data(jnp.asarray(stored)) if _is_key(current) else stored
-    if value.shape != np.shape(current):
-        raise InputError(f"{name} was saved with shape {list(value.shape)}, not {list(np.shape(current))}")
-    return place(value) if name.endswith(".latent") else jnp.asarray(value)

@@ -1,19 +1,30 @@
-"""What the training loop needs to know about a kind of model and its data."""
+"""What training, calibration and evaluation need to know about a kind of model and its data."""
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from samebits.data.rows import Source
+from samebits.errors import InputError
+from samebits.layers.compiled import compiled
+from samebits.layers.dequantized import dequantized
 from samebits.models.runtime import Runtime
-from samebits.train.config import DataOptions
+from samebits.progress import track
+from samebits.tasks.options import DataOptions
+from samebits.tasks.scores import Scores
 
 Batch = dict[str, np.ndarray]
 Metrics = dict[str, Any]
+UserLoss = Callable[[Any, Any], Array]
+"""`loss(model, batch)`: the mean over the batch."""
+SummedLoss = Callable[[Any, Any, Any], tuple[Array, Array]]
+"""`loss(model, teacher, batch)`: the sum over the batch's tokens, and their number."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +44,8 @@ class Objective:
 
     distill: float
     hidden_weight: float = 0.0
+    user_loss: UserLoss | None = None
+    """In place of the task loss."""
 
 
 DISTANCE = Objective(distill=1)
@@ -40,27 +53,48 @@ DISTANCE = Objective(distill=1)
 
 
 class Task(abc.ABC):
-    """Made for one model, one teacher (or None) and one set of options. It keeps no training state."""
+    """Reads data, makes batches, and computes losses and scores, for one model and its teacher, if any.
+
+    It keeps no training state.
+    """
 
     default_batch_size: ClassVar[int]
+    unused_options: ClassVar[tuple[str, ...]]
+    """The fields of `DataOptions` that mean nothing for this task."""
 
     def __init__(self, model: Any, teacher: Any | None, options: DataOptions) -> None:
         self.model, self.teacher, self.options = model, teacher, options
         self.batch_size = options.batch_size or self.default_batch_size
 
-    def check(self, objective: Objective, *, augment: bool) -> None:  # noqa: B027
+    @staticmethod
+    @abc.abstractmethod
+    def pair(model: Any, teacher: Any | None, head_donor: Any | None) -> None:
+        """Checks that the teacher suits the model, and lends each, in place, a head or tokenizer it lacks."""
+
+    @abc.abstractmethod
+    def check(self, objective: Objective, *, augment: bool) -> None:
         """Refuses settings that `batch` or `loss` could not honour, before a run is started."""
 
-    def prepare_new_model(self, data: Path) -> None:  # noqa: B027
+    def prepare_new_model(self, data: Source) -> None:  # noqa: B027
         """Gives a model that starts from random weights a tokenizer, trained on `data`, if it has none."""
 
     @abc.abstractmethod
-    def read(self, data: Path, *, need_labels: bool = False, runtime: Runtime | None = None) -> Dataset:
-        """Checks all the data and reports every bad row together. Examples fit the runtime, if any."""
+    def read(
+        self, data: Source, *, need_labels: bool | None = False, runtime: Runtime | None = None
+    ) -> Dataset:
+        """Checks all the data and reports every bad row together. Examples fit the runtime, if any.
+
+        With `need_labels=None`, labels are checked if the data has them and the model can use them.
+        """
 
     @abc.abstractmethod
     def inputs(self, examples: Sequence[Any]) -> Batch:
         """The model's plain inputs: `ids`, or `features` and `lengths`. For calibration and verification."""
+
+    @staticmethod
+    def is_batch(item: Any) -> bool:
+        """Whether an item of a user's list is a batch of plain inputs already, and not a row."""
+        return True
 
     def spread_inputs(self, dataset: Dataset, count: int) -> Iterator[Batch]:
         """Up to `count` batches of `inputs`, of examples spread evenly over the data."""
@@ -75,29 +109,101 @@ class Task(abc.ABC):
         return [self.batch(examples, DISTANCE, None) for examples in self.spread(dataset, count)]
 
     def spread(self, dataset: Dataset, count: int) -> Iterator[list[Any]]:
+        """The examples of up to `count` batches, taken at even intervals."""
         total = len(dataset.examples)
         chosen = np.linspace(0, total - 1, min(total, count * self.batch_size)).round().astype(int).tolist()
         for start in range(0, len(chosen), self.batch_size):
             yield [dataset.examples[index] for index in chosen[start : start + self.batch_size]]
 
-    @abc.abstractmethod
     def random_inputs(self) -> Batch:
         """Seeded `inputs`, for verifying without data."""
+        raise InputError("there are no synthetic inputs for this model; give it data")
 
-    @abc.abstractmethod
     def batch(
         self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
-        """What `loss` takes. Shapes come from a few buckets, since each one costs a compilation."""
+        """What `loss` takes."""
+        batch = self.collate(examples, objective, augment)
+        return self.with_teacher(batch, examples, objective, augmented=augment is not None)
+
+    @abc.abstractmethod
+    def collate(
+        self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
+    ) -> Batch:
+        """The part of `batch` that runs no model, so that several threads can do it at once.
+
+        Shapes come from a few buckets, since each one costs a compilation.
+        """
+
+    def with_teacher(
+        self, batch: Batch, examples: Sequence[Any], objective: Objective, *, augmented: bool
+    ) -> Batch:
+        """Adds to a collated batch what the teacher computes ahead of the step."""
+        return batch
 
     @staticmethod
     @abc.abstractmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
-        """The loss summed over the batch's tokens, and their number. It is traced."""
+        """The task's own loss, summed over the batch's tokens, and their number. It is traced."""
+
+    @classmethod
+    def training_loss(cls, objective: Objective) -> SummedLoss:
+        """The function that a step differentiates. With a user's loss, every batch has a weight of one."""
+        if (user_loss := objective.user_loss) is None:
+            return lambda model, teacher, batch: cls.loss(model, teacher, batch, objective)
+
+        def mixed(model: Any, teacher: Any, batch: Any) -> tuple[Array, Array]:
+            mean = _checked_scalar(user_loss(model, batch))
+            if share := objective.distill:
+                total, count = cls.loss(model, teacher, batch, dataclasses.replace(objective, distill=1))
+                mean = (1 - share) * mean + share * total / jnp.maximum(count, 1)
+            return mean, jnp.ones(())
+
+        return mixed
+
+    @abc.abstractmethod
+    def example_scores(self, dataset: Dataset) -> Scores:
+        """The scores of each example, from which come confidence intervals."""
 
     @abc.abstractmethod
     def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:
         """Scores the model, or the runtime in its place, at full precision.
 
-        It has `kl` if there is a teacher, and `loss`, the task loss per token, if there are labels.
+        It has `kl` or `state_error` if there is a teacher, and `loss`, per token, if there are labels.
         """
+
+    def evaluate_with(self, dataset: Dataset, user_loss: UserLoss | None) -> Metrics:
+        """As `evaluate`, but `loss` is the user's if there is one."""
+        if user_loss is None:
+            return self.evaluate(dataset)
+        has_scores = self.teacher is not None or getattr(self.model, "has_head", True)
+        return (self.evaluate(dataset) if has_scores else {}) | {"loss": self._mean_loss(dataset, user_loss)}
+
+    def _mean_loss(self, dataset: Dataset, user_loss: UserLoss) -> float:
+        """A user's loss over the data, with each batch weighted by its number of examples."""
+        model, objective, total = dequantized(self.model), Objective(distill=0, user_loss=user_loss), 0.0
+        model.eval()
+        count = len(dataset.examples)
+        for start in track(range(0, count, self.batch_size), "Evaluating"):
+            examples = [dataset.examples[index] for index in range(count)[start : start + self.batch_size]]
+            total += len(examples) * batch_loss(user_loss, model, self.collate(examples, objective, None))
+        return total / count
+
+
+def batch_loss(user_loss: UserLoss, model: Any, batch: Any) -> float:
+    """A user's loss on one batch, at full precision. The model is left unchanged."""
+    return float(_compiled_loss(user_loss)(model, batch))
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled_loss(user_loss: UserLoss) -> UserLoss:
+    return compiled(lambda model, batch: _checked_scalar(user_loss(model, batch)))
+
+
+def _checked_scalar(value: Any) -> Array:
+    if not isinstance(value, Array) or value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
+        found = (
+            f"{value.dtype}{list(value.shape)}" if isinstance(value, Array) else f"a {type(value).__name__}"
+        )
+        raise InputError(f"the loss returned {found}; it has to return one float, the mean over the batch")
+    return value.astype(jnp.float32)

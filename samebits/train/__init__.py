@@ -1,1 +1,1 @@
-"""Losses, the training step, checkpoints and evaluation."""
+"""Training: the state, the step, the loop, checkpoints and devices."""

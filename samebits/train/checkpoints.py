@@ -1,100 +1,88 @@
-"""Writing and reading a run's checkpoints."""
+"""A run's checkpoints, through Orbax's manager: written in the background, in shards, with checksums.
 
+Each has two items. `model` is what `samebits.load` opens. `optimizer` has the rest of what resuming needs:
+the optimizer's state, the progress and, where the model is a moving average, the parameters behind it.
+"""
+
+import contextlib
 import dataclasses
-import shutil
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
+import orbax.checkpoint as ocp
+from flax import nnx
 
-from samebits import files, output, schema
-from samebits.errors import InputError, at
-from samebits.storage import run_folder
-from samebits.train import devices
+from samebits import output, schema
+from samebits.layers.variables import Tree
+from samebits.storage import arrays, manifest, run_folder, saved_model
+from samebits.train import migration, progress
+from samebits.train.progress import Progress
+from samebits.train.state import TrainState, flatten, unflatten
 
-
-@dataclasses.dataclass(kw_only=True)
-class Progress:
-    """What a run has done. It is stored in each checkpoint, and copied into `run.json`."""
-
-    step: int = 0
-    guided: bool = False
-    """Whether step 0 was rounded with guidance."""
-    skipped_steps: int = 0
-    loss: float | None = None
-    evaluations: tuple[dict[str, Any], ...] = ()
-    best_step: int | None = None
-    curve: tuple[dict[str, Any], ...] = ()
-    """A few hundred steps' loss, gradient norm and rate; some also have the share of changed codes."""
+_ITEMS = (run_folder.MODEL, run_folder.OPTIMIZER)
 
 
-def save(
-    run: Path, progress: Progress, write_model: Callable[[Path], None], optimizer_state: Any | None
-) -> None:
-    """Adds a checkpoint in one rename, and only then removes the older ones. Every process has to call it."""
-    moments = run.resolve() / f".optimizer.partial-{progress.step}"
-    if optimizer_state is not None:
-        with _checkpointer() as checkpointer:  # Each process writes its own shards.
-            checkpointer.save(moments, jax.tree.leaves(optimizer_state))
-    if not devices.is_main_process():
-        return
-    with output.staged(run_folder.model_at(run, progress.step).parent) as new:
-        (new / "model").mkdir()
-        write_model(new / "model")
-        output.write_json(new / "progress.json", schema.plain(progress))
-        if optimizer_state is not None:
-            moments.rename(new / "optimizer")
-    for step in run_folder.checkpoint_steps(run)[:-1]:
-        shutil.rmtree(run_folder.model_at(run, step).parent)
+class Writer:
+    """Keeps the last checkpoint. Another thread calls `on_commit` when one is whole on the disk."""
+
+    def __init__(self, folder: Path, on_commit: Callable[[Progress], None]) -> None:
+        self._handlers = {name: arrays.Handler() for name in _ITEMS}
+        self._saving = Progress()
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1,
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(
+                timeout_secs=24 * 3600, post_finalization_callback=lambda: on_commit(self._saving)
+            ),
+        )
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for name, handler in self._handlers.items():
+            registry.add(name, ocp.args.PyTreeSave, handler)
+        self.manager = ocp.CheckpointManager(folder, handler_registry=registry, options=options)
+
+    def save(self, model: nnx.Module, state: TrainState | None, done: Progress) -> None:
+        """Returns when the arrays may be written over. All processes call it. Step 0 has no `state`."""
+        self.manager.wait_until_finished()
+        self._saving = done = dataclasses.replace(done)
+        for_model, for_optimizer = self._handlers.values()
+        items = (
+            for_model.arguments(
+                saved_model.checkpoint_arrays(model),
+                functools.partial(saved_model.describe_checkpoint, model),
+            ),
+            for_optimizer.arguments(
+                flatten(None if state is None else _beside_model(state)),
+                lambda folder: output.write_json(folder / progress.FILE, schema.plain(done)),
+            ),
+        )
+        self.manager.save(
+            done.step, args=ocp.args.Composite(**dict(zip(_ITEMS, items, strict=True))), force=True
+        )
 
 
-def read_progress(run: Path) -> Progress | None:
-    if not (steps := run_folder.checkpoint_steps(run)):
-        return None
-    path = run_folder.model_at(run, steps[-1]).with_name("progress.json")
-    data = files.read_json(path)
-    with at(path):
-        return schema.build(Progress, data)
+@contextlib.contextmanager
+def writer(run: Path, on_commit: Callable[[Progress], None]) -> Iterator[Writer]:
+    """However the block ends, a checkpoint that was begun is finished."""
+    (folder := run / run_folder.CHECKPOINTS).mkdir(exist_ok=True)
+    with arrays.for_orbax(folder) as path, (opened := Writer(path, on_commit)).manager:
+        yield opened
 
 
-def read_optimizer(run: Path, step: int, like: Any, places: Sequence[int]) -> Any:
-    """The optimizer's state, on this machine's devices. At step 0 it is `like` itself.
-
-    The first release stored moments for weights that did not learn, too. `places` are ours among those.
-    """
-    if step == 0:
-        return like
-    path = run_folder.model_at(run, step).with_name("optimizer").resolve()
-    leaves, structure = jax.tree.flatten(like)
-    shapes = [jax.ShapeDtypeStruct(np.shape(x), x.dtype, sharding=x.sharding) for x in leaves]
-    for leaf in leaves:
-        leaf.delete()
-    try:
-        with _checkpointer() as checkpointer:
-            stored = list(checkpointer.metadata(path).item_metadata.tree)
-            if len(stored) <= len(shapes):
-                return jax.tree.unflatten(structure, checkpointer.restore(path, shapes))
-            wanted = [np.empty(x.shape, x.dtype) for x in stored]
-            for place, shape in zip(places, shapes, strict=True):
-                wanted[place] = shape  # type: ignore[call-overload]
-            restored = checkpointer.restore(path, wanted)
-            return jax.tree.unflatten(structure, [restored[place] for place in places])
-    except Exception as error:  # Orbax and TensorStore raise many kinds.
-        raise InputError(
-            f"{path}: cannot be restored ({error}); start a new run from this one's model"
-        ) from None
+def restore_model(run: Path, step: int, model: nnx.Module) -> None:
+    folder = run_folder.model_at(run, step)
+    saved_model.read(folder, manifest.read(folder, "model") or {}, model, trial=False)
 
 
-def remove_partial(run: Path) -> None:
-    """Clears away what a killed process left half written."""
-    for parent in (run, run / run_folder.CHECKPOINTS):
-        for path in parent.glob(".*.partial-*"):
-            shutil.rmtree(path, ignore_errors=True)
+def restore_optimizer(run: Path, step: int, model: nnx.Module, like: TrainState) -> tuple[Any, Tree | None]:
+    """What `Stepper.start` takes, on the devices that `like` names."""
+    checkpoint, wanted = run_folder.model_at(run, step).parent, _beside_model(like)
+    if progress.is_version_1(checkpoint):
+        return migration.read_optimizer(checkpoint / run_folder.OPTIMIZER, model, like), None
+    found = unflatten(wanted, arrays.read(checkpoint / run_folder.OPTIMIZER, flatten(wanted)))
+    return found["optimizer"], found["params"]
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
-
-    return ocp.StandardCheckpointer()
+def _beside_model(state: TrainState) -> dict[str, Any]:
+    return {"optimizer": state.optimizer, "params": state.params if state.average else None}

@@ -7,37 +7,13 @@ from typing import Any, Literal
 from samebits import schema
 from samebits.errors import InputError
 from samebits.quant.format import StateMode
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """How files become batches, for training, evaluation and verification alike."""
-
-    batch_size: int | None = None
-    """Examples in one pass. The default is 2 recordings or 4 sequences."""
-    sequence_length: int | None = None
-    """Tokens in a sequence. The default is 256, or the model's limit if that is less."""
-    tokenizer: str | None = None
-    """A tokenizer.json, or a folder or hub id that has one, for a language model without its own."""
-    head_from: str | None = None
-    """A checkpoint that lends its head and tokenizer, frozen, to a speech encoder without them."""
-    language: str | None = None
-    """Whisper's language, as a code such as `de`. The default is the model's last one, or English."""
-    task: Literal["transcribe", "translate"] | None = None
-    """Whisper's task. The default is the model's last one, or `transcribe`."""
-    max_examples: int | None = None
-    """Use only this many recordings or sequences, from the start of the data."""
-    skip_bad_rows: bool = False
-    """Leave out rows of the data that cannot be used, and count them, instead of stopping."""
-    normalize_text: bool = False
-    """Respell transcripts as the speech model writes: in its letter case, without marks that it lacks."""
-
-    def __post_init__(self) -> None:
-        schema.check_positive(self, "batch_size", "sequence_length", "max_examples")
+from samebits.tasks.options import DataOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(DataOptions):
+    """The settings of `samebits.finetune`."""
+
     model: str | None = None
     """A hub id, checkpoint, run or export; or `new:FAMILY` to start from random weights."""
     architecture: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -52,6 +28,8 @@ class TrainConfig(DataOptions):
     """Train matrices as Q(W + BA), through adapters of this rank; 0 trains them in full."""
     train_batch_norm: bool = False
     """Let the Conformer's batch norm use and update batch statistics."""
+    quantize_from: int = 0
+    """Take this many steps in float first. New formats are then fitted, and calibrated, on the result."""
 
     data: Path | None = None
     """Training data."""
@@ -81,16 +59,20 @@ class TrainConfig(DataOptions):
     accumulate: int = 1
     """Passes whose gradients make one step."""
     learning_rate: float = 3e-5
-    """AdamW's peak rate. It rises linearly and then falls along a cosine to zero. With 0, only scales and
-    tables learn, and the weights take no memory for gradients or the optimizer."""
+    """AdamW's peak rate. With 0, only scales and tables learn, and the weights take no memory for gradients
+    or the optimizer."""
     state_learning_rate: float = 3e-4
     """The peak rate of learned scales and tables, relative to their size."""
     warmup: float = 0.05
-    """The share of the steps over which the rate rises."""
+    """The share of the steps over which the rate rises linearly."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """After the warm-up, the rate falls to zero along a cosine or a line, or stays."""
     weight_decay: float = 0.0
     """On matrices only."""
     clip_norm: float = 1.0
     """The largest global norm of a gradient."""
+    ema_decay: float | None = None
+    """Evaluate, save and return an exponential moving average of the parameters, with this decay."""
     seed: int = 0
     """For the order of the data, augmentation and random weights."""
     eval_every: int = 100
@@ -102,6 +84,8 @@ class TrainConfig(DataOptions):
     """Of the steps' activations and products. Weights, the optimizer and evaluation stay float32."""
     remat: bool | None = None
     """Compute each layer again in the backward pass. The default is yes if memory is short."""
+    workers: int = 2
+    """Threads that read and prepare batches ahead of the steps. With 0, the training thread does it."""
     distributed: bool = False
     """Join the other hosts of a TPU pod or a cluster job. JAX_COORDINATOR_ADDRESS implies it."""
 
@@ -117,11 +101,17 @@ class TrainConfig(DataOptions):
             "weight_decay",
             "hidden_weight",
             "seed",
+            "quantize_from",
+            "workers",
         ):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise InputError(f"{name} is {getattr(self, name)}; it must be zero or more")
         if (self.adapter_rank or 0) < 0:
             raise InputError(f"adapter_rank is {self.adapter_rank}; it must be zero or more")
+        if self.ema_decay is not None and not 0 < self.ema_decay < 1:
+            raise InputError(f"ema_decay is {self.ema_decay}; it must be between 0 and 1, such as 0.99")
+        if self.quantize_from and self.quantize_from >= self.steps:
+            raise InputError(f"quantize_from is {self.quantize_from}; it must be below steps, {self.steps}")
         for name in ("distill", "warmup"):
             if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise InputError(f"{name} is {getattr(self, name)}; it must be from 0 to 1")

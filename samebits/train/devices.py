@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from samebits.errors import InputError
+from samebits.layers.variables import from_storable, to_storable
 
 _log = logging.getLogger(__name__)
 
@@ -74,17 +75,20 @@ def replicated(mesh: AnyMesh) -> NamedSharding:
 def put(value: Any, sharding: Any, *, agree: bool = False) -> jax.Array:
     """Every process has the whole of `value`, and gives its own devices their parts.
 
-    With `agree`, all of them take the leader's value.
+    With `agree`, all of them take the first process's value.
     """
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(value, sharding)
-    whole = multihost_utils.broadcast_one_to_all(np.asarray(value)) if agree else np.asarray(value)
-    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+    whole = np.asarray(to_storable(value))
+    whole = multihost_utils.broadcast_one_to_all(whole) if agree else whole
+    return from_storable(
+        jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index]), value
+    )
 
 
-def fetch(value: jax.Array) -> np.ndarray:
+def fetch(value: jax.Array) -> Any:
     """The whole of an array that is spread over processes. All of them have to call it."""
-    return multihost_utils.process_allgather(value, tiled=True)
+    return from_storable(multihost_utils.process_allgather(to_storable(value), tiled=True), value)
 
 
 def is_main_process() -> bool:

@@ -43,7 +43,7 @@ class Needs:
 def needs(step: Step, batch: Any) -> Needs:
     state, count = step.state, jax.ShapeDtypeStruct((), jnp.int32)
     values = jax.eval_shape(step.values, state, count)
-    shapes = {x.shape for x in (*values.values(), *state.others)}
+    shapes = {x.shape for x in (*values.values(), *state.buffers.values())}
 
     def kept(*arguments: Any) -> Any:
         loss, trained = step.loss_function(*arguments)
@@ -54,10 +54,10 @@ def needs(step: Step, batch: Any) -> Needs:
     ]
     devices, sharing = (1, 1) if step.mesh is None else (step.mesh.size, step.mesh.axis_sizes[0])
     # With adapters, a matrix's own gradient is used up as soon as it is made.
-    gradients = _bytes(state.parameters) + _bytes(values) // devices
+    gradients = _bytes(state.params) + _bytes(values) // devices
     return Needs(
-        _bytes(state[:2]),
-        _bytes(state.moments),
+        _bytes((state.params, state.buffers)),
+        _bytes((state.optimizer, state.average)),
         gradients,
         _bytes(step.teacher),
         _bytes(residuals) // sharing,
@@ -66,11 +66,11 @@ def needs(step: Step, batch: Any) -> Needs:
 
 def check(step: Step, make_batch: Callable[[], Any]) -> None:
     """Prints the needs. If `remat` is unset and they are too large, it is turned on."""
-    if _bytes(step.state[:2]) * (step.mesh.size if step.mesh else 1) < _SMALL:
+    if _bytes((step.state.params, step.state.buffers)) * (step.mesh.size if step.mesh else 1) < _SMALL:
         return
     batch = make_batch()
     found, room = needs(step, batch), capacity()
-    if step.config.remat is None and found.total > 0.8 * room:
+    if step.options.remat is None and found.total > 0.8 * room:
         step.recompute = True
         found = needs(step, batch)
     note = ", computing each layer again in the backward pass" if step.recompute else ""

@@ -1,57 +1,27 @@
 """`run.json`: what a run trains, and how far it has come."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+import math
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 
 from samebits import files, output, schema
 from samebits.errors import InputError
 from samebits.storage import manifest, run_folder
-from samebits.train import checkpoints, devices
-from samebits.train.checkpoints import Progress
+from samebits.train import devices
 from samebits.train.config import TrainConfig
+from samebits.train.progress import Progress
 
-_LOCK = ".lock"
-_BY_CONTENT = ("model", "teacher", "data", "eval_data", "recipe", "head_from", "tokenizer")
+_BY_CONTENT = ("model", "teacher", "recipe", "data", "eval_data", "head_from", "tokenizer")
 """Settings that name files. What the files hold has to stay the same, and their place may change."""
-_FREE = ("out", "steps", "eval_every", "save_every", "remat", "distributed")
-
-
-def check_place(run: Path) -> None:
-    if not run.exists() or (run / run_folder.RECORD).is_file():
-        return
-    ours = _LOCK, f".{run_folder.RECORD}"
-    if not run.is_dir() or any(not path.name.startswith(ours) for path in run.iterdir()):
-        raise InputError(f"{run}: exists and is not a run; choose another --out")
-
-
-@contextlib.contextmanager
-def locked(run: Path) -> Iterator[None]:
-    """Makes the run folder, and keeps other processes out of it. The lock ends with the process."""
-    if not devices.is_main_process():
-        yield
-        return
-    try:
-        run.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(run / _LOCK).acquire(timeout=0)
-    except filelock.Timeout:
-        raise InputError(
-            f"{run}: another process is training it; wait for that, or choose another --out"
-        ) from None
-    except OSError as error:
-        raise InputError(f"{run}: cannot be written ({error.strerror}); choose another --out") from None
-    with lock:
-        checkpoints.remove_partial(run)
-        yield
+_FREE = ("out", "steps", "eval_every", "save_every", "remat", "workers", "distributed")
 
 
 class RunRecord:
-    """`contents` has a hash or a description of what each of the settings in `_BY_CONTENT` names."""
+    """`contents` has a hash or a description of what each of the settings in `_BY_CONTENT` names, a hash of
+    the user's `optimizer`, and the value of the user's `loss` on one batch at the start."""
 
     def __init__(
         self, run: Path, config: TrainConfig, contents: dict[str, Any], *, skipped_rows: int, calibrated: bool
@@ -85,8 +55,13 @@ class RunRecord:
             for name, value in now.items()
             if name not in _FREE + _BY_CONTENT and then[name] != value
         ]
-        for name, content in self.data["contents"].items():
-            if earlier.get("contents", {}).get(name) != content:
+        was, contents = earlier.get("contents", {}), self.data["contents"]
+        if not _same_loss(was.get("loss"), contents["loss"]):
+            changes.append("loss: is another function")
+        if not self._same_optimizer(earlier, same_steps=then["steps"] == now["steps"]):
+            changes.append("optimizer: is another one, or has other rates")
+        for name in _BY_CONTENT:
+            if was.get(name) != contents[name]:
                 same_name = then[name] == now[name]
                 changes.append(
                     f"{name}: {now[name]!r} has changed"
@@ -100,6 +75,16 @@ class RunRecord:
                 f"restore them, or choose another --out:{listing}"
             )
 
+    def _same_optimizer(self, earlier: dict[str, Any], *, same_steps: bool) -> bool:
+        """Its hash changes with the libraries, and with a schedule that is stretched over more steps."""
+        then, now = (data.get("contents", {}).get("optimizer") for data in (earlier, self.data))
+        versions = [
+            [d.get("versions", {}).get(name) for name in ("jax", "optax")] for d in (earlier, self.data)
+        ]
+        if then is None or now is None or (same_steps and versions[0] == versions[1]):
+            return then == now
+        return True
+
     def note_resumption(self, step: int) -> None:
         self.data["resumed_at"].append(step)
 
@@ -109,6 +94,12 @@ class RunRecord:
             self.data["finished"] = progress.step >= self.data["config"]["steps"]
         if devices.is_main_process():
             output.write_json(self.path, self.data)
+
+
+def _same_loss(then: Any, now: Any) -> bool:
+    """Another device sums in another order."""
+    are_numbers = isinstance(then, float) and isinstance(now, float)
+    return math.isclose(then, now, rel_tol=1e-3, abs_tol=1e-9) if are_numbers else then == now
 
 
 def _absolute(source: str | Path | None) -> str | None:

@@ -1,7 +1,8 @@
-"""One optimizer step as pure functions: quantize once, take gradients over some batches, clip, and AdamW."""
+"""One optimizer step as pure functions: quantize once, take gradients over some batches, and update."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,249 +11,227 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.layers.dequantized import substitute
+from samebits.layers.foreign import set_compute_dtype
 from samebits.layers.placement import sharding_of
 from samebits.layers.quantizer import StateOffset
-from samebits.layers.slots import Slot, reseed, slots
+from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.layers.stack import Layer
-from samebits.tasks.base import Objective
+from samebits.layers.variables import Tree, values_of, variables, with_values
+from samebits.models.base import Model
+from samebits.tasks.base import SummedLoss
 from samebits.train import devices
-from samebits.train.config import TrainConfig
+from samebits.train.optimizer import Optimizer
+from samebits.train.state import TrainState, abstract, sharded_like, sharded_shapes
 
-Loss = Callable[[Any, Any, Any, Objective], tuple[Array, Array]]
 Values = dict[str, Array]
 """What the forward pass computes with, by weight path."""
 
 
-_DECAYS = 0.9, 0.999
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """The fields of `TrainConfig` that a step reads, and which variables learn."""
 
-
-class State(NamedTuple):
-    """A model's variables in the order of `variables_of`, and Adam's moments."""
-
-    parameters: list[Any]
-    others: list[Any]
-    moments: Any
+    dtype: Literal["float32", "bfloat16"]
+    remat: bool | None
+    seed: int
+    ema_decay: float | None
+    quantize_from: int
+    learning: type = nnx.Param
+    """`StateOffset` if only scales and tables do."""
 
 
 class Sums(NamedTuple):
+    """What adds up over the batches of one step."""
+
     loss: Array
     weight: Array
-    gradients: tuple[Values, dict[int, Array]]
+    gradients: tuple[Values, Tree]
     """For the weights' values, and for the parameters that the forward pass reads itself."""
-
-
-def rate_factor(step: int, config: TrainConfig) -> float:
-    """The share of the peak rates for the step that follows `step` finished ones."""
-    rising = int(config.warmup * config.steps)
-    schedule = optax.warmup_cosine_decay_schedule(0, 1, rising + 1, config.steps + 2)
-    return float(schedule(step + 1))
-
-
-def learning_kind(model: nnx.Module, config: TrainConfig) -> type:
-    """The class of the variables that a step changes. At a rate of zero, that is only scales and tables."""
-    return StateOffset if not config.learning_rate and variables_of(model, StateOffset)[0] else nnx.Param
-
-
-def variables_of(
-    model: nnx.Module, kind: type = nnx.Param
-) -> tuple[list[nnx.Variable[Any]], list[nnx.Variable[Any]]]:
-    """The parameters, which are the variables of that `kind`, and the other variables."""
-    found = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
-    return [v for v in found if isinstance(v, kind)], [v for v in found if not isinstance(v, kind)]
-
-
-def all_variables(model: nnx.Module) -> list[nnx.Variable[Any]]:
-    parameters, others = variables_of(model)
-    return parameters + others
-
-
-def values_of(variables: Sequence[nnx.Variable[Any]]) -> list[Any]:
-    return [variable.get_value() for variable in variables]
-
-
-def assign(variables: Sequence[nnx.Variable[Any]], values: Sequence[Any]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.set_value(value)
 
 
 class Step:
     """It holds no arrays, so it can be traced, lowered and measured for a model that was never allocated.
 
-    `teacher` is a plain float model, whose weights have the dtype of the computation.
+    `teacher` is a plain float model, whose weights have the dtype of the computation. Without `quantized`,
+    the passes go around every quantizer, and the state is the same.
     """
 
     def __init__(
         self,
         model: nnx.Module,
         teacher: nnx.Module | None,
-        loss: Loss,
-        objective: Objective,
-        config: TrainConfig,
+        loss: SummedLoss,
+        optimizer: optax.GradientTransformation,
+        options: StepOptions,
         mesh: devices.AnyMesh | None = None,
+        *,
+        quantized: bool = True,
     ) -> None:
-        self.loss, self.objective, self.config, self.mesh = loss, objective, config, mesh
-        self.kind = kind = learning_kind(model, config)
-        self._model, self._teacher = _abstract(model), teacher and _abstract(teacher)
-        parameters, others = variables_of(self._model, kind)
-        self._is_state = [isinstance(parameter, StateOffset) for parameter in parameters]
+        self.loss, self.options, self.mesh, self._quantized = loss, options, mesh, quantized
+        self._model, self._teacher = abstract(model), None if teacher is None else abstract(teacher)
+        learning = variables(self._model, options.learning)
         # A matrix that does not learn is decoded inside its layer, and again in the backward pass. Its value
         # and its gradient then live only as long as that layer's activations.
-        late = _weights_in_layers(self._model) if kind is StateOffset else set()
-        self.recompute = bool(late if config.remat is None else config.remat)
+        late = _weights_in_layers(self._model) if options.learning is StateOffset else set()
+        self.recompute = bool(late if options.remat is None else options.remat)
         self._slots = {
             path: slot
             for path, slot in slots(self._model).items()
             if not slot.is_alias and id(slot.weight) not in late
         }
-        owned = {id(v) for slot in self._slots.values() for v in variables_of(slot.weight, kind)[0]}
-        self._loose = [index for index, parameter in enumerate(parameters) if id(parameter) not in owned]
-        self._trained = {path for path, slot in self._slots.items() if variables_of(slot.weight, kind)[0]}
-        self.adam = optax.scale_by_adam(*_DECAYS)
-        shapes = self._placed(self._model, parameters)
-        count = self._placed(self._model, [nnx.Variable(jax.ShapeDtypeStruct((), jnp.int32))])[0]
-        self.state = State(
-            shapes, self._placed(self._model, others), optax.ScaleByAdamState(count, shapes, shapes)
-        )
+        owned = {path: variables(slot.weight, options.learning) for path, slot in self._slots.items()}
+        self._trained = {path for path, found in owned.items() if found}
+        in_slots = {id(variable) for found in owned.values() for variable in found.values()}
+        self._read_directly = [path for path, variable in learning.items() if id(variable) not in in_slots]
+
+        buffers = sharded_shapes(self._model, mesh)
+        params = {path: buffers.pop(path) for path in learning}
+        self.optimizer = Optimizer(optimizer, params)
+        moments = sharded_like(params, self.optimizer.state, mesh)
+        self.state = TrainState(params, buffers, moments, params if options.ema_decay else {})
         """The shapes and shardings of the state."""
-        self.teacher = self._teacher and self._placed(self._teacher, all_variables(self._teacher))
+        self.teacher = {} if self._teacher is None else sharded_shapes(self._teacher, mesh)
 
-    def whole(self, state: State, teacher: Any, batch: Any, step: Array, factor: Array) -> tuple[State, Any]:
-        """A step of one batch."""
-        sums, others = self.gradient(state, self.values(state, step), teacher, batch, step)
-        return self.update(state, others, sums, step, factor)
+    def __call__(self, state: TrainState, teacher: Tree, batch: Any, step: Array) -> tuple[TrainState, Any]:
+        """A whole step on one batch. It returns what `update` does."""
+        sums, changed = self.gradient(state, self.values(state, step), teacher, batch, step)
+        return self.update(state, changed, sums, step, teacher, [batch])
 
-    def values(self, state: State, step: Array) -> Values:
+    def values(self, state: TrainState, step: Array) -> Values:
         """Each weight as the forward pass uses it. With several batches in a step, this runs once."""
-        values = self._decode(state.parameters, state.others, step)
-        return {path: narrowed(self._slots[path], value, self.config) for path, value in values.items()}
+        values = self._decode(state.params | state.buffers, step)
+        return {
+            path: to_compute_dtype(self._slots[path], x, self.options.dtype) for path, x in values.items()
+        }
 
     def gradient(
-        self, state: State, values: Values, teacher: Any, batch: Any, count: Array
-    ) -> tuple[Sums, Any]:
-        """The summed loss, its weight and its gradient; and the other variables that the pass changed."""
+        self, state: TrainState, values: Values, teacher: Tree, batch: Any, count: Array
+    ) -> tuple[Sums, Tree]:
+        """The summed loss, its weight and its gradient; and the buffers that the pass changed."""
         loss, trained = self.loss_function(state, values, teacher, batch, count)
-        (total, (weight, changed)), (by_path, loose) = jax.value_and_grad(loss, has_aux=True)(trained)
-        by_path = {path: self._spread(path, g).astype(jnp.float32) for path, g in by_path.items()}
-        return Sums(total, weight, (by_path, loose)), changed
+        (total, (weight, changed)), (by_path, direct) = jax.value_and_grad(loss, has_aux=True)(trained)
+        by_path = {path: self._shard(path, g).astype(jnp.float32) for path, g in by_path.items()}
+        return Sums(total, weight, (by_path, direct)), changed
 
     def loss_function(
-        self, state: State, values: Values, teacher: Any, batch: Any, count: Array
+        self, state: TrainState, values: Values, teacher: Tree, batch: Any, count: Array
     ) -> tuple[Any, Any]:
         """The summed loss as a function of what trains, and the point at which to take it."""
-        if self.config.dtype != "float32":
-            batch = {
-                name: x.astype(self.config.dtype) if x.dtype == "float32" else x for name, x in batch.items()
-            }
+        dtype = self.options.dtype
+        if isinstance(self._model, Model):  # A user's batch may hold targets, which keep their precision.
+            batch = jax.tree.map(lambda x: x.astype(dtype) if x.dtype == "float32" else x, batch)
 
-        def summed_loss(trained: tuple[Values, dict[int, Array]]) -> tuple[Array, Any]:
-            parameters = [trained[1].get(index, value) for index, value in enumerate(state.parameters)]
-            model = self._copy(parameters, state.others, count)
-            others, before = (variables := variables_of(model, self.kind)[1]), values_of(variables)
+        def summed_loss(trained: tuple[Values, Tree]) -> tuple[Array, Any]:
+            model = self._model_with(state.params | state.buffers | trained[1], count)
+            buffers = {path: v for path, v in variables(model).items() if path in state.buffers}
+            before = values_of(buffers)
             substitute(model, values | trained[0])
             model.train()
-            model.set_attributes(recompute=self.recompute, mesh=self.mesh, raise_if_not_found=False)
-            guide = self._teacher and nnx.clone(self._teacher)
+            guide = None if self._teacher is None else with_values(self._teacher, teacher)
+            self._configure(model, self.recompute)
             if guide is not None:
-                assign(all_variables(guide), teacher)
-                guide.set_attributes(mesh=self.mesh, raise_if_not_found=False)
-            total, weight = self.loss(model, guide, batch, self.objective)
-            after = zip(values_of(others), before, strict=True)
-            return total, (weight, {index: new for index, (new, old) in enumerate(after) if new is not old})
+                self._configure(guide, False)
+            total, weight = self.loss(model, guide, batch)
+            return total, (weight, {p: x for p, x in values_of(buffers).items() if x is not before[p]})
 
         by_path = {path: value for path, value in values.items() if path in self._trained}
-        return summed_loss, (by_path, {index: state.parameters[index] for index in self._loose})
+        return summed_loss, (by_path, {path: state.params[path] for path in self._read_directly})
 
-    def parameter_gradients(self, state: State, sums: Sums, step: Array) -> list[Array]:
+    def parameter_gradients(self, state: TrainState, sums: Sums, step: Array) -> Tree:
         """The mean loss's gradient, taken back through the quantizers."""
-        by_path, loose = sums.gradients
+        by_path, direct = sums.gradients
 
-        def trained(parameters: list[Any]) -> Any:
-            values = self._decode(parameters, state.others, step)
-            return {path: values[path] for path in by_path}, {index: parameters[index] for index in loose}
+        def trained(params: Tree) -> Any:
+            values = self._decode(params | state.buffers, step)
+            return {path: values[path] for path in by_path}, {path: params[path] for path in direct}
 
-        (gradients,) = jax.vjp(trained, state.parameters)[1]((by_path, loose))
-        return [gradient / jnp.maximum(sums.weight, 1) for gradient in gradients]
+        (gradients,) = jax.vjp(trained, state.params)[1]((by_path, direct))
+        return {path: (g / jnp.maximum(sums.weight, 1)).astype(g.dtype) for path, g in gradients.items()}
 
     def update(
-        self, state: State, changed: Mapping[int, Array], sums: Sums, step: Array, factor: Array
-    ) -> tuple[State, Any]:
-        """The next state; and the loss, the gradient's norm and whether both were finite."""
+        self, state: TrainState, changed: Tree, sums: Sums, step: Array, teacher: Tree, batches: Sequence[Any]
+    ) -> tuple[TrainState, Any]:
+        """The next state, with only the `changed` buffers; and the loss, the gradient's norm and whether both
+        were finite. If they were not, nothing changes. Only a line search reads `teacher` and `batches`."""
         # Each stage is a branch of its own. A CPU's kernels have one result each, so XLA would otherwise
-        # repeat every stage inside the later ones, from copies of the moments.
+        # repeat every stage inside the later ones.
         gradients = lax.cond(
             jnp.isfinite(sums.loss),
             lambda: self.parameter_gradients(state, sums, step),
-            lambda: [jnp.full_like(x, jnp.nan) for x in state.parameters],
+            lambda: {path: jnp.full_like(x, jnp.nan) for path, x in state.params.items()},
         )
-        norm = optax.tree.norm(gradients)
-        finite, shrink = jnp.isfinite(norm), jnp.minimum(1, self.config.clip_norm / norm)
-        moments = _if(
-            finite, lambda old: self.adam.update([g * shrink for g in gradients], old)[1], state.moments
+        loss, norm = sums.loss / jnp.maximum(sums.weight, 1), optax.tree.norm(gradients)
+        finite = jnp.isfinite(norm)
+
+        def loss_at(params: Tree) -> Array:
+            return self._mean_loss(state._replace(params=params), teacher, batches, step)
+
+        params, moments = _if(
+            finite,
+            lambda old: self.optimizer.update(gradients, old[1], old[0], loss, loss_at),
+            (state.params, state.optimizer),
         )
-        moved = _if(finite, lambda old: self._moved(old, moments, factor), state.parameters)
-        changed = {index: jnp.where(finite, new, state.others[index]) for index, new in changed.items()}
-        new = State(moved, changed, moments)  # type: ignore[arg-type]
+        average = state.average and _if(finite, lambda old: self._averaged(old, params, step), state.average)
+        changed = {path: jnp.where(finite, x, state.buffers[path]) for path, x in changed.items()}
+        new = TrainState(params, changed, moments, average)
         if self.mesh is not None:
-            like = self.state._replace(others={index: self.state.others[index] for index in changed})  # type: ignore[arg-type]
+            like = self.state._replace(buffers={path: self.state.buffers[path] for path in changed})
             new = jax.tree.map(lambda x, shape: lax.with_sharding_constraint(x, shape.sharding), new, like)
-        return new, (sums.loss / jnp.maximum(sums.weight, 1), norm, finite)
+        return new, (loss, norm, finite)
 
-    def _moved(self, parameters: Sequence[Array], moments: Any, factor: Array) -> list[Array]:
-        config, moved = self.config, []
-        first, second = (1 / (1 - rate**moments.count) for rate in _DECAYS)
-        for is_state, value, mu, nu in zip(self._is_state, parameters, moments.mu, moments.nu, strict=True):
-            direction = first * mu / (jnp.sqrt(second * nu) + 1e-8)
-            if value.ndim > 1 and config.weight_decay and not is_state:
-                direction += config.weight_decay * value
-            moved.append(
-                value
-                - factor * (config.state_learning_rate if is_state else config.learning_rate) * direction
+    def _mean_loss(self, state: TrainState, teacher: Tree, batches: Sequence[Any], step: Array) -> Array:
+        values, total, weight = self.values(state, step), jnp.zeros(()), jnp.zeros(())
+        for index, batch in enumerate(batches):
+            loss, point = self.loss_function(state, values, teacher, batch, step * len(batches) + index)
+            part, (count, changed) = loss(point)
+            total, weight, state = (
+                total + part,
+                weight + count,
+                state._replace(buffers=state.buffers | changed),
             )
-        return moved
+        return total / jnp.maximum(weight, 1)
 
-    def _copy(self, parameters: Sequence[Any], others: Sequence[Any], count: Array) -> nnx.Module:
-        model = nnx.clone(self._model)
-        for variables, values in zip(variables_of(model, self.kind), (parameters, others), strict=True):
-            assign(variables, values)
-        reseed(model, jax.random.fold_in(jax.random.key(self.config.seed), count))
+    def _averaged(self, average: Tree, params: Tree, step: Array) -> Tree:
+        """With Adam's correction, so that it has nothing of the start. It begins anew with the quantizer."""
+        decay, count = self.options.ema_decay, step + 1 - self._quantized * self.options.quantize_from
+        assert decay is not None
+        share = jnp.where(count == 1, 1, (1 - decay) / (1 - decay**count))
+        return {path: (x + share * (params[path] - x)).astype(x.dtype) for path, x in average.items()}
+
+    def _model_with(self, values: Tree, count: Array) -> nnx.Module:
+        model = with_values(self._model, values)
+        reseed(model, jax.random.fold_in(jax.random.key(self.options.seed), count))
+        if not self._quantized:
+            for slot in slots(model).values():
+                slot.weight.quantizer = slot.weight.head_quantizer = nnx.data(None)
+            for site in sites(model).values():
+                site.set_format(None)
         return model
 
-    def _decode(self, parameters: Sequence[Any], others: Sequence[Any], step: Array) -> Values:
+    def _configure(self, model: nnx.Module, recompute: bool) -> None:
+        model.set_attributes(Layer, recompute=recompute, mesh=self.mesh, raise_if_not_found=False)
+        if self.options.dtype != "float32":
+            set_compute_dtype(model, self.options.dtype)
+
+    def _decode(self, values: Tree, step: Array) -> Values:
         # Frozen vectors are read in the pass itself, since batch norm's statistics change there.
         return {
-            path: self._spread(path, slot.weight.as_head() if slot.is_head else slot.weight())
-            for path, slot in slots(self._copy(parameters, others, step)).items()
+            path: self._shard(path, slot.weight.as_head() if slot.is_head else slot.weight())
+            for path, slot in slots(self._model_with(values, step)).items()
             if path in self._trained or (path in self._slots and slot.kind != "vector")
         }
 
-    def _spread(self, path: str, value: Array) -> Array:
+    def _shard(self, path: str, value: Array) -> Array:
         if self.mesh is None:
             return value
         return lax.with_sharding_constraint(
             value, sharding_of(value.shape, self.mesh, self._slots[path].format)
         )
 
-    def _placed(self, model: nnx.Module, variables: Sequence[nnx.Variable[Any]]) -> list[Any]:
-        """Scales lie with their rows. Tables, and all else that rows share, are on every device."""
-        shapes = values_of(variables)
-        if self.mesh is None:
-            return shapes
-        shardings = {}
-        for slot in (slot for slot in slots(model).values() if not slot.is_head):
-            for variable in all_variables(slot.weight):
-                if (shape := variable.get_value().shape)[:1] == slot.shape[:1]:
-                    whole = shape == slot.shape
-                    shardings[id(variable)] = sharding_of(shape, self.mesh, slot.format if whole else None)
-        everywhere = devices.replicated(self.mesh)
-        return [
-            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shardings.get(id(variable), everywhere))
-            for variable, x in zip(variables, shapes, strict=True)
-        ]
 
-
-def narrowed(slot: Slot, value: Array, config: TrainConfig) -> Array:
+def to_compute_dtype(slot: Slot, value: Array, dtype: str) -> Array:
     """Matrices have the dtype of the computation. Norms, biases and other vectors stay float32."""
-    return value if slot.kind == "vector" else value.astype(config.dtype)
+    return value if slot.kind == "vector" else value.astype(dtype)
 
 
 def _weights_in_layers(model: nnx.Module) -> set[int]:
@@ -262,10 +241,3 @@ def _weights_in_layers(model: nnx.Module) -> set[int]:
 
 def _if(condition: Array, change: Callable[[Any], Any], value: Any) -> Any:
     return lax.cond(condition, change, lambda same: same, value)
-
-
-def _abstract(model: nnx.Module) -> nnx.Module:
-    copy = nnx.clone(model)
-    variables = all_variables(copy)
-    assign(variables, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values_of(variables)])
-    return copy

@@ -9,25 +9,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 
+from samebits import schema
 from samebits.layers.compiled import lean_options
 from samebits.layers.placement import place
+from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
-from samebits.tasks.base import Batch, Objective
+from samebits.layers.variables import Tree, assign, values_of, variables, with_values
+from samebits.tasks.base import SummedLoss
 from samebits.train import devices
 from samebits.train.config import TrainConfig
-from samebits.train.step import (
-    Loss,
-    State,
-    Step,
-    all_variables,
-    assign,
-    narrowed,
-    rate_factor,
-    values_of,
-    variables_of,
-)
+from samebits.train.optimizer import OptimizerOptions, default_optimizer
+from samebits.train.state import TrainState
+from samebits.train.step import Step, StepOptions, Sums, to_compute_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,98 +52,118 @@ class _Program:
 
 
 class Stepper:
-    """Trains a model in place. In one process the model always has the current values; else call `sync`."""
+    """Trains a model in place. In one process the model always has the current values; else call `sync`.
 
-    def __init__(
-        self,
-        model: nnx.Module,
-        teacher: nnx.Module | None,
-        loss: Loss,
-        objective: Objective,
-        config: TrainConfig,
-        mesh: jax.sharding.Mesh | None = None,
-    ) -> None:
-        self.config, self.mesh, self._model = config, mesh, model
-        teacher = plain_copy(teacher, config) if teacher is not None and objective.distill else None
-        self.step = step = Step(model, teacher, loss, objective, config, mesh)
-        self._variables = variables_of(model, step.kind)
-        self._local = mesh is None or not mesh.is_multi_process
-        self._teacher = teacher
+    The model gets the moving average of the parameters, if there is one.
+    """
+
+    def __init__(self, model: nnx.Module, teacher: nnx.Module | None, step: Step) -> None:
+        self.step, self._model, self._teacher = step, model, teacher
+        self._variables = variables(model)
+        self._is_local = not (isinstance(step.mesh, jax.sharding.Mesh) and step.mesh.is_multi_process)
         self._values, self._gradient = _Program(step.values), _Program(step.gradient)
-        # Steps write over the memory of the parameters and the moments.
-        self._whole, self._update = (
-            _Program(_donating(f), donate_argnums=(0, 1)) for f in (step.whole, step.update)
+        # Steps write over the memory of all but the buffers.
+        self._step, self._update = (
+            _Program(_buffers_apart(f), donate_argnums=0) for f in (step, step.update)
         )
-        self._state: State | None = None
+        self._state: TrainState | None = None
 
     @functools.cached_property
-    def teacher(self) -> list[jax.Array] | None:
-        if self._teacher is None:
-            return None
-        return _put(values_of(all_variables(self._teacher)), self.step.teacher)
+    def teacher(self) -> Tree:
+        return {} if self._teacher is None else _put(values_of(variables(self._teacher)), self.step.teacher)
 
     @property
-    def state(self) -> State:
+    def state(self) -> TrainState:
         if self._state is None:
-            shapes, parameters = self.step.state, []
-            for variable, shape in zip(self._variables[0], shapes.parameters, strict=True):
-                # The teacher or the caller may share the memory that steps write over.
-                parameters.append(jnp.copy(devices.put(variable.get_value(), shape.sharding, agree=True)))
-                if self._local:
-                    variable.set_value(parameters[-1])
-            others = _put(values_of(self._variables[1]), shapes.others)
-            shardings = jax.tree.map(lambda x: x.sharding, shapes.moments)
-            zeros = jax.jit(
-                lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes.moments),
-                out_shardings=shardings,
+            self.start()
+        return self._state  # type: ignore[return-value]
+
+    def start(self, optimizer_state: optax.OptState | None = None, params: Tree | None = None) -> None:
+        """Takes the state from the model. If that holds a moving average, give the `params` behind it."""
+        shapes, current = self.step.state, {}
+        for path, shape in shapes.params.items():
+            # The teacher or the caller may share the memory that steps write over.
+            current[path] = jnp.copy(
+                devices.put(self._variables[path].get_value(), shape.sharding, agree=True)
             )
-            self._state = State(parameters, others, zeros())
-        return self._state
+            if self._is_local:
+                self._variables[path].set_value(current[path])
+        average = current if shapes.average else {}
+        params = params or (jax.tree.map(jnp.copy, current) if average else current)
+        if optimizer_state is None:
+            shardings = jax.tree.map(lambda x: x.sharding, shapes.optimizer)
+            optimizer_state = jax.jit(self.step.optimizer.init, out_shardings=shardings)(params)
+        buffers = _put(values_of(self._variables), shapes.buffers)
+        self._state = TrainState(params, buffers, optimizer_state, average)
 
-    def moments_among_all(self) -> list[int]:
-        """Where the leaves of the moments would be if every parameter had some."""
-        every, own = variables_of(self._model)[0], set(map(id, self._variables[0]))
-        places = [index for index, variable in enumerate(every) if id(variable) in own]
-        return [0, *(1 + index for index in places), *(1 + len(every) + index for index in places)]
-
-    def set_moments(self, moments: Any) -> None:
-        self._state = self.state._replace(moments=moments)
-
-    def __call__(self, step: int, batches: Sequence[Batch]) -> StepResult:
-        state, factor = self.state, rate_factor(step, self.config)
-        held = state.parameters, state.moments, state.others
+    def __call__(self, step: int, batches: Sequence[Any]) -> StepResult:
+        """Takes the step that follows `step` finished ones."""
+        state, batches = self.state, [self._placed(batch) for batch in batches]
+        held = state._replace(buffers={}), state.buffers
         if len(batches) == 1:
-            new, report = self._whole(*held, self.teacher, self.placed(batches[0]), step, factor)
+            new, report = self._step(*held, self.teacher, batches[0], step)
         else:
-            new, report = self._update(*held, *reversed(self.sums(step, batches)), step, factor)
-        self._state = new._replace(others=_changed(state.others, new.others))
-        if self._local:
+            searched = batches if self.step.optimizer.calls_loss else []
+            new, report = self._update(*held, *self._accumulate(step, batches), step, self.teacher, searched)
+        self._state = new._replace(buffers=state.buffers | new.buffers)
+        if self._is_local:
             self.sync()
         return StepResult(*(x.item() for x in report))
 
-    def sums(self, step: int, batches: Sequence[Batch]) -> tuple[Any, Any]:
-        """The sums of `Step.gradient` over the batches, and all that the passes changed."""
-        changed: dict[int, Any] = {}
+    def _accumulate(self, step: int, batches: Sequence[Any]) -> tuple[Tree, Sums | None]:
+        """The buffers that the passes changed, and the sums of `Step.gradient` over the batches."""
+        changed: Tree = {}
         state, sums = self.state, None
         values = self._values(state, step)
         for number, batch in enumerate(batches, start=step * len(batches)):
-            current = state._replace(others=_changed(state.others, changed))
-            part, changed = self._gradient(current, values, self.teacher, self.placed(batch), number)
+            current = state._replace(buffers=state.buffers | changed)
+            part, changed = self._gradient(current, values, self.teacher, batch, number)
             sums = part if sums is None else _add(sums, part)
-        return sums, changed
+        return changed, sums
 
-    def placed(self, batch: Batch) -> Any:
-        if self.mesh is None:
+    def _placed(self, batch: Any) -> Any:
+        if (mesh := self.step.mesh) is None:
             return batch
-        return {name: devices.put(x, devices.by_example(self.mesh)) for name, x in batch.items()}
+        return jax.tree.map(lambda x: devices.put(x, devices.by_example(mesh)), batch)
 
-    def sync(self) -> None:
+    def sync(self, *, average: bool = True) -> None:
         """Gives the model the current values, one tensor at a time. Every process has to call it."""
-        for variables, values in zip(self._variables, self.state[:2], strict=True):
-            assign(variables, values if self._local else [place(devices.fetch(x)) for x in values])
+        values = self._current(average)
+        assign(
+            self._variables,
+            values if self._is_local else {p: place(devices.fetch(x)) for p, x in values.items()},
+        )
+
+    def snapshot(self) -> nnx.Module:
+        """A copy of the model with the current values, left in their shards. The next step ends its life."""
+        return with_values(self._model, self._current(average=True))
+
+    def _current(self, average: bool) -> Tree:
+        return self.state.buffers | self.state.params | (self.state.average if average else {})
 
 
-def plain_copy(teacher: nnx.Module, config: TrainConfig) -> nnx.Module:
+def make_stepper(
+    model: nnx.Module,
+    teacher: nnx.Module | None,
+    loss: SummedLoss,
+    config: TrainConfig,
+    mesh: devices.AnyMesh | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    *,
+    quantized: bool = True,
+) -> Stepper:
+    """The stepper for those settings, with the default optimizer unless another is given."""
+    learning: type = nnx.Param
+    if optimizer is None:
+        offsets = variables(model, StateOffset)
+        optimizer = default_optimizer(schema.select(OptimizerOptions, config), set(offsets))
+        learning = StateOffset if offsets and not config.learning_rate else nnx.Param
+    teacher = None if teacher is None else plain_copy(teacher, config.dtype)
+    options = schema.select(StepOptions, config, learning=learning)
+    return Stepper(model, teacher, Step(model, teacher, loss, optimizer, options, mesh, quantized=quantized))
+
+
+def plain_copy(teacher: nnx.Module, dtype: str) -> nnx.Module:
     """The same forward pass from nothing but decoded values, in the dtype of the computation."""
     copy = nnx.clone(teacher)
     for slot in slots(copy).values():
@@ -155,22 +171,16 @@ def plain_copy(teacher: nnx.Module, config: TrainConfig) -> nnx.Module:
         if not slot.is_head and weight.head_quantizer is None:
             value = weight.unquantized()
             value = value if weight.quantizer is None else weight.quantizer.decoded(value)
-            weight.make_constant(narrowed(slot, value, config))
+            weight.make_constant(to_compute_dtype(slot, value, dtype))
     return copy
 
 
-def _donating(function: Any) -> Any:
-    return lambda parameters, moments, others, *rest: function(State(parameters, others, moments), *rest)
+def _buffers_apart(function: Any) -> Any:
+    return lambda state, buffers, *rest: function(state._replace(buffers=buffers), *rest)
 
 
-def _changed(others: Sequence[Any], changed: Any) -> list[Any]:
-    return [changed.get(index, value) for index, value in enumerate(others)]
-
-
-def _put(values: Sequence[Any], shapes: Any) -> list[jax.Array]:
-    return [
-        devices.put(value, shape.sharding, agree=True) for value, shape in zip(values, shapes, strict=True)
-    ]
+def _put(values: Tree, shapes: Tree) -> Tree:
+    return {path: devices.put(values[path], shape.sharding, agree=True) for path, shape in shapes.items()}
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -14,11 +14,9 @@ import samebits
 from samebits import InputError, RunError, TrainConfig
 from samebits.calibration import rounding, sequential
 from samebits.layers.slots import slots
-from samebits.storage import saved_model
-from samebits.tasks.base import Objective
+from samebits.storage import run_folder, saved_model
 from samebits.tasks.speech.task import SpeechTask
-from samebits.train import record as run_record
-from samebits.train.stepper import Stepper
+from samebits.train.stepper import make_stepper
 from tests.conftest import ROOT
 from tests.whispers import INT4, write_wav
 
@@ -94,21 +92,23 @@ def test_a_trained_run_is_what_openvino_runs(run, speech, tmp_path, cli):
 INTERRUPTED = """
 import os, signal, sys
 from samebits.cli import main
-from samebits.train.loop import Loop
+from samebits.train.loop import Trainer
+from samebits.storage import saved_model
 
 where, step, name, config = sys.argv[1:]
-method = getattr(Loop, where.partition(".")[2])
+record_step, describe = Trainer._record_step, saved_model.describe_checkpoint
 
-def signalling(loop, *arguments):
-    if loop.progress.step == int(step):
-        send, write = lambda: os.kill(os.getpid(), signal.Signals[name]), loop.write_model
-        if where == "Loop._save":
-            loop.write_model = lambda folder: (write(folder), send())
+def signalling(trainer, *arguments):
+    if trainer.progress.step == int(step):
+        trainer.writer.manager.wait_until_finished()
+        send = lambda: os.kill(os.getpid(), signal.Signals[name])
+        if where == "in the save":
+            saved_model.describe_checkpoint = lambda *arguments: (describe(*arguments), send())
         else:
             send()
-    return method(loop, *arguments)
+    return record_step(trainer, *arguments)
 
-setattr(Loop, method.__name__, signalling)
+Trainer._record_step = signalling
 sys.exit(main(["train", "--config", config]))
 """
 
@@ -119,13 +119,13 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     out = tmp_path / "run"
     (tmp_path / "c.json").write_text(json.dumps({**settings, "out": "run"}))
     for where, step, name, status in (
-        ("Loop._note", 5, "SIGKILL", -9),
-        ("Loop._save", 8, "SIGKILL", -9),
-        ("Loop._note", 8, "SIGTERM", 1),
+        ("after the step", 5, "SIGKILL", -9),
+        ("in the save", 8, "SIGKILL", -9),
+        ("after the step", 9, "SIGTERM", 1),
     ):
         command = [sys.executable, "-c", INTERRUPTED, where, str(step), name, tmp_path / "c.json"]
         assert subprocess.run(command, cwd=ROOT).returncode == status
-        assert bool(list(out.glob("checkpoints/.*.partial-*"))) == (where == "Loop._save")
+        assert bool(list(out.glob("checkpoints/*tmp*"))) == (where == "in the save")
     samebits.finetune(tmp_path / "c.json")
     assert record(out)["resumed_at"] == [4, 6, 9]
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["12"]
@@ -173,7 +173,7 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_refused(run, settin
         match=r"(?s)seed: was 0, is now 1.*recipe: was .*, is now 'none'.*data: .*moved' has changed",
     ):
         samebits.finetune(**same | {"data": moved, "seed": 1, "recipe": "none"})
-    with run_record.locked(copy), pytest.raises(InputError, match="another process"):
+    with run_folder.locked(copy), pytest.raises(InputError, match="another process"):
         samebits.finetune(**same)
 
 
@@ -219,14 +219,14 @@ def test_a_long_recording_is_split_for_distillation_but_never_cut_against_its_te
         task.read(tmp_path, need_labels=True)
 
 
-def squared_error(model, teacher, batch, objective):
+def squared_error(model, teacher, batch):
     return (jnp.square(model(batch["x"]) - 1).sum(1) * batch["counts"]).sum(), batch["counts"].sum()
 
 
 def test_accumulated_steps_equal_optax_on_the_joined_batch_and_skip_what_is_not_finite():
     config = TrainConfig(steps=5, learning_rate=0.1, weight_decay=0.1, warmup=0.2, clip_norm=0.5)
     ours, theirs = (nnx.Linear(3, 2, rngs=nnx.Rngs(0)) for _ in range(2))
-    stepper = Stepper(ours, None, squared_error, Objective(distill=0), config)
+    stepper = make_stepper(ours, None, squared_error, config)
     schedule = optax.warmup_cosine_decay_schedule(0, 0.1, 2, 7)
     adamw = optax.adamw(
         lambda n: schedule(n + 1), weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
@@ -240,6 +240,6 @@ def test_accumulated_steps_equal_optax_on_the_joined_batch_and_skip_what_is_not_
     for step in range(5):
         assert not stepper(step, [{**halves[0], "x": halves[0]["x"] * np.inf}]).applied
         assert stepper(step, halves).applied
-        optimizer.update(theirs, nnx.grad(lambda m: jnp.divide(*squared_error(m, None, whole, None)))(theirs))
+        optimizer.update(theirs, nnx.grad(lambda m: jnp.divide(*squared_error(m, None, whole)))(theirs))
     np.testing.assert_allclose(ours.kernel[...], theirs.kernel[...], rtol=1e-4)
     np.testing.assert_allclose(ours.bias[...], theirs.bias[...], rtol=1e-4)

@@ -3,6 +3,7 @@ import logging
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -13,24 +14,25 @@ from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
 from samebits.quant.format import same_bits
 from samebits.targets.base import relative_l2
-from samebits.tasks.base import Objective
 from samebits.train import devices, memory
-from samebits.train.step import Step
-from samebits.train.stepper import Stepper, plain_copy
+from samebits.train.stepper import make_stepper
 from tests import families
 
 
 def stepper_for(family, adapter_rank=0, **settings):
     model, teacher = families.student_and_teacher(family, adapter_rank)
-    objective = Objective(distill=families.share_of_distillation(family))
-    return model, Stepper(model, teacher, families.loss_of(family), objective, TrainConfig(**settings))
+    return model, make_stepper(model, teacher, families.loss_of(family), TrainConfig(**settings))
+
+
+def moments(stepper, name="mu"):
+    return optax.tree.get(stepper.state.optimizer, name)
 
 
 def first_step(family, **settings):
     stepper = stepper_for(family, clip_norm=1e9, **settings)[1]
     loss = stepper(0, [families.batch_of(family)]).loss
-    assert {x.dtype for x in stepper.state.parameters} == {np.dtype("float32")}
-    return loss, np.concatenate([np.ravel(x) for x in stepper.state.moments.mu])
+    assert {x.dtype for x in stepper.state.params.values()} == {np.dtype("float32")}
+    return loss, np.concatenate([np.ravel(x) for x in moments(stepper).values()])
 
 
 @pytest.mark.parametrize("family", families.SHAPES)
@@ -38,14 +40,13 @@ def test_every_step_lowers_for_cuda_and_tpu_in_bfloat16_over_eight_devices(famil
     model, teacher = families.student_and_teacher(family)
     config = TrainConfig(dtype="bfloat16", remat=True)
     mesh = jax.sharding.AbstractMesh((4, 2), devices.AXES, devices.AXIS_TYPES)
-    objective = Objective(distill=families.share_of_distillation(family))
-    step = Step(model, plain_copy(teacher, config), families.loss_of(family), objective, config, mesh)
+    step = make_stepper(model, teacher, families.loss_of(family), config, mesh).step
     rows = devices.by_example(mesh)
     batch = {
         k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows) for k, x in families.batch_of(family).items()
     }
-    flat = jax.jit(lambda *arguments: jax.tree.leaves(step.whole(*arguments)))
-    exported = jax.export.export(flat, platforms=["cuda", "tpu"])(step.state, step.teacher, batch, 0, 1.0)
+    flat = jax.jit(lambda *arguments: jax.tree.leaves(step(*arguments)))
+    exported = jax.export.export(flat, platforms=["cuda", "tpu"])(step.state, step.teacher, batch, 0)
     text = exported.mlir_module()
     assert (exported.platforms, exported.nr_devices) == (("cuda", "tpu"), 8)
     assert "callback" not in text
@@ -77,7 +78,7 @@ def test_adapters_train_inside_the_quantizer_and_ship_as_plain_codes(tmp_path):
     assert np.array_equal(slot.weight.latent[...], latent)
     assert np.linalg.matrix_rank(slot.weight.unquantized() - latent, tol=1e-5) == 2
     assert (slot.encoded().codes != before.codes).mean() > 0.1
-    sizes = [sum(x.size for x in s.state.moments.mu) for s in (stepper, stepper_for("aria")[1])]
+    sizes = [sum(x.size for x in moments(s).values()) for s in (stepper, stepper_for("aria")[1])]
     assert sizes[0] < sizes[1] / 4
 
     assert same_bits(jax.jit(stepper.step.values)(stepper.state, 0)[slot.path], slot.value())
@@ -91,12 +92,12 @@ def test_at_a_rate_of_zero_only_scales_and_tables_have_gradients_and_moments(fam
     (model, lean), (twin, full) = (stepper_for(family, learning_rate=r, clip_norm=1e9) for r in (0, 1e-30))
     losses = [stepper(0, [families.batch_of(family)]).loss for stepper in (lean, full)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
-    wanted = [jax.tree.leaves(full.state.moments)[place] for place in lean.moments_among_all()]
-    for found, expected in zip(jax.tree.leaves(lean.state.moments), wanted, strict=True):
-        assert relative_l2(found, expected) < 1e-4
+    for name in ("mu", "nu"):
+        for path, found in moments(lean, name).items():
+            assert relative_l2(found, moments(full, name)[path]) < 1e-4
     offsets = [jax.tree.leaves(nnx.state(m, StateOffset)) for m in (model, twin)]
-    assert [x.shape for x in lean.state.moments.mu] == [x.shape for x in lean.state.parameters]
-    assert sum(x.size for x in lean.state.parameters) == sum(x.size for x in offsets[1])
+    assert moments(lean).keys() == lean.state.params.keys()
+    assert sum(x.size for x in lean.state.params.values()) == sum(x.size for x in offsets[1])
     assert all(np.any(x) for x in offsets[0])
     assert not [path for path in jax.eval_shape(lean.step.values, lean.state, 0) if "layers" in path]
 
@@ -118,9 +119,9 @@ def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(monkeypat
 @pytest.mark.slow
 def test_a_nine_billion_hybrid_traces_on_eight_abstract_devices():
     step, batch = large_hybrid.abstract_step(devices=8)
-    count = sum(x.size for x in step.state.parameters)
+    count = sum(x.size for x in step.state.params.values())
     assert 8.9e9 < count < 9.3e9
     scalar = jax.ShapeDtypeStruct((), jnp.int32)
-    after = jax.eval_shape(step.whole, step.state, step.teacher, batch, scalar, 1.0)[0]
-    assert [x.shape for x in after.parameters] == [x.shape for x in step.state.parameters]
+    after = jax.eval_shape(step, step.state, step.teacher, batch, scalar)[0]
+    assert [x.shape for x in after.params.values()] == [x.shape for x in step.state.params.values()]
     assert memory.needs(step, batch).optimizer == pytest.approx(count, rel=0.01)

@@ -44,12 +44,14 @@ def test_a_step_zero_that_was_stored_before_guided_rounding_still_gets_it(tmp_pa
     config = shutil.copytree(STORED, tmp_path / "stored") / "config.json"
     settings = {"calibrate": True, "distill": 1, "steps": 1}
     wanted = samebits.finetune(config, **settings, out=tmp_path / "new")
-    samebits.finetune(config, **settings | {"steps": 0}, guided_rounding=False, out=(run := tmp_path / "old"))
-    for path in (run / "run.json", run / "checkpoints/0/progress.json"):
-        data = json.loads(path.read_text())
-        del data["guided"]
-        data.get("config", {})["guided_rounding"] = True
-        path.write_text(json.dumps(data))
+    run = tmp_path / "old"
+    unguided = samebits.finetune(config, **settings | {"steps": 0}, guided_rounding=False, out=run)
+    shutil.rmtree(checkpoint := run / "checkpoints/0")
+    samebits.save(unguided, checkpoint / "model")
+    (checkpoint / "progress.json").write_text('{"step": 0}')
+    record = json.loads((run / "run.json").read_text())
+    del record["guided"], record["config"]["guided_rounding"]
+    (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
     assert saved_model.fingerprint(samebits.finetune(config, **settings, out=run)) == saved_model.fingerprint(
         wanted
     )

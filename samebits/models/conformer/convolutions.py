@@ -51,8 +51,8 @@ class Conv(nnx.Module):
         outputs, _, *kernel = self.weight.shape
         patches = jnp.stack(list(_taps(x, tuple(kernel), self.stride)), axis=-1)
         patches = patches.reshape(*patches.shape[:-2], -1)
-        self.weight.observe(patches)
-        return self.weight.tap(matmul(patches, self.weight().reshape(outputs, -1)))
+        self.weight.sow_input(patches)
+        return self.weight.perturb_output(matmul(patches, self.weight().reshape(outputs, -1)))
 
 
 class DepthwiseConv(Conv):

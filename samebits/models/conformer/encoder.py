@@ -178,8 +178,8 @@ class Encoder(nnx.Module):
     def _runner(self, batch: int, frames: int) -> Callable[..., Any]:
         """How to call a module. Compiled one by one, layers of the same structure are traced only once."""
         config, weights = self.config, [slot.weight for slot in slots(self).values()]
-        # Calibration takes the inputs that layers show it out of the trace, which a nested one forbids.
-        if any(weight.listener for weight in weights) or self.subsampling.mesh:
+        # Calibration takes the inputs that layers sow out of the trace, which a nested one forbids.
+        if any(weight.inputs is not None for weight in weights) or self.subsampling.mesh:
             return operator.call
         per_frame = (
             30 * config.hidden_size + 6 * config.intermediate_size + 3 * config.num_attention_heads * frames

@@ -38,7 +38,7 @@ class LSTM(nnx.Module):
             w_ih, w_hh, b_ih, b_hh = (
                 getattr(self, f"{name}_l{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
             )
-            w_ih.observe(x)
+            w_ih.sow_input(x)
             last, x = _recur(matmul(x, w_ih()) + (b_ih() + b_hh()).astype(x.dtype), w_hh(), memory[layer])
             after.append(last)
         return x, jnp.stack(after)

@@ -1,5 +1,6 @@
 """A program with its files: an `.mlpackage`, an `.mlmodelc`, or the bare text of one."""
 
+import json
 import lzma
 import shutil
 from collections.abc import Sequence
@@ -203,6 +204,6 @@ def _decode(data: bytes) -> str:
     if len(data) > _MAX_TEXT_BYTES:
         raise InputError(f"is larger than the {_MAX_TEXT_BYTES >> 20} MB allowed for a program's text")
     try:
-        return data.decode(files.encoding_of(data[:4]).removesuffix("-sig"))
+        return data.decode(json.detect_encoding(data[:4]).removesuffix("-sig"))
     except UnicodeDecodeError:
         raise InputError("is not the text of an ML Program") from None

@@ -25,6 +25,12 @@ _PRESETS = ("coreml-fp16", *(f"coreml-palette{bits}" for bits in (8, 6, 4, 3, 2)
 
 
 class Family(Protocol):
+    def check_options(self, options: ExportOptions) -> None:
+        """Refuses the options that this family's programs have no use for."""
+
+    def choices(self, model: nnx.Module) -> dict[str, list[Format | None]]:
+        """The formats that a plan may give each weight."""
+
     def recipe(self, preset: str, model: nnx.Module) -> Recipe: ...
 
     def read(self, container: Container) -> Model:
@@ -58,8 +64,8 @@ def _family_of(program: Program) -> str:
 
 def _recipe(preset: str, model: nnx.Module) -> Recipe:
     """The Conformer's recipes go by the kinds of weights, so they also suit any other model."""
-    is_hybrid = isinstance(model, Model) and model.family == "deltanet"
-    return _family("deltanet" if is_hybrid else "conformer").recipe(preset, model)
+    name = getattr(model, "family", None)
+    return _family(str(name) if name in _FAMILIES else "conformer").recipe(preset, model)
 
 
 def _open(path: Path) -> tuple[Container, str]:
@@ -80,11 +86,8 @@ class CoreMLTarget(Target):
     suffix = containers.PACKAGE
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
-        if model.family != "conformer":
-            raise InputError("the hybrid's Core ML program is all float16, so there is nothing to plan")
-        from samebits.targets.coreml.conformer import recipes
-
-        return recipes.recipe("coreml-palette4", model), recipes.choices(model)
+        choices = _family(model.family).choices(model)
+        return _recipe("coreml-palette4", model), choices
 
     def recognizes(self, path: Path) -> bool:
         return containers.recognizes(path)
@@ -92,15 +95,10 @@ class CoreMLTarget(Target):
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
         super().check_request(model, options)
         assert isinstance(model, Model)
-        used, unused = ("lengths", "window") if model.family == "deltanet" else ("window", "lengths")
-        if getattr(options, unused) is not None:
-            raise InputError(f"--{unused} means nothing for a {model.family} model; its size is --{used}")
-        if options.contract is not None and (model.family, options.contract) != ("conformer", "fluidaudio"):
-            raise InputError(f"--contract is {options.contract!r}; only a Conformer has one, `fluidaudio`")
-        if options.like is not None and options.contract is not None:
-            raise InputError("--contract is for a new program, and --like keeps its own; leave one out")
-        if options.like is not None and getattr(options, used) is not None:
-            raise InputError(f"--{used} sizes a new program, and --like keeps its own; leave one out")
+        _family(model.family).check_options(options)
+        for name in ("lengths", "window", "contract"):
+            if options.like is not None and getattr(options, name) is not None:
+                raise InputError(f"--{name} is for a new program, and --like keeps its own; leave one out")
         if recipe_of(model).activations:
             raise InputError("the program has no place for the recipe's activation formats; leave them out")
 

@@ -1,13 +1,14 @@
 """The YAML of a d-Matrix config. Its tags stay data, and every key remembers its line."""
 
 import dataclasses
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from samebits import files, yamls
+from samebits import yamls
 
 _TAGS = ("!Format", "!Sparseness", "!ApproximationFunction", "!DmxModule")
 _TELLTALE = re.compile(
@@ -53,7 +54,7 @@ def is_config(path: Path) -> bool:
     """Whether a YAML file is meant as a d-Matrix config, well formed or not."""
     with path.open("rb") as file:
         start = file.read(1 << 16)
-    return bool(_TELLTALE.search(start.decode(files.encoding_of(start), errors="replace")))
+    return bool(_TELLTALE.search(start.decode(json.detect_encoding(start), errors="replace")))
 
 
 def read(path: Path) -> Any:

@@ -27,7 +27,7 @@ from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, METADATA_KEY
 from samebits.targets.onnx.presets import input_site
 from samebits.targets.onnx.stored import are_copies
 from samebits.targets.onnx.survey import HEAD, Survey, survey
-from samebits.targets.safetensors.target import config_from
+from samebits.targets.safetensors.reading import config_from
 from samebits.targets.safetensors.tensors import Tensors
 from samebits.targets.sizes import declare
 

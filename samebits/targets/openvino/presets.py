@@ -17,8 +17,7 @@ _INT8 = NNCFInt(bits=8, symmetric=False)
 
 
 def _preset(model: nnx.Module, *, matrices: Format, with_head: bool) -> Recipe:
-    is_speech = isinstance(model, SpeechModel)
-    head = model.head_modules() if isinstance(model, SpeechModel) else []
+    is_speech, head = (True, model.head_modules()) if isinstance(model, SpeechModel) else (False, [])
     if with_head and is_speech and not head:
         raise InputError(
             "openvino-int4-full is for a model with a decoder; use openvino-int4 on a bare encoder"

@@ -8,7 +8,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.aria import Aria, AriaConfig
 from samebits.targets.layout import Layout, Row
-from samebits.targets.safetensors.target import config_from
+from samebits.targets.safetensors.reading import config_from
 
 _ADAPTER = "embedding_adapter.weight"
 _OUTSIDE_THE_TRUNK = ("lm_head.weight", _ADAPTER)

@@ -11,7 +11,7 @@ from samebits.layers.slots import slots
 from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.conformer.config import HEAD_FIELDS
 from samebits.targets.layout import Layout, Row
-from samebits.targets.safetensors.target import config_from
+from samebits.targets.safetensors.reading import config_from
 
 _HEADS = {"parakeet_encoder": None, "parakeet_ctc": "ctc", "parakeet_tdt": "tdt", "parakeet_rnnt": "rnnt"}
 _UPSTREAM_DEFAULTS = {

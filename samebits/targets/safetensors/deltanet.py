@@ -12,7 +12,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.targets.layout import Layout, Row
-from samebits.targets.safetensors.target import config_from
+from samebits.targets.safetensors.reading import config_from
 
 _HEAD, _TABLE = "lm_head.weight", "embed_tokens.weight"
 _PREFIXES = ("model.language_model.", "model.", "language_model.", "")

@@ -10,7 +10,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.gpt2 import GPT2, GPT2Config
 from samebits.targets.layout import Layout, Row
-from samebits.targets.safetensors.target import config_from
+from samebits.targets.safetensors.reading import config_from
 
 _BODY, _TABLE, _HEAD = "transformer.", "transformer.wte.weight", "lm_head.weight"
 _MASKS = ("*.attn.bias", "*.attn.masked_bias")

@@ -21,7 +21,7 @@ from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.conformer.features import FrontEnd
 from samebits.targets.layout import Layout, Row
 from samebits.targets.safetensors import sentencepieces
-from samebits.targets.safetensors.target import fill
+from samebits.targets.safetensors.reading import fill
 from samebits.targets.sizes import declare
 
 _log = logging.getLogger(__name__)

@@ -1,14 +1,11 @@
 """Reading and writing checkpoint folders, through each family's table."""
 
-import dataclasses
 import importlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-import numpy as np
-
-from samebits import files, models, output, schema
+from samebits import files, models, output
 from samebits.errors import InputError, at, suggest
 from samebits.layers.apply import check_finite, recipe_of
 from samebits.layers.slots import slots
@@ -16,6 +13,8 @@ from samebits.models.assets import Assets
 from samebits.models.base import Model, Origin
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.layout import Layout
+from samebits.targets.safetensors import nemo
+from samebits.targets.safetensors.reading import fill
 from samebits.targets.safetensors.tensors import INDEX, SINGLE, Tensors, weight_files, write_tensors
 from samebits.targets.sizes import declare
 
@@ -46,21 +45,6 @@ def checkpoint(family: str) -> Checkpoint:
     return cast(Checkpoint, importlib.import_module(f"samebits.targets.safetensors.{family}"))
 
 
-def config_from(cls: type, data: Mapping[str, Any], **overrides: Any) -> Any:
-    """A config from the keys of an upstream `config.json` that it has fields for."""
-    known = {field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data}
-    return schema.build(cls, {**known, **overrides})
-
-
-def fill(model: Model, layout: Layout, tensors: Mapping[str, np.ndarray]) -> None:
-    """Sets all of a model's parameters from a checkpoint's tensors."""
-    by_path = {path: slot for path, slot in slots(model).items() if not slot.is_head}
-    for path, values in layout.read(tensors, {path: slot.shape for path, slot in by_path.items()}):
-        if np.issubdtype(values.dtype, np.integer):
-            raise InputError(f"{path} holds integers; load the float checkpoint, not a compressed one")
-        by_path[path].set_latent(values)
-
-
 def _family_of(config: Mapping[str, Any]) -> str:
     if not (model_type := str(config.get("model_type") or "")):
         raise InputError(f"has no model_type; {suggest('', _MODEL_TYPE_PREFIXES)}")
@@ -83,10 +67,9 @@ class SafetensorsTarget(Target):
         return any((path / name).exists() for name in (SINGLE, INDEX, "config.json"))
 
     def read(self, path: Path) -> Model:
-        if path.is_file() and path.suffix == ".nemo":
-            model, paths = importlib.import_module("samebits.targets.safetensors.nemo").read(path), [path]
-        else:
-            model, paths = self._read_folder(path), weight_files(path)
+        is_nemo = path.is_file() and path.suffix == ".nemo"
+        model = nemo.read(path) if is_nemo else self._read_folder(path)
+        paths = [path] if is_nemo else weight_files(path)
         model.origin = Origin(source=str(path.absolute()), sha256=files.sha256(*paths))
         return model
 

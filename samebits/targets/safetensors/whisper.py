@@ -8,7 +8,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.whisper import Whisper, WhisperConfig
 from samebits.targets.layout import Layout, Row
-from samebits.targets.safetensors.target import config_from
+from samebits.targets.safetensors.reading import config_from
 
 _FIXED = {"activation_function": "gelu", "scale_embedding": False, "tie_word_embeddings": True}
 

@@ -1,4 +1,4 @@
-"""Continuing a sequence of token ids with any language model, through its cache."""
+"""Drawing token ids from any language model, through its cache."""
 
 import dataclasses
 import functools
@@ -7,19 +7,23 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from samebits import schema
 from samebits.errors import InputError, RunError
+from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
 from samebits.models.base import LanguageModel
+from samebits.progress import track
 
 _log = logging.getLogger(__name__)
 
 _PIECE = 256
 """A prompt is read in pieces of this length, which bounds the logits that are computed and thrown away."""
+_SEQUENCES_AT_ONCE = 32
 _CAPACITY_STEP = 256
 """Caches come in few sizes, so that compiled steps are used again."""
 
@@ -43,18 +47,29 @@ class Sampling:
         if self.top_p is not None and self.top_p > 1:
             raise InputError(f"top_p is {self.top_p}; it must be at most 1")
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """The distribution that a token is drawn from, for `logits: [vocab]`."""
+    def probabilities(self, logits: Array) -> Array:
+        """The distribution that a token is drawn from, for `logits: [..., vocab]`."""
         if self.temperature == 0:
-            return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+            return jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
+        scaled = (logits - logits.max(-1, keepdims=True)) / max(self.temperature, 1e-30)
         if self.top_k is not None or self.top_p is not None:
-            kept = np.argsort(-logits, kind="stable")[: self.top_k]
-            if self.top_p is not None:
-                sums = np.cumsum(weights[kept])
-                kept = kept[: np.searchsorted(sums, self.top_p * sums[-1]) + 1]
-            weights = np.where(np.isin(np.arange(len(logits)), kept), weights, 0)
-        return weights / weights.sum()
+            ranked, ids = lax.top_k(scaled, min(self.top_k or logits.shape[-1], logits.shape[-1]))
+            if self.top_p is not None and self.top_p < 1:
+                shares = jax.nn.softmax(ranked)
+                ranked = jnp.where(shares.cumsum(-1) - shares < self.top_p, ranked, -jnp.inf)
+            scaled = jnp.put_along_axis(jnp.full_like(scaled, -jnp.inf), ids, ranked, -1, inplace=False)
+        return jax.nn.softmax(scaled)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def draw(sampling: Sampling, logits: Array, uniform: Array) -> Array:
+    """An id for each row of `logits: [..., vocab]`, from `uniform: [...]`; -1 if they are not finite."""
+    shares = sampling.probabilities(logits)
+    sums = shares.cumsum(-1)
+    # Rounding in the sums may not let in a token without any share.
+    reached = (sums > uniform[..., None] * sums[..., -1:]) & (shares > 0)
+    ids = jnp.where(reached.any(-1), reached.argmax(-1), shares.argmax(-1))
+    return jnp.where(jnp.isfinite(logits).any(-1) & (logits < jnp.inf).all(-1), ids, -1)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
@@ -85,6 +100,7 @@ def continuation(
     # Taking the model apart at every token would cost more than a small model's step.
     graph, state = nnx.split(dequantized(model))
     leaves, tree = jax.tree.flatten(state)
+    unseeded = dataclasses.replace(sampling, seed=0)  # One compilation serves every seed.
     generator, read = np.random.default_rng(sampling.seed), 0
     while len(ids) < min(end, limit):
         while piece := ids[read : read + _PIECE]:
@@ -92,16 +108,40 @@ def continuation(
                 result, cache = _next_logits((graph, tree), leaves, np.array([piece], np.int32), cache)
             read += len(piece)
         logits = np.asarray(result, np.float32)
-        if not np.isfinite(logits.max()):
-            raise RunError(
-                f"the model's logits are not finite after {len(ids)} tokens; use an earlier checkpoint"
-            )
         if allowed is not None:
             mask = allowed(ids)[: len(logits)]
             logits = np.where(mask, logits[: len(mask)], -np.inf)
-        ids.append(int(generator.choice(len(logits), p=sampling.probabilities(logits))))
+        if (drawn := int(draw(unseeded, logits, np.float32(generator.random())))) < 0:
+            raise RunError(
+                f"the model's logits are not finite after {len(ids)} tokens; use an earlier checkpoint"
+            )
+        ids.append(drawn)
         if ids[-1] in stop:
             return
         yield ids[-1]
     if end > limit:
         _log.warning("Stopped after %d new tokens, at the model's limit of %d", limit - len(prompt), limit)
+
+
+def random_sequences(model: LanguageModel, count: int, length: int, seed: int) -> np.ndarray:
+    """Ids `[count, length]`. Each row starts from a uniformly random token, and goes on at temperature 1."""
+    model, rows = dequantized(model), min(count, _SEQUENCES_AT_ONCE)
+    keys = jax.random.split(jax.random.key(seed), (-(-count // rows), length, rows))
+    ids = np.concatenate([_sequences(model, part) for part in track(list(keys), "Sampling")])[:count]
+    if ids.min() < 0:
+        raise RunError("the model's logits are not finite; use an earlier checkpoint")
+    return ids
+
+
+@compiled
+def _sequences(model: LanguageModel, keys: Array) -> Array:
+    """`[rows, length]` for `keys: [length, rows]`."""
+
+    def step(carry: tuple[Array, object], keys: Array) -> tuple[tuple[Array, object], Array]:
+        logits, cache = model.extend(carry[0][:, None], carry[1])
+        ids = draw(Sampling(temperature=1), logits[:, 0], jax.vmap(jax.random.uniform)(keys))
+        return (ids, cache), ids
+
+    first = jax.vmap(lambda key: jax.random.randint(key, (), 0, model.vocab_size))(keys[0])
+    rest = lax.scan(step, (first, model.new_cache(*keys.shape[::-1])), keys[1:])[1]
+    return jnp.concatenate([first[None], rest]).T

@@ -1,13 +1,12 @@
-"""`generate`: continuing text, a conversation, token ids or a MIDI file."""
+"""Continuing each kind of prompt: text, a conversation, token ids or a MIDI file."""
 
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
 from samebits import files
 from samebits.data import midi
@@ -17,46 +16,20 @@ from samebits.errors import InputError, at
 from samebits.models.base import LanguageModel
 from samebits.tasks.language.decoding import Sampling, continuation
 from samebits.tasks.language.task import codec_of
-from samebits.tasks.setup import ModelLike, as_model, task_for
-from samebits.train.config import DataOptions
 
 
-def generate(
-    model: ModelLike,
-    prompt: str | files.PathLike | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]],
+def continue_prompt(
+    model: LanguageModel,
+    prompt: Any,
+    max_tokens: int,
+    sampling: Sampling,
     *,
-    max_tokens: int = 64,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int = 0,
-    tokenizer: files.PathLike | None = None,
-    chat: bool = False,
-    stop: Iterable[int] | None = None,
-    out: files.PathLike | None = None,
+    chat: bool,
+    stop: set[int] | None,
+    out: files.PathLike | None,
 ) -> Any:
-    """Up to `max_tokens` tokens that follow the prompt, computed in JAX. The result has the prompt's kind.
-
-    Text gives the new text, and ids give a list of the new ids. A list of messages, or text with `chat`, goes
-    through the chat template and gives the assistant's answer. The path of a MIDI file gives `out`, a new
-    file with the prompt's notes and the new ones.
-
-    Decoding is greedy unless `temperature`, `top_k` or `top_p` is given, and the same `seed` gives the same
-    tokens. It ends before the model's end-of-text token, or before any id in `stop` if that is given.
-    """
-    if max_tokens < 1:
-        raise InputError(f"max_tokens is {max_tokens}; it must be above zero")
-    if temperature is None:
-        temperature = 0.0 if top_k is None and top_p is None else 1.0
-    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    model = as_model(model)
-    if not isinstance(model, LanguageModel):
-        raise InputError(f"a {model.family} model hears speech, and cannot continue a prompt; use `eval`")
-    if tokenizer is not None:
-        model = task_for(nnx.clone(model), None, DataOptions(tokenizer=os.fspath(tokenizer))).model
-    stop = None if stop is None else set(stop)
-
-    if isinstance(prompt, os.PathLike) or (isinstance(prompt, str) and _plays_music(model)):
+    """See `samebits.generate`."""
+    if isinstance(prompt, os.PathLike) or (isinstance(prompt, str) and model.plays_music):
         return _continue_midi(model, Path(prompt), out, max_tokens, sampling, stop)
     if out is not None:
         raise InputError("`out` is for a MIDI prompt to Aria; other results are returned, so leave it out")
@@ -74,10 +47,6 @@ def generate(
     return list(
         continuation(model, ids, max_tokens, sampling, stop=_end_ids(model) if stop is None else stop)
     )
-
-
-def _plays_music(model: LanguageModel) -> bool:
-    return model.family == "aria" and "tokenizer.json" not in model.assets
 
 
 def _end_ids(model: LanguageModel) -> set[int]:
@@ -116,7 +85,7 @@ def _continue_midi(
     sampling: Sampling,
     stop: set[int] | None,
 ) -> Path:
-    if not _plays_music(model) or model.vocab_size < midi.VOCAB_SIZE:
+    if not model.plays_music:
         raise InputError(
             f"{prompt}: a file is a prompt only for Aria, with its {midi.VOCAB_SIZE} MIDI tokens"
         )

@@ -2,14 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from flax import nnx
 from jax import Array
 
+from samebits.data.rows import Source
 from samebits.data.text import new_tokenizer, read_windows
 from samebits.data.text_tokens import TextCodec
 from samebits.errors import InputError
@@ -18,7 +18,8 @@ from samebits.models.runtime import LanguageRuntime, Runtime
 from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
 from samebits.tasks.language import losses as language_losses
 from samebits.tasks.language import scores as language_scores
-from samebits.train.config import DataOptions
+from samebits.tasks.options import DataOptions
+from samebits.tasks.scores import Scores
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class LanguageTask(Task):
     """An example is a record of `data.text_windows.Windows`."""
 
     default_batch_size = 4
+    unused_options = ("head_from", "normalize_text")
     model: LanguageModel
     teacher: LanguageModel | None
 
@@ -59,6 +61,15 @@ class LanguageTask(Task):
                 "the teacher's tokenizer has other tokens than the model's; choose another teacher"
             )
 
+    @staticmethod
+    def pair(model: LanguageModel, teacher: Any | None, head_donor: Any | None) -> None:
+        if teacher is None:
+            return
+        if not isinstance(teacher, LanguageModel) or teacher.vocab_size != model.vocab_size:
+            raise InputError(f"the teacher has to be a language model with {model.vocab_size} tokens too")
+        if "tokenizer.json" not in model.assets:
+            model.assets = model.assets.updated(teacher.assets.of_tokenizer())
+
     def check(self, objective: Objective, *, augment: bool) -> None:
         if augment:
             raise InputError("augment means nothing for a language model; leave it out")
@@ -67,7 +78,7 @@ class LanguageTask(Task):
             if ours.shape != theirs.shape:
                 raise InputError("hidden_weight needs a teacher as wide as the model; set it to 0")
 
-    def prepare_new_model(self, data: Path) -> None:
+    def prepare_new_model(self, data: Source) -> None:
         if "tokenizer.json" not in self.model.assets:
             self.model.assets = self.model.assets.updated(new_tokenizer(data, self.model.vocab_size))
 
@@ -83,7 +94,9 @@ class LanguageTask(Task):
             raise InputError(f"sequence_length is {length}; the {owner} takes from 2 to {limit} tokens")
         return length
 
-    def read(self, data: Path, *, need_labels: bool = False, runtime: Runtime | None = None) -> Dataset:
+    def read(
+        self, data: Source, *, need_labels: bool | None = False, runtime: Runtime | None = None
+    ) -> Dataset:
         codec = functools.cache(functools.partial(codec_of, self.model))
         windows, skipped = read_windows(
             data,
@@ -99,11 +112,17 @@ class LanguageTask(Task):
         # Plain inputs cannot mark padding, so a window's tokens are repeated over it.
         return {"ids": np.stack([np.resize(w["ids"][w["segments"] != 0], len(w["ids"])) for w in examples])}
 
+    @staticmethod
+    def is_batch(item: Any) -> bool:
+        """A batch has `ids: [batch, time]`, alone, first in a tuple or by name."""
+        first = item[0] if isinstance(item, tuple) and item else item
+        return getattr(first.get("ids") if isinstance(first, Mapping) else first, "ndim", 0) == 2
+
     def random_inputs(self) -> Batch:
         shape = (self.batch_size, self._length())
         return {"ids": np.random.default_rng(0).integers(self.model.vocab_size, size=shape, dtype=np.int32)}
 
-    def batch(
+    def collate(
         self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
         return language_scores.stacked(examples, len(examples))
@@ -111,6 +130,9 @@ class LanguageTask(Task):
     @staticmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
         return language_losses.summed_loss(model, teacher, batch, objective)
+
+    def example_scores(self, dataset: Dataset) -> Scores:
+        return language_scores.example_scores(self, dataset)
 
     def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:
         assert runtime is None or isinstance(runtime, LanguageRuntime)

@@ -123,7 +123,7 @@ class _Scorer:
             self._add_distance(
                 encoded, encoded if same else self._encode(batch, lambda part: encode(teacher, part)), places
             )
-        if not self.model.has_head or "tokenizer.json" not in self.model.assets:
+        if not self.model.writes_text:
             return []
         self._add_loss(encoded, [*texts, *[None] * (len(batch["lengths"]) - len(texts))], places)
         return transcription.decode(self.model, self.runtime, encoded)[: len(texts)]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from jax import Array
 
 from samebits.data import mel, speech
 from samebits.data.bad_rows import BadRows
+from samebits.data.rows import Source
 from samebits.data.speech import Clip
 from samebits.data.transcript_style import restyled
 from samebits.errors import InputError, some
@@ -25,9 +26,10 @@ from samebits.models.runtime import Runtime, SpeechRuntime
 from samebits.progress import track
 from samebits.tasks import losses
 from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
+from samebits.tasks.options import DataOptions
+from samebits.tasks.scores import Scores
 from samebits.tasks.speech import scores as speech_scores
 from samebits.tasks.speech.arrays import LONGEST_FRAMES, encode, packed, pad_features, pad_tokens
-from samebits.train.config import DataOptions
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ _KEPT_STATE_BYTES = 1 << 28
 
 class SpeechTask(Task):
     default_batch_size = 2
+    unused_options = ("sequence_length",)
     model: SpeechModel
     teacher: SpeechModel | None
 
@@ -49,7 +52,25 @@ class SpeechTask(Task):
         # An accelerator runs the teacher faster inside the step, on the whole batch.
         self._prefetches = jax.default_backend() == "cpu" and jax.device_count() == 1 and bool(model.window)
 
+    @staticmethod
+    def pair(model: SpeechModel, teacher: Any | None, head_donor: Any | None) -> None:
+        if (
+            teacher is not None
+            and (family := getattr(teacher, "family", type(teacher).__name__)) != model.family
+        ):
+            raise InputError(f"the teacher is a {family} model, and the model is a {model.family}")
+        donor = teacher if head_donor is None else head_donor
+        for borrower in (model, teacher):
+            if donor is not None and donor.has_head and borrower is not None and not borrower.has_head:
+                borrower.take_head(donor)
+
     def check(self, objective: Objective, *, augment: bool) -> None:
+        if not self.model.has_head and objective.distill < 1 and objective.user_loss is None:
+            raise InputError(
+                "there is nothing to learn: a bare encoder has no task loss. Give --teacher, or a narrower "
+                "--recipe to distil from the encoder as loaded, or --head-from CHECKPOINT to train on "
+                "transcripts"
+            )
         if self.teacher is None or not objective.distill:
             return
         batch = self.random_inputs()
@@ -62,7 +83,7 @@ class SpeechTask(Task):
                 "choose a teacher as wide as the model"
             )
 
-    def prepare_new_model(self, data: Path) -> None:
+    def prepare_new_model(self, data: Source) -> None:
         if not self.model.has_head or "tokenizer.json" in self.model.assets:
             return
         texts = [
@@ -74,10 +95,14 @@ class SpeechTask(Task):
             raise InputError(f"{data}: has no transcripts to train a tokenizer on; give one with --tokenizer")
         self.model.assets = self.model.assets.updated({"tokenizer.json": self.model.new_tokenizer(texts)})
 
-    def read(self, data: Path, *, need_labels: bool = False, runtime: Runtime | None = None) -> Dataset:
+    def read(
+        self, data: Source, *, need_labels: bool | None = False, runtime: Runtime | None = None
+    ) -> Dataset:
         bad_rows = BadRows()
         recordings = speech.read_recordings(data, bad_rows, self.options.max_examples)
         labelled = any(recording.text is not None for recording in recordings)
+        if need_labels is None:
+            need_labels = labelled and self.model.writes_text
         if need_labels and recordings and not labelled:
             raise InputError(f"{data}: has no transcripts, so it can only be distilled on: give --distill 1")
         if self.options.normalize_text:
@@ -102,12 +127,12 @@ class SpeechTask(Task):
 
     def _warn_about_style(self, clips: Sequence[Clip]) -> None:
         """Once, if the transcripts take far more tokens than they would in the model's own spelling."""
-        if self._knows_style or not self.model.has_head or "tokenizer.json" not in self.model.assets:
+        if self._knows_style or not self.model.writes_text:
             return
         self._knows_style = True
         texts = [clip.text for clip in clips[:: len(clips) // _STYLE_SAMPLE + 1] if clip.text]
         given, own = (sum(map(len, map(self.model.tokenize, t))) for t in (texts, map(self._restyled, texts)))
-        if given > 1.2 * own:
+        if given > 1.2 * own > 0:
             _log.warning(
                 "The transcripts do not look like the model's own text: they take %.1f times as many "
                 "tokens, so their loss mostly measures spelling. --normalize-text would read %r as %r.",
@@ -145,6 +170,12 @@ class SpeechTask(Task):
 
     def inputs(self, examples: Sequence[Clip]) -> Batch:
         return pad_features([self.model.features(clip.audio()) for clip in examples], self.model.window)
+
+    @staticmethod
+    def is_batch(item: Any) -> bool:
+        """A batch has `features: [batch, frames, mels]`, alone, first in a tuple or by name."""
+        first = item[0] if isinstance(item, tuple) and item else item
+        return getattr(first.get("features") if isinstance(first, Mapping) else first, "ndim", 0) == 3
 
     def calibration_inputs(self, dataset: Dataset, count: int, *, guided: bool = False) -> Iterator[Batch]:
         """Batches of one shape. With transcripts if the head is needed too: the teacher's if there is one."""
@@ -185,7 +216,7 @@ class SpeechTask(Task):
         audio = (0.1 * tones * np.sin(7 * time) ** 2 + noise).astype(np.float32)
         return pad_features([self.model.features(audio)], self.model.window)
 
-    def batch(
+    def collate(
         self, examples: Sequence[Clip], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
         batch = self.inputs(examples)
@@ -193,13 +224,18 @@ class SpeechTask(Task):
             for row, clip in enumerate(examples):
                 frames = (clip.stop - clip.start) // mel.HOP
                 batch["features"][row] = mel.spec_augment(batch["features"][row], frames, augment)
-        if objective.distill < 1:
+        if objective.distill < 1 and (objective.user_loss is None or self.model.writes_text):
             rows = [self.model.tokenize(clip.text or "") for clip in examples]
             batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
+        return batch
+
+    def with_teacher(
+        self, batch: Batch, examples: Sequence[Clip], objective: Objective, *, augmented: bool
+    ) -> Batch:
         if objective.distill > 0:
             states, rows = [], []
             for clip in examples:
-                if self._prefetches and augment is None:
+                if self._prefetches and not augmented:
                     states.append(self._teacher_states(clip))
                 if self.model.has_head:
                     rows.append(self._transcript_of(clip))
@@ -253,6 +289,9 @@ class SpeechTask(Task):
             mean += (1 - objective.distill) * total.sum() / jnp.maximum(count, 1)
         return mean * count, count
 
+    def example_scores(self, dataset: Dataset) -> Scores:
+        return speech_scores.example_scores(self, dataset)
+
     def evaluate(
         self, dataset: Dataset, runtime: Runtime | None = None, transcripts: Path | None = None
     ) -> Metrics:
@@ -260,7 +299,7 @@ class SpeechTask(Task):
         assert runtime is None or isinstance(runtime, SpeechRuntime)
         if not self.model.has_head and self.teacher is None:
             raise InputError("a bare encoder has no score of its own; give --head-from or --teacher")
-        if transcripts is not None and not (self.model.has_head and "tokenizer.json" in self.model.assets):
+        if transcripts is not None and not self.model.writes_text:
             raise InputError("there are no transcripts without a head and a tokenizer; give --head-from")
         self._warn_about_style(dataset.examples)
         scores = speech_scores.example_scores(self, dataset, runtime)

@@ -7,12 +7,12 @@ from flax import nnx
 
 import samebits
 from samebits import InputError
-from samebits.api.quantize import resolve
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.slots import sites, slots
 from samebits.models.gpt2 import GPT2, GPT2Config
 from samebits.quant.block import BlockFloat
 from samebits.quant.cast import recast
+from samebits.targets.recipes import resolve
 from tests.targets.dmx.tiny import CURRENT, LEGACY, gpt2, saved
 
 FC = "_gm.transformer.h.0.mlp.c_fc"

@@ -1,6 +1,13 @@
 """FastConformer programs, laid out as the Parakeet encoder ships for the Neural Engine."""
 
-from samebits.targets.coreml.conformer.family import check, read, read_for_runtime, runtime, write
-from samebits.targets.coreml.conformer.recipes import recipe
+from samebits.targets.coreml.conformer.family import (
+    check,
+    check_options,
+    read,
+    read_for_runtime,
+    runtime,
+    write,
+)
+from samebits.targets.coreml.conformer.recipes import choices, recipe
 
-__all__ = ["check", "read", "read_for_runtime", "recipe", "runtime", "write"]
+__all__ = ["check", "check_options", "choices", "read", "read_for_runtime", "recipe", "runtime", "write"]

@@ -51,6 +51,13 @@ def read_for_runtime(container: Container) -> Conformer:
     return model
 
 
+def check_options(options: ExportOptions) -> None:
+    if options.lengths is not None:
+        raise InputError("--lengths means nothing for a conformer model; its size is --window")
+    if options.contract not in (None, "fluidaudio"):
+        raise InputError(f"--contract is {options.contract!r}; a Conformer has only `fluidaudio`")
+
+
 def write(model: Conformer, like: Container | None, out: Path, options: ExportOptions) -> Written:
     if like is not None:
         heads.check_place(model, like)

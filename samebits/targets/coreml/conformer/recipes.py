@@ -3,7 +3,7 @@
 from flax import nnx
 
 from samebits.layers.slots import Slot, slots
-from samebits.models.base import SpeechModel
+from samebits.models.base import Model
 from samebits.models.conformer import Conformer
 from samebits.quant.format import Format
 from samebits.quant.half import Float16
@@ -23,12 +23,13 @@ def recipe(preset: str, model: nnx.Module) -> Recipe:
     A speech model's head is not in the program, so it stays float. It is also frozen, since the app keeps
     its own copy, unless the model began with random weights.
     """
-    head = model.head_paths() if isinstance(model, SpeechModel) else []
+    head, frozen = [], []
+    if isinstance(model, Model):
+        head, frozen = model.head_paths(), model.head_modules() if model.origin.sha256 else []
     formats = {
         path: None if path in head or slot.is_head else _format(model, slot, _BITS[preset])
         for path, slot in slots(model).items()
     }
-    frozen = model.head_modules() if isinstance(model, SpeechModel) and model.origin.sha256 else []
     return Recipe(rules_for(formats), frozen=frozen)
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from flax import nnx
 
 from samebits.errors import InputError, at
 from samebits.layers.apply import check_finite
 from samebits.layers.slots import Slot, slots
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
-from samebits.quant.format import same_bits
+from samebits.quant.format import Format, same_bits
 from samebits.quant.half import Float16
 from samebits.quant.recipe import ALL_KINDS, Recipe, Rule
 from samebits.targets.base import ExportOptions, Written
@@ -35,6 +36,17 @@ def recipe(preset: str, model: DeltaNet) -> Recipe:
         )
     head = [Rule("lm_head.weight", None)] if model.config.tie_word_embeddings else []
     return Recipe([*head, Rule("*", Float16(), kinds=ALL_KINDS)], folds=["gated_norm"])
+
+
+def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
+    raise InputError("the hybrid's Core ML program is all float16, so there is nothing to plan")
+
+
+def check_options(options: ExportOptions) -> None:
+    if options.window is not None:
+        raise InputError("--window means nothing for a deltanet model; its size is --lengths")
+    if options.contract is not None:
+        raise InputError(f"--contract is {options.contract!r}; only a Conformer has one, `fluidaudio`")
 
 
 def write(model: DeltaNet, like: Container | None, out: Path, options: ExportOptions) -> Written:

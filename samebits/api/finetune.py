@@ -1,0 +1,51 @@
+"""`finetune`: training through the quantizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from samebits import files
+from samebits.errors import check_callable
+from samebits.tasks.base import Metrics, UserLoss
+from samebits.train import arguments
+from samebits.train.config import TrainConfig
+
+
+def finetune(
+    config: TrainConfig | files.PathLike | None = None,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    loss: UserLoss | None = None,
+    on_step: Callable[[int, Metrics], object] | None = None,
+    **settings: Any,
+) -> Any:
+    """Trains a model through its quantizer, as `samebits train` does.
+
+    If `out` holds an unfinished run with the same settings, the run is resumed, and ends with the same bits
+    as one that was never stopped.
+
+    Args:
+        config: A `TrainConfig`, or a YAML or JSON file with its fields.
+        optimizer: Any optax transformation, in place of clipping, AdamW and the schedule. Its parameters are
+            one dict, keyed by path, such as `"lm_head.weight.latent"`. Its state is checkpointed.
+        loss: `loss(model, batch)` returns the batch's mean loss, in place of the task's. It runs under
+            `jax.jit`.
+        on_step: `on_step(step, metrics)` is called for each step, from 1. `metrics` has `loss` and
+            `gradient_norm` and, after an evaluation, each score as `eval_<name>`.
+        **settings: Fields of `TrainConfig`, which override `config`. `model`, `data` and `out` are needed.
+            `model` and `teacher` may be an `nnx.Module`, which is copied and stays as it is. `recipe` may be
+            a `Recipe`. `data` and `eval_data` may be rows: anything with `len` and indexing.
+
+    Returns:
+        The model of the last step, in evaluation mode.
+
+    Raises:
+        InputError: If a setting or a row is wrong, or `out` holds something else or a damaged checkpoint.
+        RunError: If the loss stays non-finite, or a signal stopped the run, which is then saved.
+    """
+    from samebits.train import run  # Importing Orbax would slow every other command.
+
+    check_callable("loss", loss, "model", "batch")
+    check_callable("on_step", on_step, "step", "metrics")
+    return run.train(*arguments.parse(config, settings, optimizer, loss), on_step)

@@ -1,0 +1,47 @@
+"""`plan`: a mixed-precision recipe within a size."""
+
+from flax import nnx
+
+from samebits import targets
+from samebits.calibration import planning
+from samebits.data.rows import DataLike, as_source
+from samebits.errors import check_count
+from samebits.layers.apply import apply_recipe
+from samebits.quant.recipe import Recipe
+from samebits.storage.sources import ModelLike, as_model
+from samebits.targets.base import ExportOptions
+from samebits.tasks.options import DataOptions, as_options
+from samebits.tasks.setup import task_for
+
+
+def plan(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    to: str,
+    size: int | str,
+    batches: int = 2,
+    options: DataOptions | None = None,
+) -> planning.Plan:
+    """Chooses a format for each weight, so that the model fits a size and stays close to the float one.
+
+    Args:
+        model: One of the five families, a hub id, a checkpoint, a run or an export. It is not changed.
+        data: Rows or a path, on which each weight's sensitivity is measured.
+        to: The target, among whose formats the choice is made.
+        size: The most that the export's weight file may take: bytes, or text such as `"300MB"`.
+        batches: How many batches of the data are used.
+        options: How the data is read.
+
+    Returns:
+        A `Plan` with the `recipe`, its size in `bytes` and its estimated `distance` from the float model.
+
+    Raises:
+        InputError: If the target cannot hold the model, or even its narrowest formats are too large.
+    """
+    source, options = as_source(data), as_options(options)
+    limit, target = planning.parse_size(size), targets.target(to)
+    check_count("batches", batches)
+    target.check_request(model := nnx.clone(as_model(model)), ExportOptions())
+    apply_recipe(model, Recipe())
+    return planning.plan(task_for(model, nnx.clone(model), options), source, target, limit, batches)

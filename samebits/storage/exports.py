@@ -1,0 +1,41 @@
+"""An export's folder: where it may go, its manifest, and whether its files are still as they were written."""
+
+from pathlib import Path
+
+from samebits import output
+from samebits.errors import InputError, some
+from samebits.models.base import Model
+from samebits.progress import bar
+from samebits.storage import manifest
+from samebits.storage.loading import read_from
+from samebits.targets.base import Check, ExportOptions, Target, Written
+
+
+def check_place(out: Path, like: Path | None, model: Model) -> None:
+    """Refuses an `out` that holds anything but an earlier export, or that the export is made from."""
+    for name in filter(None, (like, model.origin.source, read_from(model))):
+        source = Path(str(name)).expanduser()
+        if source.exists() and source.resolve().is_relative_to(out.resolve()):
+            raise InputError(
+                f"{out}: would overwrite {source}, which the export is made from; choose another place"
+            )
+    if like is not None and out.resolve().is_relative_to(like.resolve()):
+        raise InputError(f"{out}: lies inside --like; choose a place outside it")
+    manifest.check_replaceable(out, "export")
+
+
+def write(model: Model, out: Path, target: Target, options: ExportOptions) -> Written:
+    """Writes the target's files and the manifest, whole or not at all."""
+    with bar(f"Writing {out.name}"), output.staged(out) as new:
+        written = target.write(model, new, options)
+        hashes = manifest.file_hashes(new)
+        manifest.write(new, "export", model, target=target.name, untouched=written.untouched, files=hashes)
+    return written
+
+
+def check_files(folder: Path, hashes: dict[str, str] | None) -> Check:
+    if hashes is None:
+        return Check("files", None, f"no {manifest.NAME} with hashes to compare")
+    if changed := manifest.changed_files(folder, hashes):
+        return Check("files", False, f"changed or missing since the export: {some(changed)}")
+    return Check("files", True, f"all {len(hashes)} are as they were written")

@@ -1,0 +1,76 @@
+"""Comparing the tensors that an export stores with a model's, bit for bit."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits.errors import some
+from samebits.layers.slots import Slot, slots
+from samebits.models.base import Model
+from samebits.progress import track
+from samebits.quant.format import same_bits
+from samebits.quant.recipe import matches
+from samebits.targets.base import Check
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `samebits.verify` returns. It is true if no check failed."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed is not False for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+def same_shapes(stored: Model, model: Model) -> bool:
+    ours = slots(model)
+    shared = [(slot, ours[path]) for path, slot in slots(stored).items() if path in ours]
+    return stored.family == model.family and all(a.shape == b.shape for a, b in shared)
+
+
+def check_tensors(stored: Model, model: Model, untouched: Sequence[str], with_codes: bool) -> Check:
+    if stored.family != model.family:
+        return Check("tensors", False, f"the export is a {stored.family} model, not a {model.family}")
+    theirs, ours = slots(stored), slots(model)
+    compared = [path for path in theirs if not any(matches(pattern, path) for pattern in untouched)]
+    faults = [
+        f"{path} {fault}"
+        for path in track(compared, "Comparing the tensors")
+        if (fault := _fault(theirs[path], ours.get(path), with_codes))
+    ]
+    # Only a speech model's head may be left behind, and only as it came.
+    absent = [path for path in ours if path not in theirs or path not in compared]
+    left_behind = set() if model.head_has_changed() else set(model.head_paths())
+    faults += [f"{path} is not in the export" for path in absent if path not in left_behind]
+    if faults:
+        return Check("tensors", False, some(faults, separator="; "))
+    count = sum(not theirs[path].is_alias for path in compared)
+    rest = f"; the model's {len(absent)} untrained head tensors were not written" if absent else ""
+    return Check("tensors", True, f"all {count} equal the model's, bit for bit{rest}")
+
+
+def _fault(theirs: Slot, ours: Slot | None, with_codes: bool) -> str | None:
+    if ours is None:
+        return "is not in the model"
+    if theirs.shape != ours.shape:
+        return f"has shape {list(theirs.shape)}, not {list(ours.shape)}"
+    found, wanted = (s.value() if with_codes else s.checkpoint_value() for s in (theirs, ours))
+    # A runtime that casts stored values again has no codes, and some of its casts drop the sign of a zero.
+    recast = theirs.quantizer is not None and theirs.quantizer.mode == "refit"
+    if recast:
+        found, wanted = found + np.float32(0), wanted + np.float32(0)
+    if not same_bits(found, wanted):
+        count = np.count_nonzero(found.view(np.uint32) != wanted.view(np.uint32))
+        hint = " (the model is float here: is it the right one?)" if theirs.format and not ours.format else ""
+        return f"differs in {count} of {found.size} values{hint}"
+    if with_codes and not recast and theirs.format is not None and theirs.format == ours.format:
+        a, b = theirs.encoded(), ours.encoded()
+        if not same_bits((a.codes, theirs.format.stored(a.state)), (b.codes, theirs.format.stored(b.state))):
+            return "has the same values in other codes or scales"
+    return None

@@ -1,0 +1,45 @@
+"""What a run has done so far."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from samebits import files, schema
+from samebits.errors import at
+from samebits.storage import run_folder
+
+FILE = "progress.json"
+
+
+@dataclasses.dataclass(kw_only=True)
+class Progress:
+    """It is stored in each checkpoint, and copied into `run.json`."""
+
+    step: int = 0
+    guided: bool = False
+    """Whether calibration is guided."""
+    skipped_steps: int = 0
+    loss: float | None = None
+    evaluations: tuple[dict[str, Any], ...] = ()
+    best_step: int | None = None
+    curve: tuple[dict[str, Any], ...] = ()
+    """A few hundred steps' loss, gradient norm and rate; some also have the share of changed codes."""
+
+
+def read_progress(run: Path) -> Progress | None:
+    """That of the last checkpoint, if there is one."""
+    from samebits.storage import arrays
+
+    if not (steps := run_folder.checkpoint_steps(run)):
+        return None
+    checkpoint = run_folder.model_at(run, steps[-1]).parent
+    if not is_version_1(checkpoint):
+        arrays.check(checkpoint := checkpoint / run_folder.OPTIMIZER, only=FILE)
+    data = files.read_json(checkpoint / FILE)
+    with at(checkpoint / FILE):
+        return schema.build(Progress, data)
+
+
+def is_version_1(checkpoint: Path) -> bool:
+    """Format version 1 kept the progress beside the model and the optimizer, and had no checksum for it."""
+    return (checkpoint / FILE).is_file()
