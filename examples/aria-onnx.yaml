@@ -1,7 +1,7 @@
 # A small Aria, trained from scratch on piano MIDI files through the deployed 4-bit format.
 # docs/aria.md has the commands that ship it and make it play.
 #
-#   samebits train --config examples/aria-onnx.yaml --out runs/aria-onnx
+#   samebits train --config examples/aria-onnx.yaml --data midi/ --out runs/aria-onnx
 model: new:aria
 architecture:
   hidden_size: 128
@@ -10,7 +10,6 @@ architecture:
   num_attention_heads: 2
   max_seq_len: 1024
 recipe: onnx-int4
-data: ../../shared/data/midi
 sequence_length: 256
 batch_size: 2
 steps: 400

@@ -1,6 +1,5 @@
 # The second half of the fit test: trains the run of conformer-coreml.yaml through a narrow palette.
 recipe: conformer-palette2.recipe.yaml
-data: ../../shared/data/librispeech/train
 max_examples: 30
 steps: 300
 learning_rate: 1e-3

@@ -1,4 +1,5 @@
-# A fit test: a small Conformer learns 30 utterances by heart. docs/conformer.md has all the commands.
+# A fit test: a small Conformer learns 30 utterances of --data by heart.
+# docs/conformer.md has all the commands.
 model: new:conformer
 architecture:
   head: ctc
@@ -10,7 +11,6 @@ architecture:
   num_mel_bins: 40
   subsampling_conv_channels: 16
   window: 1728  # The program has no mask, so the model trains on the padding too.
-data: ../../shared/data/librispeech/train
 max_examples: 30
 batch_size: 2
 steps: 1200

@@ -1,4 +1,4 @@
-# A small gated-DeltaNet hybrid and its tokenizer, trained from scratch through fp16 on WikiText-2.
+# A small gated-DeltaNet hybrid and its tokenizer, trained from scratch through fp16 on the text of --data.
 # docs/coreml.md has the commands that export it to Core ML and score it.
 model: new:deltanet
 architecture:
@@ -14,7 +14,6 @@ architecture:
   linear_key_head_dim: 32
   linear_value_head_dim: 32
 recipe: coreml-fp16
-data: ../../shared/data/wikitext2/wiki.train.head.raw
 sequence_length: 96
 batch_size: 16
 steps: 700

@@ -1,10 +1,9 @@
 # DistilGPT2 under d-Matrix's block floating point: 4-bit weights, 8-bit inputs to every product, and a 16-bit
 # float between modules. It is calibrated, and then distilled from the float model. See docs/dmx.md.
 #
-#   samebits train --config examples/gpt2-dmx.yaml --out runs/gpt2-dmx
+#   samebits train --config examples/gpt2-dmx.yaml --data corpus.txt --out runs/gpt2-dmx
 model: distilbert/distilgpt2
 recipe: dmx-bfp4
-data: ../../shared/data/wikitext2/wiki.train.head.raw
 sequence_length: 256
 batch_size: 4
 calibration_batches: 20

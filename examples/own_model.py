@@ -1,10 +1,11 @@
-"""Your own model, number format and training loop. Usage: python own_model.py FOLDER"""
+"""Trains your own model through your own number format. Usage: python own_model.py [RUN_FOLDER]"""
 
 import dataclasses
 import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -34,22 +35,22 @@ class Net(nnx.Module):
         return self.head(nnx.gelu(self.conv(x)))
 
 
+def loss(model: Net, batch: dict[str, jax.Array]) -> jax.Array:
+    return jnp.square(model(batch["signal"]) - batch["target"]).mean()
+
+
+rows = [{"signal": x, "target": np.abs(x)} for x in np.random.default_rng(0).normal(size=(256, 64, 1))]
+train, test = rows[:224], rows[224:]
+out = sys.argv[1] if len(sys.argv) > 1 else "runs/own-model"
+
 model = Net(nnx.Rngs(0))
 samebits.quantize(model, samebits.Recipe([samebits.Rule("*", Ternary(), state="learned")]))
-optimizer = nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.Param)
-x = jax.random.normal(jax.random.key(0), (8, 64, 1))
+trained = samebits.finetune(
+    model=model, data=train, out=out, optimizer=optax.adam(3e-3), loss=loss, steps=300
+)
+print(samebits.inspect(trained))
+before, after = (samebits.evaluate(m, test, loss=loss)["loss"] for m in (model, trained))
+print(f"held-out loss {before:.3f} -> {after:.3f}")
 
-
-@nnx.jit
-def step(model: Net, optimizer: nnx.Optimizer) -> jax.Array:
-    loss, gradients = nnx.value_and_grad(lambda model: jnp.square(model(x) - jnp.abs(x)).mean())(model)
-    optimizer.update(model, gradients)
-    return loss
-
-
-losses = [step(model, optimizer) for _ in range(300)]
-print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
-
-samebits.save(model, sys.argv[1])
-loaded = samebits.load(sys.argv[1], into=Net(nnx.Rngs(1)))
-print("the loaded model gives the same bits:", bool((loaded(x) == model(x)).all()))
+loaded, x = samebits.load(out, into=Net(nnx.Rngs(1))), test[0]["signal"]
+print("the loaded model gives the same bits:", bool((loaded(x) == trained(x)).all()))

@@ -30,7 +30,7 @@ def at(place: object) -> Iterator[None]:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else the choices."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(name, choices, n=1):
+    if nearest := difflib.get_close_matches(str(name), choices, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {some(choices, limit=16)}"
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import doctest
+import importlib
+import inspect
 import io
 import re
 import shlex
 
 import pytest
 
+import samebits
 from samebits import Recipe, TrainConfig, schema, yamls
 from samebits.cli import entry
-from samebits.quant import recipe
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,6 +55,29 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     assert len(names) > 2
 
 
-def test_docstring_examples_run():
-    result = doctest.testmod(recipe)
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "samebits").rglob("*.py"))
+    if ">>> " in path.read_text()
+]
+
+
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def test_docstring_examples_run(module):
+    result = doctest.testmod(importlib.import_module(module))
     assert (result.failed, result.attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        x
+        for m in (samebits, samebits.quant, samebits.data)
+        for n in m.__all__
+        if inspect.isfunction(x := getattr(m, n))
+    ],
+)
+def test_a_public_function_documents_each_argument_and_its_result(function):
+    signature = inspect.signature(function)
+    assert [p for p in signature.parameters if not re.search(rf"\n +\**{p}: ", function.__doc__)] == []
+    assert ("Returns:" in function.__doc__) == (signature.return_annotation is not None)

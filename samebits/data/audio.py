@@ -48,6 +48,9 @@ def read_audio(path: files.PathLike, start: int = 0, stop: int | None = None) ->
         start: The first sample to return, counted at 16 kHz.
         stop: The sample to stop before. The default is the end.
 
+    Returns:
+        The samples, from -1 to 1.
+
     Raises:
         InputError: If the file is missing, is damaged or holds no audio.
     """

@@ -37,7 +37,17 @@ _MAX_HOURS = 240
 
 
 def tokenize_midi(path: PathLike) -> list[int]:
-    """The ids that EleutherAI's `AbsTokenizer` gives a MIDI file, from `<S>` to `<E>`, without `<D>`."""
+    """Tokenizes a MIDI file for Aria, as EleutherAI's `AbsTokenizer` does.
+
+    Args:
+        path: A `.mid` file.
+
+    Returns:
+        The ids from `<S>` to `<E>`, without `<D>`.
+
+    Raises:
+        InputError: If the file is missing, is damaged or has no notes.
+    """
     notes = read_notes(Path(path), frozenset(_INSTRUMENT_OF))
     if notes[-1].onset_ms > _MAX_HOURS * 3_600_000:
         raise InputError(f"{path}: lasts over {_MAX_HOURS} hours; its timing is damaged, so export it again")
@@ -77,9 +87,14 @@ def _snap(value: int, steps: int) -> int:
 
 
 def write_midi(ids: Sequence[int], path: PathLike) -> int:
-    """Writes the notes before `<E>` as a MIDI file, and returns their number.
+    """Writes Aria's token ids as a MIDI file.
 
-    It takes whatever a sampler gives: ids that do not form a whole note make no sound.
+    Args:
+        ids: Whatever a sampler gives. Ids after `<E>`, and those that form no whole note, make no sound.
+        path: The file to write.
+
+    Returns:
+        The number of notes.
     """
     notes = list(_notes([int(i) for i in ids]))
     write_notes(notes, Path(path))

@@ -158,7 +158,12 @@ def initialize(model: nnx.Module, seed: int) -> None:
 
 
 def reseed(model: nnx.Module, key: Array) -> None:
-    """Gives each stochastic format a key of its own, derived from `key`. Call it before each step."""
+    """Gives each stochastic format a new random key. In a loop of your own, call it before each step.
+
+    Args:
+        model: A quantized model, which is changed in place.
+        key: A JAX key, from which each format's own is derived.
+    """
     for parts, module in nnx.iter_modules(model):
         if isinstance(module, Site | Quantizer) and module.key is not None:
             own = jax.random.fold_in(key, zlib.crc32(_dotted(parts).encode()) >> 1)

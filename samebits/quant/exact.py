@@ -10,7 +10,15 @@ from jax.typing import ArrayLike
 
 @jax.custom_jvp
 def straight_through(value: Array, surrogate: Array) -> Array:
-    """`value`, untouched, with the gradient of `surrogate`."""
+    """Gives a value the gradient of another, as a rounded weight takes that of the unrounded one.
+
+    Args:
+        value: What the forward pass uses.
+        surrogate: An array of the same shape, to which the gradient goes.
+
+    Returns:
+        `value`, bit for bit.
+    """
     return value
 
 
@@ -20,11 +28,16 @@ def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def divide(a: Array, b: ArrayLike) -> Array:
-    """The correctly rounded `a / b`, for a `b` that broadcasts to `a`. It has no gradient.
+    """Divides in a way that XLA cannot turn into a multiplication by a reciprocal, which would flip codes.
 
-    XLA turns division by a constant or a broadcast value into multiplication by a reciprocal, which flips
-    codes. The `where` ties the divisor to the shape and batching of `a`, and the barriers hide its origin.
+    Args:
+        a: The dividend.
+        b: The divisor, which broadcasts to `a`.
+
+    Returns:
+        The correctly rounded `a / b`. It has no gradient.
     """
+    # The `where` ties the divisor to the shape and batching of `a`, and the barriers hide its origin.
     a, b = lax.stop_gradient((a, b))
     return lax.optimization_barrier(a / lax.optimization_barrier(jnp.where(jnp.isnan(a), a, b)))
 
@@ -40,7 +53,14 @@ def from_fp16_bits(bits: Array) -> Array:
 
 
 def round_fp16(x: Array) -> Array:
-    """The nearest float16 value, as float32, with a straight-through gradient."""
+    """Rounds to float16 in a way that XLA cannot drop.
+
+    Args:
+        x: Floats.
+
+    Returns:
+        The nearest float16 values, ties to even, as float32. The gradient passes straight through.
+    """
     return straight_through(from_fp16_bits(fp16_bits(x)), x)
 
 

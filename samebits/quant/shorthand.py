@@ -51,10 +51,20 @@ _GRAMMAR: dict[str, tuple[Callable[..., Cast], str, str]] = {
 
 
 def parse_format(name: str, axis: int = -1) -> Cast:
-    """The format that d-Matrix calls `name`. Blocks run along `axis`, unless the name has one: `{128,-2}`.
+    """Makes a format from d-Matrix's shorthand for it.
 
     >>> parse_format("BFP[4|8]{128}(SN)").bits
     4
+
+    Args:
+        name: The shorthand, as in a d-Matrix config.
+        axis: The axis along which blocks run, unless the name has one, as `{128,-2}` does.
+
+    Returns:
+        The format.
+
+    Raises:
+        InputError: If the name is malformed or of no known kind.
     """
     with at(f"the format {name[:80]!r}"):
         kind = next((kind for kind in _GRAMMAR if name.startswith(kind)), None)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -74,10 +75,12 @@ def read(folder: Path, like: Mapping[str, jax.ShapeDtypeStruct] | None = None) -
         if like is not None and (differing := sorted((like.keys() ^ {*wanted, *empty}) - {_PLACEHOLDER})):
             raise InputError(f"{folder}: was saved with another optimizer or model: {some(differing)} differ")
         for name, x in (like or {}).items():
-            if name not in empty:
+            if name not in empty and x.sharding is not None:
                 wanted[name] = ocp.ArrayRestoreArgs(sharding=x.sharding)
         arrays = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted)) | empty
-    return arrays if like is None else {name: from_storable(arrays[name], x) for name, x in like.items()}
+    if like is None:
+        return arrays
+    return {name: from_storable(jnp.asarray(arrays.pop(name)), x) for name, x in like.items()}
 
 
 @contextlib.contextmanager

@@ -1,6 +1,4 @@
 import dataclasses
-import subprocess
-import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,6 @@ from flax import nnx
 import samebits
 from samebits import InputError, Recipe
 from samebits.quant import Format, NNCFInt
-from tests.conftest import ROOT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +87,3 @@ def test_presets_and_calibration_work_on_a_users_model():
     assert np.abs(model(IDS[12:]) - original(IDS[12:])).mean() < 0.6 * before
     samebits.quantize(model, "openvino-int8")
     assert {weight.format for weight in samebits.inspect(model).weights} == {NNCFInt(bits=8, symmetric=False)}
-
-
-@pytest.mark.slow
-def test_the_example_script_runs(tmp_path):
-    result = subprocess.run(
-        [sys.executable, ROOT / "examples" / "own_model.py", tmp_path / "saved"],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert "the loaded model gives the same bits: True" in result.stdout

@@ -23,8 +23,17 @@ FORMATS = [
     quant.parse_format("MXFP8[E4M3]{16}"),
     quant.parse_format("FP[1|5|10,15](FN)"),
     quant.parse_format("XP[8,+4](CSN)"),
+    quant.MXInt(block_size=16),
+    quant.ScaledBlock(),
+    quant.ORTActivations(block_size=16),
 ]
 ROWS = np.array([9, 3, 0, 11, 2, 5])
+
+
+def test_the_contract_covers_every_format():
+    public = {getattr(quant, name) for name in quant.__all__}
+    formats = {kind for kind in public if isinstance(kind, type) and issubclass(kind, Format)}
+    assert formats - set(map(type, FORMATS)) == {Format}
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +69,12 @@ def test_contract(format, w):
     assert np.isfinite(value).all()
     assert np.abs(value - w).mean() < 0.15
     assert same_bits(trained, value), "training sees other values than export writes"
-    np.testing.assert_array_equal(again, value, "encoding again changes values")
+    if isinstance(format, quant.ScaledBlock):
+        # It divides by the unrounded scale, as d-Matrix does, so that a decoded value may move by one step.
+        steps = np.repeat(format.stored(state)["scale"].reshape(12, -1), format.block_size, axis=1)
+        assert (np.abs(again - value) <= steps).all()
+    else:
+        np.testing.assert_array_equal(again, value, "encoding again changes values")
     np.testing.assert_array_equal(columns, value, "calibration rounds another way")
     np.testing.assert_array_equal(some_rows, value[ROWS], "guided rounding rounds another way")
     assert set(np.unique(gradient)) <= {0, 1}
