@@ -1,4 +1,7 @@
-"""`stored_run` was written by format version 1. Every later version has to open and resume it as it is."""
+"""Runs that earlier releases stored. Every later one has to open and resume them as they are.
+
+`stored_run` and `stored_scales_run` are of format version 1, and `stored_run_v2` is of version 2.
+"""
 
 import json
 import shutil
@@ -27,6 +30,19 @@ def test_the_stored_run_opens_exports_and_resumes(tmp_path):
     record = json.loads((folder / "run" / "run.json").read_text())
     assert (record["resumed_at"], record["step"]) == ([4], 8)
     assert [point["loss"] for point in record["curve"]] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_run_of_version_2_opens_and_resumes_with_its_average(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    run = shutil.copytree(STORED.with_name("stored_run_v2"), folder / "v2")
+    expected, ids = json.loads((run / "expected.json").read_text()), np.load(folder / "ids.npy")[None, :8]
+    logits = compiled(lambda model, ids: model(ids)[0, -1])
+    np.testing.assert_allclose(logits(samebits.load(run), ids), expected["logits"], atol=1e-5)
+    trained = samebits.finetune(folder / "config.json", ema_decay=0.5, out=run)
+    record = json.loads((run / "run.json").read_text())
+    assert (record["resumed_at"], record["step"]) == ([2], 4)
+    assert [point["loss"] for point in record["curve"]] == pytest.approx(expected["losses"], rel=1e-4)
+    np.testing.assert_allclose(logits(trained, ids), expected["last_logits"], atol=1e-4)
 
 
 def test_a_run_of_only_scales_resumes_from_the_moments_of_every_weight(tmp_path):
