@@ -64,7 +64,7 @@ def test_the_knapsack_is_exact_where_greed_is_not():
     ("text", "size"), [("300MB", 300e6), ("1.5 GiB", 1.5 * 2**30), (640, 640), ("6.57m", 6.57e6)]
 )
 def test_sizes(text, size):
-    assert planning._bytes_of(text) == size
+    assert planning.parse_size(text) == size
 
 
 def test_bad_requests_are_refused_before_any_work(ids, tmp_path):
