@@ -17,12 +17,20 @@ from benchmarks.peak_memory import peak_resident_bytes
 from samebits.layers.compiled import lean_options
 from samebits.layers.delta_rule import chunked_delta_rule
 from samebits.layers.slots import slots
+from samebits.machine import current_device
 from samebits.quant import NNCFInt, Palette, Recipe, Rule
 from samebits.tasks.base import Objective
 from samebits.tasks.language.task import LanguageTask
+from samebits.train.memory import logits_at_once
 from samebits.train.stepper import make_stepper
 
 _INT4 = NNCFInt(bits=4, symmetric=True, group_size=128)
+_SHAPES = {
+    "delta_rule": (1, 2048, 4),
+    "deltanet": (4, 256),
+    "whisper": (2, 3000, 80),
+    "conformer": (8, 400, 128),
+}
 _MODELS = {
     "deltanet": ({}, [Rule("lm_head.weight", None), Rule("*", _INT4, "fixed", ("linear", "embedding"))]),
     "whisper": ({"decoder_layers": 0}, [Rule("*", _INT4, "fixed", ("linear",))]),
@@ -43,20 +51,21 @@ class Side:
         start: Path | None,
         quantized: bool = True,
         shape: Any = None,
+        architecture: dict[str, int] | None = None,
         **settings: Any,
     ) -> None:
         self.dtype, self.count = dtype, 0
         if name == "delta_rule":
-            arrays = self._delta_rule(shape or (1, 2048))
+            arrays = self._delta_rule(shape or _SHAPES[name])
         else:
-            arrays = self._model(name, quantized, shape or (4, 256), settings)
+            arrays = self._model(name, architecture or {}, quantized, shape or _SHAPES[name], settings)
         if start is not None:
             np.savez(start, **arrays)
 
-    def _delta_rule(self, shape: tuple[int, int]) -> dict[str, np.ndarray]:
+    def _delta_rule(self, shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
         generator = np.random.default_rng(0)
-        q, k, v, target = generator.standard_normal((4, *shape, 4, 128), np.float32)
-        g, beta = generator.random((2, *shape, 4), np.float32)
+        q, k, v, target = generator.standard_normal((4, *shape, 128), np.float32)
+        g, beta = generator.random((2, *shape), np.float32)
         q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
         arrays = {"q": q, "k": k, "v": v, "g": -0.1 * g, "beta": beta, "target": target / 100}
         inputs = [jnp.asarray(x, "f4" if name == "g" else self.dtype) for name, x in arrays.items()]
@@ -70,18 +79,21 @@ class Side:
         self._compile = lambda: both.lower(*inputs).compile()
         return arrays
 
-    def _model(self, name: str, quantized: bool, shape: Any, settings: Any) -> dict[str, np.ndarray]:
+    def _model(
+        self, name: str, sizes: dict[str, int], quantized: bool, shape: Any, settings: Any
+    ) -> dict[str, np.ndarray]:
         architecture, rules = _MODELS[name]
-        model, generator = samebits.create(name, architecture), np.random.default_rng(0)
+        model, generator = samebits.create(name, architecture | sizes), np.random.default_rng(0)
         if name == "deltanet":
             ids = generator.integers(model.vocab_size, size=shape, dtype=np.int32)
             batch = {"ids": ids, "segments": np.ones_like(ids), "scored": ids >= 0}
-            loss = LanguageTask.training_loss(Objective(distill=0))
+            loss = LanguageTask.training_loss(
+                Objective(distill=0, logits_at_once=logits_at_once(current_device(), 1))
+            )
         else:
-            size = (2, 3000, 80) if name == "whisper" else (8, 400, 128)
             batch = {
-                "features": generator.standard_normal(size, "f4"),
-                "lengths": np.int32([size[1]] * size[0]),
+                "features": generator.standard_normal(shape, "f4"),
+                "lengths": np.int32([shape[1]] * shape[0]),
             }
             states = nnx.eval_shape(lambda model: model.encode(**batch), model)
             batch["target"], loss = generator.standard_normal(states.shape, "f4"), _squared_error
@@ -95,7 +107,8 @@ class Side:
                 arrays |= {f"{key}/{path}": np.asarray(x) for key, x in state.items()}
         config = samebits.TrainConfig(steps=1000, weight_decay=0.01, dtype=self.dtype, **settings)
         stepper = make_stepper(model, None, loss, config)
-        self._step = lambda: stepper(self.count, [batch] * config.accumulate).loss
+        placed = jax.device_put(batch)  # As the other side has it.
+        self._step = lambda: jax.block_until_ready(stepper(self.count, [placed] * config.accumulate)).loss
         whole = jax.jit(stepper.step, donate_argnums=0, compiler_options=lean_options())
         self._compile = lambda: whole.lower(stepper.step.state, {}, batch, 0).compile()
         plain = samebits.models.family(name)(model.config)

@@ -73,7 +73,15 @@ class _Palette(torch.nn.Module):
 
 
 class Side:
-    def __init__(self, name: str, dtype: str, start: Path, mode: str, platform: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        dtype: str,
+        start: Path,
+        mode: str,
+        platform: str,
+        architecture: dict[str, int] | None = None,
+    ) -> None:
         self.name, self.dtype = name, getattr(torch, dtype)
         self.place = "cpu" if platform == "cpu" else "cuda"
         torch.set_float32_matmul_precision("highest" if platform == "cpu" else "high")  # As in JAX.
@@ -89,22 +97,24 @@ class Side:
             )
             return
         self.batch = {key.partition("/")[2]: x for key, x in arrays.items() if key.startswith("batch/")}
-        self.model = self._model(arrays)
+        self.model = self._model(arrays, architecture or {})
         self.parameters = [x for x in self.model.parameters() if x.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, 1e-6, weight_decay=0.01, fused=True)
         if mode == "compiled":  # Layer by layer, as PyTorch advises: equal layers share one compilation.
             for layer in getattr(self.model, "model", self.model).layers:
                 layer.compile()
 
-    def _model(self, arrays: dict[str, torch.Tensor]) -> Any:
+    def _model(self, arrays: dict[str, torch.Tensor], sizes: dict[str, int]) -> Any:
         with torch.device(self.place):
             model = {
                 "deltanet": lambda: transformers.Qwen3_5ForCausalLM(
-                    transformers.Qwen3_5TextConfig(**_HYBRID)
+                    transformers.Qwen3_5TextConfig(**_HYBRID | sizes)
                 ),
-                "whisper": lambda: WhisperEncoder(transformers.WhisperConfig(attn_implementation="sdpa")),
+                "whisper": lambda: WhisperEncoder(
+                    transformers.WhisperConfig(attn_implementation="sdpa", **sizes)
+                ),
                 "conformer": lambda: transformers.ParakeetEncoder(
-                    transformers.ParakeetEncoderConfig(**_CONFORMER)
+                    transformers.ParakeetEncoderConfig(**_CONFORMER | sizes)
                 ),
             }[self.name]()
         body = getattr(model, "model", model)

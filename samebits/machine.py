@@ -1,13 +1,35 @@
-"""How much memory this process may use."""
+"""The kind of device that this process computes on, and how much memory it may use."""
 
 import contextlib
+import dataclasses
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import jax
+
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 """By the controller of a control group, which has no name in version 2."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What a program is compiled for: `cpu`, `gpu` or `tpu`, and the bytes of one such device."""
+
+    platform: str
+    memory: float
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.platform != "cpu"
+
+
+def current_device() -> Device:
+    """The first of this process's devices. Simulated devices share their host's memory."""
+    device = jax.local_devices()[0]
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    return Device(device.platform, limit or usable_memory() / jax.local_device_count())
 
 
 def usable_memory(root: Path = Path("/")) -> float:

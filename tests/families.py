@@ -39,8 +39,11 @@ RULES = {
 }
 
 
-def student_and_teacher(family, adapter_rank=0):
-    teacher = samebits.create(family, SHAPES[family])
+def student_and_teacher(family, adapter_rank=0, repeats=1):
+    depths = {"num_hidden_layers", "n_layer", "encoder_layers"}
+    teacher = samebits.create(
+        family, {k: x * repeats if k in depths else x for k, x in SHAPES[family].items()}
+    )
     samebits.quantize(model := nnx.clone(teacher), Recipe(RULES[family], adapter_rank=adapter_rank))
     return model, teacher
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from samebits.errors import InputError, RunError
-from samebits.layers.placement import on_one_device
+from samebits.layers.placement import to_host
 from samebits.layers.slots import sites, slots
 
 _LAYOUT = 1
@@ -66,7 +66,7 @@ def fingerprint(model: nnx.Module, batches: Sequence[Any], settings: object) -> 
     context = _LAYOUT, jax.__version__, settings, formats, rounded, getattr(model, "config", None)
     digest = hashlib.sha256(repr(context).encode())
     for leaf in jax.tree.leaves((nnx.state(model, nnx.Not(nnx.RngState)), batches)):
-        x = np.asarray(on_one_device(leaf), order="C")
+        x = np.asarray(to_host(leaf), order="C")
         digest.update(f"{x.shape}{x.dtype}".encode())
         digest.update(x.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:16]

@@ -24,7 +24,8 @@ class Windows(Sequence[np.void]):
     `scored` is true for a token that the loss asks the model to predict, which a document's first never is.
     """
 
-    def __init__(self, file: IO[bytes], dtype: np.dtype, fingerprint: str) -> None:
+    def __init__(self, file: IO[bytes], dtype: np.dtype, fingerprint: str, most_documents: int) -> None:
+        self.most_documents = most_documents
         self._file, self._dtype, self.fingerprint = file, dtype, fingerprint
         self._numbers, self._lock = range(file.seek(0, io.SEEK_END) // dtype.itemsize), threading.Lock()
         weakref.finalize(self, file.close)
@@ -48,7 +49,7 @@ class Windows(Sequence[np.void]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The file has no name by which another process could open it, so a pickle holds its contents."""
-        return Windows, (io.BytesIO(self[:].tobytes()), self._dtype, self.fingerprint)
+        return Windows, (io.BytesIO(self[:].tobytes()), self._dtype, self.fingerprint, self.most_documents)
 
     def __repr__(self) -> str:
         return f"Windows({len(self)}, {self.fingerprint})"
@@ -65,7 +66,7 @@ class Packer:
             [("ids", "<i4", (length,)), ("segments", "<i4", (length,)), ("scored", "?", (length,))]
         )
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._digest = hashlib.sha256()
+        self._digest, self._most_documents = hashlib.sha256(), 1
         self._open: list[tuple[int, np.ndarray]] = []
         """The room that is left in each, and its record."""
 
@@ -126,6 +127,7 @@ class Packer:
             return
         self._digest.update(data := record.tobytes())
         self._wanted -= 1
+        self._most_documents = max(self._most_documents, int(record["segments"].max()))
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -139,4 +141,4 @@ class Packer:
         """The windows take over the file, which has no name and so cannot be left behind."""
         for _, record in self._open:
             self._write(record)
-        return Windows(self._file, self._dtype, self._digest.hexdigest())
+        return Windows(self._file, self._dtype, self._digest.hexdigest(), self._most_documents)

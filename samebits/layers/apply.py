@@ -11,7 +11,7 @@ from flax import nnx
 
 from samebits.errors import InputError, at, some, suggest
 from samebits.layers import foreign
-from samebits.layers.placement import on_one_device
+from samebits.layers.placement import on_one_device, to_host
 from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.progress import track
 from samebits.quant.format import Encoded
@@ -114,7 +114,7 @@ def adopt(model: nnx.Module, tensors: Mapping[str, Encoded], extras: Recipe | No
 def check_finite(slot: Slot, values: np.ndarray) -> np.ndarray:
     """Returns the slot's decoded `values` if a file can hold them."""
     # Integer codes would hide a NaN, so the weight behind them is looked at too.
-    peak = float(np.abs(np.asarray(slot.weight.unquantized())).max())
+    peak = float(np.abs(to_host(slot.weight.unquantized())).max())
     if not np.isfinite(peak):
         raise InputError(f"{slot.path}: the weight is not finite; use an earlier checkpoint")
     if not np.isfinite(values).all():

@@ -1,22 +1,22 @@
 """Softmax attention, its masks, its key-value cache, and rotary positions."""
 
-import functools
-import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from samebits.layers import cudnn
 from samebits.layers.long_attention import attend_in_blocks
-
-_log = logging.getLogger(__name__)
+from samebits.layers.products import wide_einsum
 
 _SCORES_AT_ONCE = 1 << 19
 """With more scores than this in one head, they are computed in blocks and not kept."""
-_CUDNN_MASK = 1 << 24
-"""cuDNN takes documents as a whole mask, so longer sequences than this allows go without it."""
+
+most_documents = jax.make_user_context(None)
+"""Inside `with most_documents(n):`, no row of `segments` may have more than `n` documents, or padding
+anywhere but at its end. cuDNN needs that bound to take packed rows."""
 
 
 class Causal(NamedTuple):
@@ -38,19 +38,22 @@ def attend(
     q: `[batch, time, heads, size]`. k, v: `[batch, keys, kv_heads, size]`, each shared by consecutive heads.
     A mask `[batch or 1, time, keys]` is true where a query may look. `scale` defaults to `size ** -0.5`.
     """
-    batch, time, heads, size = q.shape
-    k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
-    q = q * (size**-0.5 if scale is None else scale)
-    lazy, scores = isinstance(mask, Causal | None), time * k.shape[1]
-    suits_cudnn = lazy and q.dtype == jnp.bfloat16 and (mask is None or scores <= _CUDNN_MASK)
-    if (
-        suits_cudnn
-        and jax.default_backend() == "gpu"
-        and _cudnn_works(time, k.shape[1], size, mask is not None)
-    ):
-        return _cudnn(q, k, v, mask)
-    q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
-    if lazy and scores > _SCORES_AT_ONCE:
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if isinstance(mask, Causal | None):
+        segments = None if mask is None else mask.segments
+        documents = None if mask is None else 1 if segments is None else most_documents.value
+        if (mask is None or documents) and cudnn.is_usable(q, k, documents):
+            return lax.platform_dependent(
+                cuda=lambda: cudnn.attend(q, k, v, segments, documents),
+                default=lambda: _in_xla(q, k, v, mask),
+            )
+    return _in_xla(q, k, v, mask)
+
+
+def _in_xla(q: Array, k: Array, v: Array, mask: Array | Causal | None) -> Array:
+    batch, time, heads, _ = q.shape
+    q, k, v = (jnp.repeat(x, heads // x.shape[2], axis=2).transpose(0, 2, 1, 3) for x in (q, k, v))
+    if isinstance(mask, Causal | None) and time * k.shape[2] > _SCORES_AT_ONCE:
         segments = None
         if isinstance(mask, Causal):
             segments = jnp.ones((batch, time), jnp.int32) if mask.segments is None else mask.segments
@@ -59,37 +62,12 @@ def attend(
 
 
 def _attend(q: Array, k: Array, v: Array, mask: Array | None) -> Array:
-    scores = jnp.einsum("...td,...sd->...ts", q, k, preferred_element_type=jnp.float32)
+    scores = wide_einsum("...td,...sd->...ts", q.astype(k.dtype), k)
     if mask is not None:
         scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
     weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
     mixed = jnp.einsum("...ts,...sd->...td", weights.astype(v.dtype), v)
     return (mixed / weights.sum(-1, keepdims=True)).astype(v.dtype)
-
-
-def _cudnn(q: Array, k: Array, v: Array, mask: Any, implementation: Any = "cudnn") -> Array:
-    dense = None if mask is None else mask.dense(q.shape[1])[:, None]
-    return jax.nn.dot_product_attention(q, k, v, mask=dense, scale=1.0, implementation=implementation)
-
-
-@functools.cache
-def _cudnn_works(time: int, keys: int, size: int, causal: bool) -> bool:
-    """What it supports depends on the card, its version and the shapes, so each is tried against XLA's."""
-    mask = Causal(np.arange(time)[None].repeat(2, 0) // np.array([[time], [5]])) if causal else None  # type: ignore[arg-type]
-
-    def gradients(implementation: str) -> np.ndarray:
-        generator = np.random.default_rng(0)
-        inputs = [generator.normal(0, 0.5, (2, n, 2, size)).astype(jnp.bfloat16) for n in (time, keys, keys)]
-        loss = jax.grad(lambda x: jnp.square(_cudnn(*x, mask, implementation)).sum())  # type: ignore[call-arg]
-        return np.concatenate([np.ravel(x) for x in jax.jit(loss)(inputs)], dtype=np.float32)
-
-    try:
-        with jax.core.eval_context():
-            found, expected = gradients("cudnn"), gradients("xla")
-    except Exception as error:  # JAX and XLA raise many kinds.
-        _log.debug("cuDNN's attention is not used: %s", error)
-        return False
-    return bool(np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected))
 
 
 def positions_in(segments: Array) -> Array:

@@ -12,9 +12,9 @@ from samebits.layers.stack import Layer
 _FEW_LAYERS = 10
 
 
-def lean_options() -> dict[str, Any] | None:
-    """Options for XLA's compiler, where it compiles for a CPU."""
-    if jax.default_backend() != "cpu":
+def lean_options(platform: str | None = None) -> dict[str, Any] | None:
+    """Options for XLA's compiler, for that platform or else for the devices at hand."""
+    if (platform or jax.local_devices()[0].platform) != "cpu":
         return None
     return {
         # The default schedule starts everything that is ready. It would decode every layer's weights at once,
@@ -26,14 +26,9 @@ def lean_options() -> dict[str, Any] | None:
 
 def lean_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit`, scheduled for the least memory. It cannot be called inside another `jit`."""
-    made: dict[str, Any] = {}
-
-    def call(*arguments: Any) -> Any:
-        if (backend := jax.default_backend()) not in made:  # Asking earlier would start JAX on import.
-            made[backend] = jax.jit(function, compiler_options=lean_options(), **options)
-        return made[backend](*arguments)
-
-    return call
+    # Asking for the devices before the first call would start JAX on import.
+    jitted = functools.cache(lambda: jax.jit(function, compiler_options=lean_options(), **options))
+    return lambda *arguments: jitted()(*arguments)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from samebits.layers.stack import costly
+
 _CPU_SCORES, _ACCELERATOR_SCORES = 600_000, 1 << 27
 """How many exist at once. A CPU takes one head at a time, so that they stay in its cache."""
 
@@ -23,7 +25,7 @@ def attend_in_blocks(q: Array, k: Array, v: Array, segments: Array | None) -> Ar
 
 
 def _attend_and_keep(q: Array, k: Array, v: Array, segments: Array | None) -> tuple[Array, Any]:
-    outputs, normalizers = _for_platform(_forward, segments, q, k, v)
+    outputs, normalizers = costly(_for_platform(_forward, segments, q, k, v))
     return outputs, (q, k, v, segments, outputs, normalizers)
 
 

@@ -40,11 +40,18 @@ def place(values: np.ndarray | Array) -> Array:
     return jnp.asarray(values) if mesh is None else jax.device_put(values, sharding_of(values.shape, mesh))
 
 
+def to_host(x: np.ndarray | Array) -> np.ndarray:
+    """The values in NumPy. `np.asarray` would keep an accelerator's copy for as long as `x` lives."""
+    if not isinstance(x, Array):
+        return np.asarray(x)
+    whole = np.empty(x.shape, x.dtype)
+    for shard in x.addressable_shards:
+        whole[shard.index] = jax.device_put(shard.data, may_alias=False)
+    return whole
+
+
 def on_one_device(x: Array) -> Array:
     """A sharded array, gathered, and free to be used with arrays anywhere. Any other is returned as it is."""
     if isinstance(x, jax.core.Tracer) or not isinstance(x, Array) or len(x.sharding.device_set) == 1:
         return x
-    whole = np.empty(x.shape, x.dtype)  # `np.asarray` would keep its copy for as long as `x` lives.
-    for shard in x.addressable_shards:
-        whole[shard.index] = shard.data
-    return jnp.asarray(whole)
+    return jnp.asarray(to_host(x))

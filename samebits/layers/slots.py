@@ -13,7 +13,7 @@ from jax import Array
 
 from samebits.errors import InputError
 from samebits.layers.foreign import FlaxWeight
-from samebits.layers.placement import place
+from samebits.layers.placement import place, to_host
 from samebits.layers.quantizer import Quantizer
 from samebits.layers.weight import Site, Weight
 from samebits.quant.format import Encoded, Format, Shape, State, StateMode, same_bits
@@ -58,7 +58,7 @@ class Slot:
         """The codes and the state that the forward pass uses. Nothing is fitted again."""
         quantizer = self.weight.quantizer if self.is_alias else self.quantizer
         w = self.weight.unquantized()
-        return Encoded(None, np.asarray(w)) if quantizer is None else quantizer.encoded(w)
+        return Encoded(None, to_host(w)) if quantizer is None else quantizer.encoded(w)
 
     def value(self) -> np.ndarray:
         """The float32 values that the forward pass uses, after any fold."""
@@ -69,7 +69,7 @@ class Slot:
         if self.weight.fold is None:
             return self.value()
         if self.quantizer is None:
-            return np.asarray(self.weight.parameter())
+            return to_host(self.weight.parameter())
         return np.asarray(self.weight.fold.invert(jnp.asarray(self.value())))
 
     def set_latent(self, values: np.ndarray | Array) -> None:

@@ -1,31 +1,41 @@
-"""The repeated block of a model: the unit that the backward pass can compute again instead of storing."""
+"""The repeated block of a model: the unit that is compiled once, or computed again instead of stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+COSTLY = "costly"
 
 
 class Layer(nnx.Module):
     """A subclass writes `forward`. `model.set_attributes(recompute=True)` turns rematerialization on."""
 
-    recompute = False
+    recompute: bool | None = None
+    """None leaves it to the model."""
     compiled_alone = False
     """Outside `jit`, call a compiled function that all layers of this structure share."""
+    scanned = False
+    """`run_layers` makes a loop of the layers that repeat, so that their body is compiled once."""
     mesh: Any = None
     """With a mesh, the examples of the first input are held to the mesh's first axis."""
 
     forward: Callable[..., Any]
 
-    def __call__(self, x: jax.Array, *rest: Any) -> Any:
-        if self.mesh is not None:  # Otherwise XLA may follow the weights' sharding, and split the features.
-            x = jax.lax.with_sharding_constraint(
-                x, jax.NamedSharding(self.mesh, jax.P(self.mesh.axis_names[0]))
-            )
+    def __call__(self, x: Array, *rest: Any) -> Any:
         if self.recompute or self.compiled_alone:
-            return traced_once(self, x, *rest, recompute=self.recompute)
-        return self.forward(x, *rest)
+            return traced_once(self, x, *rest, recompute=bool(self.recompute))
+        return self.forward(self.by_example(x), *rest)
+
+    def by_example(self, x: Array) -> Array:
+        """Without this, XLA may follow the weights' sharding, and split the features."""
+        if self.mesh is None:
+            return x
+        return lax.with_sharding_constraint(x, jax.NamedSharding(self.mesh, jax.P(self.mesh.axis_names[0])))
 
 
 def traced_once(layer: Layer, *inputs: Any, recompute: bool) -> Any:
@@ -38,9 +48,110 @@ def is_layer_call(equation: Any) -> bool:
     return equation.params.get("name") == _layer_forward.__name__
 
 
-def _layer_forward(structure: nnx.GraphDef[Any], state: nnx.State, *inputs: Any) -> Any:
-    return nnx.merge(structure, state).forward(*inputs)
+def _layer_forward(structure: nnx.GraphDef[Any], state: nnx.State, x: Array, *rest: Any) -> Any:
+    layer = nnx.merge(structure, state)
+    return layer.forward(layer.by_example(x), *rest)
 
 
 _stored = jax.jit(_layer_forward, static_argnums=0)
 _recomputed = jax.jit(jax.checkpoint(_layer_forward, static_argnums=0), static_argnums=0)
+
+
+def run_layers(
+    layers: Sequence[Layer],
+    x: Array,
+    *shared: Any,
+    each: Sequence[Sequence[Any]] = (),
+    call: Callable[..., Any] = Layer.__call__,
+) -> tuple[Array, list[Any]]:
+    """`x, extra = layer(x, *shared, *own)` for each layer in turn. Returns the last `x` and all the extras.
+
+    Each sequence in `each` has one argument for each layer, such as its cache.
+    """
+    own = list(zip(*each, strict=True)) if each else [()] * len(layers)
+    extras = []
+    if not layers or not layers[0].scanned:
+        for layer, arguments in zip(layers, own, strict=True):
+            x, extra = call(layer, x, *shared, *arguments)
+            extras.append(extra)
+        return x, extras
+    structures, states = zip(*map(nnx.split, layers), strict=True)
+    inputs = list(zip(states, own, strict=True))
+    kinds = [
+        (
+            structure,
+            jax.tree.structure(arrays),
+            [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arrays)],
+        )
+        for structure, arrays in zip(structures, inputs, strict=True)
+    ]
+    # A loop would store every intermediate that XLA otherwise fuses away, so the cheap ones are made again.
+    policy = None if layers[0].recompute else _is_costly
+    forward = jax.checkpoint(_layer_forward, static_argnums=0, policy=policy)
+    for start, period, count in _repeats(kinds):
+
+        def body(x: Array, group: Any, start: int = start) -> tuple[Array, list[Any]]:
+            found = []
+            for structure, (state, arguments) in zip(structures[start:], group, strict=False):
+                x, extra = forward(structure, state, x, *shared, *arguments)
+                found.append(extra)
+            return x, found
+
+        groups = [inputs[start + turn * period :][:period] for turn in range(count)]
+        # The first layer may widen the dtype, which a loop cannot.
+        x = x.astype(jax.eval_shape(body, x, groups[0])[0].dtype)
+        x, stacked = lax.scan(body, x, _stack(groups))
+        for turn in range(count):
+            extras += jax.tree.map(lambda leaf, turn=turn: leaf[turn], stacked)
+    return x, extras
+
+
+def _stack(trees: Sequence[Any]) -> Any:
+    """The trees' leaves, stacked. The work before it and on its gradient is the same kernel for each tree."""
+    return jax.tree.map(
+        lambda *leaves: (_stack_leaves if jnp.issubdtype(leaves[0].dtype, jnp.floating) else jnp.stack)(
+            leaves
+        ),
+        *trees,
+    )
+
+
+@jax.custom_vjp
+def _stack_leaves(leaves: tuple[Array, ...]) -> Array:
+    return jnp.stack(lax.optimization_barrier(leaves))
+
+
+def _unstack(_: None, stacked: Array) -> tuple[tuple[Array, ...]]:
+    # With constant indices, whatever reads a slice would be compiled again for each.
+    indices = lax.optimization_barrier([jnp.uint32(index) for index in range(len(stacked))])
+    return (tuple(lax.dynamic_index_in_dim(stacked, index, keepdims=False) for index in indices),)
+
+
+_stack_leaves.defvjp(lambda leaves: (_stack_leaves(leaves), None), _unstack)
+
+
+def _repeats(kinds: Sequence[Any]) -> Iterator[tuple[int, int, int]]:
+    """Cuts the sequence into runs of a repeated pattern: each one's start, period and count."""
+    numbers, start = [kinds.index(kind) for kind in kinds], 0
+    while rest := numbers[start:]:
+        best = 1, 1
+        for period in range(1, len(rest) // 2 + 1):
+            count = 1
+            while rest[count * period :][:period] == rest[:period]:
+                count += 1
+            if count > 1 and period * count > best[0] * best[1]:
+                best = period, count
+        yield start, *best
+        start += best[0] * best[1]
+
+
+def costly(x: Any) -> Any:
+    """Marks arrays that the backward pass of scanned layers should keep, and not compute again."""
+    return checkpoint_name(x, COSTLY)
+
+
+def _is_costly(primitive: Any, *arguments: Any, **parameters: Any) -> bool:
+    policies = jax.checkpoint_policies
+    usual = policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
+    is_cudnn = primitive.name.startswith("dot_product_attention_fwd")
+    return is_cudnn or any(policy(primitive, *arguments, **parameters) for policy in usual)

@@ -12,7 +12,7 @@ from samebits.data import midi
 from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend, positions_in, rotate
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
-from samebits.layers.stack import Layer
+from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import LanguageModel
 
@@ -100,9 +100,7 @@ class Aria(LanguageModel):
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         time = ids.shape[1]
         positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
-        x, mask = self.tok_embeddings(ids), Causal(segments)
-        for block in self.encode_layers:
-            x, _ = block(x, positions, mask, None)
+        x, _ = run_layers(self.encode_layers, self.tok_embeddings(ids), positions, Causal(segments), None)
         return self.out_layer_norm(x)
 
     def head_matrix(self) -> Array:
@@ -119,10 +117,7 @@ class Aria(LanguageModel):
 
     def extend(self, ids: Array, cache: list[KVCache]) -> tuple[Array, list[KVCache | None]]:
         positions = cache[0].length + jnp.arange(ids.shape[1])[None]
-        x, extended = self.tok_embeddings(ids), []
-        for block, past in zip(self.encode_layers, cache, strict=True):
-            x, present = block(x, positions, None, past)
-            extended.append(present)
+        x, extended = run_layers(self.encode_layers, self.tok_embeddings(ids), positions, None, each=[cache])
         return self.project(self.out_layer_norm(x), self.head_matrix()), extended
 
 

@@ -15,7 +15,7 @@ from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend, positions_in, rotate
 from samebits.layers.basic import Embedding, Linear, RMSNorm
 from samebits.layers.delta_rule import causal_convolution, chunked_delta_rule, recurrent_delta_rule
-from samebits.layers.stack import Layer
+from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Fold, Normal, Weight
 from samebits.models.base import LanguageModel
 from samebits.quant.format import Shape
@@ -316,8 +316,5 @@ class DeltaNet(LanguageModel):
     def _run(
         self, ids: Array, segments: Array | None, cache: Sequence[LayerCache | None]
     ) -> tuple[Array, list[LayerCache]]:
-        x, after = self.embed_tokens(ids), []
-        for layer, before in zip(self.layers, cache, strict=True):
-            x, kept = layer(x, segments, before)
-            after.append(kept)
+        x, after = run_layers(self.layers, self.embed_tokens(ids), segments, each=[cache])
         return self.norm(x), after

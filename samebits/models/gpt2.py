@@ -14,7 +14,7 @@ from samebits import schema
 from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
-from samebits.layers.stack import Layer
+from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Normal, Site, Weight
 from samebits.models.base import LanguageModel
 
@@ -190,10 +190,7 @@ class Transformer(nnx.Module):
         self, ids: Array, positions: Array, segments: Array | None, caches: tuple[KVCache | None, ...]
     ) -> tuple[Array, tuple[KVCache | None, ...]]:
         x = self.drop(self.resadd(self.wte(ids), self.wpe(positions)))
-        updated = []
-        for block, cache in zip(self.h, caches, strict=True):
-            x, cache = block(x, segments, cache)
-            updated.append(cache)
+        x, updated = run_layers(self.h, x, segments, each=[caches])
         return self.ln_f(x), tuple(updated)
 
 

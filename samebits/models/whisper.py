@@ -19,7 +19,7 @@ from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.dequantized import dequantized
-from samebits.layers.stack import Layer
+from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel
 from samebits.models.whisper_prompt import Prompt, prompt_for
@@ -94,10 +94,10 @@ class EncoderLayer(Layer):
         self.final_layer_norm = LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, hidden), Linear(hidden, width)
 
-    def forward(self, x: Array) -> Array:
+    def forward(self, x: Array) -> tuple[Array, None]:
         h = self.self_attn_layer_norm(x)
         x = x + self.self_attn(h, *self.self_attn.keys_and_values(h))
-        return x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x))))
+        return x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x)))), None
 
 
 class DecoderLayer(Layer):
@@ -141,9 +141,7 @@ class Encoder(nnx.Module):
     def __call__(self, features: Array) -> Array:
         x = _gelu(self.conv2(_gelu(self.conv1(features))))
         x = x + self.embed_positions.weight().astype(x.dtype)
-        for layer in self.layers:
-            x = layer(x)
-        return self.layer_norm(x)
+        return self.layer_norm(run_layers(self.layers, x)[0])
 
 
 class Decoder(nnx.Module):
@@ -165,10 +163,7 @@ class Decoder(nnx.Module):
         """Logits `[batch, time, vocab]`, and the longer caches."""
         start = 0 if caches is None else caches[0].length
         x = self.embed_tokens(ids) + self.embed_positions(start + jnp.arange(ids.shape[1]))
-        longer = []
-        for index, layer in enumerate(self.layers):
-            x, cache = layer(x, memory[index], None if caches is None else caches[index])
-            longer.append(cache)
+        x, longer = run_layers(self.layers, x, each=[memory, caches or [None] * len(memory)])
         return matmul(self.layer_norm(x), self.embed_tokens.weight.as_head()), longer
 
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from samebits.quant import division
+
 
 @jax.custom_jvp
 def straight_through(value: Array, surrogate: Array) -> Array:
@@ -28,7 +30,7 @@ def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def divide(a: Array, b: ArrayLike) -> Array:
-    """Divides in a way that XLA cannot turn into a multiplication by a reciprocal, which would flip codes.
+    """Divides exactly on every device. `a / b` may use a reciprocal or an approximation, which flips codes.
 
     Args:
         a: The dividend.
@@ -37,9 +39,24 @@ def divide(a: Array, b: ArrayLike) -> Array:
     Returns:
         The correctly rounded `a / b`. It has no gradient.
     """
+    a, b = lax.stop_gradient((jnp.asarray(a), b))
     # The `where` ties the divisor to the shape and batching of `a`, and the barriers hide its origin.
-    a, b = lax.stop_gradient((a, b))
-    return lax.optimization_barrier(a / lax.optimization_barrier(jnp.where(jnp.isnan(a), a, b)))
+    b = jnp.where(jnp.isnan(a), a, b)
+    if b.dtype != jnp.float32:
+        return _plain_quotient(a, b)
+    return _quotient(jnp.broadcast_to(a, b.shape).astype(jnp.float32), b)
+
+
+@jax.jit
+def _quotient(a: Array, b: Array) -> Array:
+    """Only a CPU's float32 division is correctly rounded."""
+    return lax.platform_dependent(
+        a, b, cpu=_plain_quotient, cuda=division.in_float64, default=division.in_integers
+    )
+
+
+def _plain_quotient(a: Array, b: Array) -> Array:
+    return lax.optimization_barrier(a / lax.optimization_barrier(b))
 
 
 def fp16_bits(x: Array) -> Array:

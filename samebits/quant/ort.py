@@ -85,7 +85,7 @@ class ORTInt(GroupInt):
 
     def round(self, w: Array, state: State) -> Array:
         scale = lax.optimization_barrier(self._narrow(state["scale"]))
-        reciprocal = lax.optimization_barrier(jnp.where(scale == 0, 0, 1 / scale))
+        reciprocal = lax.optimization_barrier(jnp.where(scale == 0, 0, divide(jnp.ones_like(scale), scale)))
         # The clip changes no code. It keeps the product and the sum from fusing, which a barrier does not.
         return _round_away(jnp.clip(self._narrow(w) * reciprocal, -1024, 1024) + self.zero(state))
 

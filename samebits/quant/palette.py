@@ -160,6 +160,9 @@ def _bisect(w: Array, bounds: Array) -> Array:
         above = _ordinal(w) > _look_up(bounds, rank + (step - 1))
         return jnp.where(above, rank + step.astype(jnp.uint8), rank)
 
-    # Unrolled, this compiles to a kernel that is several times slower on a CPU.
-    levels = np.int32(size.bit_length() - 1)
-    return lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8))
+    def search(*, unroll: bool) -> Array:
+        levels = np.int32(size.bit_length() - 1)
+        return lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8), unroll=unroll)
+
+    # Unrolled, it is one kernel. That is several times slower on a CPU.
+    return lax.platform_dependent(cpu=lambda: search(unroll=False), default=lambda: search(unroll=True))

@@ -16,7 +16,7 @@ from flax import nnx
 from samebits import files, models, schema
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import apply_recipe
-from samebits.layers.placement import place
+from samebits.layers.placement import place, to_host
 from samebits.layers.slots import slots
 from samebits.layers.variables import Tree, from_storable, to_storable, values_of, variables
 from samebits.models.assets import Assets
@@ -73,7 +73,7 @@ def fingerprint(model: nnx.Module) -> str:
     """A hash of all of the model's variables."""
     digest = hashlib.sha256()
     for value in values_of(_stored_variables(model)).values():
-        digest.update(np.ascontiguousarray(to_storable(value)).reshape(-1).view(np.uint8).data)
+        digest.update(np.ascontiguousarray(to_host(to_storable(value))).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 

@@ -4,9 +4,11 @@ import dataclasses
 import math
 from typing import Any, TypeVar
 
+import jax
+
 from samebits.errors import InputError
 from samebits.layers.slots import slots
-from samebits.machine import usable_memory
+from samebits.machine import current_device
 from samebits.models.base import Model
 
 M = TypeVar("M", bound=Model)
@@ -26,11 +28,14 @@ def check_config(config: Any) -> None:
 
 
 def declare(family: type[M], config: Any) -> M:
-    """`family(config)`, which has shapes and no values, if its weights fit this machine's memory."""
+    """`family(config)`, which has shapes and no values, if its weights fit the memory of the devices."""
     check_config(config)
     model = family(config)
     shapes = {path: slot.shape for path, slot in slots(model).items() if not slot.is_head}
-    needed, memory = 4 * sum(map(math.prod, shapes.values())), usable_memory()
+    needed, memory = (
+        4 * sum(map(math.prod, shapes.values())),
+        current_device().memory * jax.local_device_count(),
+    )
     if needed > memory:
         largest = max(shapes, key=lambda path: math.prod(shapes[path]))
         raise InputError(

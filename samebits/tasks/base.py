@@ -36,6 +36,8 @@ class Dataset:
     """Changes with the content of the data, not with its place."""
     labelled: bool = True
     skipped: int = 0
+    most_documents: int | None = None
+    """In one example, where they are packed."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,10 @@ class Objective:
     hidden_weight: float = 0.0
     user_loss: UserLoss | None = None
     """In place of the task loss."""
+    logits_at_once: int = 1 << 24
+    """How many a language model's loss may hold."""
+    most_documents: int | None = None
+    """In one row of a batch, if that is known."""
 
 
 DISTANCE = Objective(distill=1)

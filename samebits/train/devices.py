@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from samebits.errors import InputError
+from samebits.layers.placement import to_host
 from samebits.layers.variables import from_storable, to_storable
 
 _log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def put(value: Any, sharding: Any, *, agree: bool = False) -> jax.Array:
     """
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(value, sharding)
-    whole = np.asarray(to_storable(value))
+    whole = to_host(to_storable(value))
     whole = multihost_utils.broadcast_one_to_all(whole) if agree else whole
     return from_storable(
         jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index]), value

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from flax import nnx
 
@@ -19,6 +20,7 @@ from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.placement import on_one_device
 from samebits.layers.slots import sites, slots
 from samebits.layers.variables import variables
+from samebits.machine import current_device
 from samebits.models.base import Model
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe, Rule
@@ -29,7 +31,7 @@ from samebits.targets.recipes import resolve
 from samebits.tasks.base import Dataset, Objective, Task, batch_loss
 from samebits.tasks.options import DataOptions
 from samebits.tasks.setup import task_for
-from samebits.train import devices, memory
+from samebits.train import device_check, devices, memory
 from samebits.train.arguments import Inputs
 from samebits.train.batches import Batches, BatchOptions
 from samebits.train.config import TrainConfig
@@ -64,15 +66,22 @@ class Job:
 
     def stepper(self, *, quantized: bool = True) -> Stepper:
         task, mesh = self.task, devices.mesh_of(jax.devices(), self.task.batch_size)
-        teacher, loss = task.teacher if self.objective.distill else None, task.training_loss(self.objective)
+        objective = dataclasses.replace(
+            self.objective,
+            logits_at_once=memory.logits_at_once(current_device(), 1 if mesh is None else mesh.axis_sizes[0]),
+            most_documents=self.data.most_documents,
+        )
+        teacher, loss = task.teacher if objective.distill else None, task.training_loss(objective)
         return make_stepper(task.model, teacher, loss, self.config, mesh, self.optimizer, quantized=quantized)
 
-    def learning_rate(self, updates: int) -> float | None:
-        """The default optimizer's rate after that many updates."""
+    @functools.cached_property
+    def learning_rates(self) -> np.ndarray | None:
+        """The default optimizer's, by the number of finished updates. They are for the log."""
         if self.optimizer is not None:
             return None
-        share = schedule_of(schema.select(OptimizerOptions, self.config))(updates)
-        return self.config.learning_rate * float(share)
+        schedule = schedule_of(schema.select(OptimizerOptions, self.config))
+        steps = np.arange(self.config.steps)
+        return self.config.learning_rate * np.asarray(jax.jit(schedule)(steps), float)
 
     def check_memory(self) -> None:
         """Says what a step needs, and settles `remat`."""
@@ -111,6 +120,8 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     apply_recipe(model, _recipe(model, config, inputs, refines), state="keep")
     if config.steps and not variables(model, nnx.Param):
         raise InputError("every weight is frozen, so there is nothing to train")
+    if current_device().is_accelerator:
+        device_check.check_formats(model, jax.local_devices()[0])
     newly_quantized = _newly_quantized(as_loaded, model)
     teacher = None if inputs.teacher is None else copy_for_inference(inputs.teacher, "teacher")
     if teacher is None and not is_new and (newly_quantized or distill):

@@ -3,10 +3,13 @@
 import dataclasses
 import logging
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from samebits import output
@@ -26,6 +29,17 @@ OnStep = Callable[[int, Metrics], object]
 
 _LONGEST_BAD_STREAK = 10
 _CURVE_POINTS, _CODE_COUNTS = 500, 10
+_STEPS_AHEAD, _STEPS_BETWEEN_POLLS = 3, 10
+
+
+class _Due(NamedTuple):
+    """What follows a step. For any of these, the loop waits for the device."""
+
+    code_count: bool
+    evaluation: bool
+    checkpoint: bool
+    quantizing: bool
+    end: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +63,7 @@ class Trainer:
     progress: Progress
     writer: checkpoints.Writer
     on_step: OnStep | None
+    _bad_streak: int = 0
 
     def start(self, *, stored: bool) -> None:
         """Makes step 0, unless it is `stored`: calibrates the model, scores it and saves it."""
@@ -64,10 +79,13 @@ class Trainer:
             self._forget_calibration()
 
     def train(self) -> None:
+        """The host starts steps ahead of the device, and reads their results some steps later."""
         options, progress = self.options, self.progress
         if progress.step >= options.steps:
             return
-        first_codes, stepper, streak = self._first_codes(), self._restored_stepper(), 0
+        first_codes, stepper = self._first_codes(), self._restored_stepper()
+        ahead = _STEPS_AHEAD if stepper.step.options.device.is_accelerator else 0
+        running: deque[StepResult] = deque()
         numbers = progress.step * options.accumulate, options.steps * options.accumulate
         with (
             self._events() as log,
@@ -75,34 +93,55 @@ class Trainer:
             deferred_signals() as signalled,
             bar("Training", options.steps, progress.step) as show,
         ):
-            while progress.step < options.steps:
-                if progress.step == options.quantize_from > 0:
+            for step in range(progress.step + 1, options.steps + 1):
+                if step - 1 == options.quantize_from > 0:
                     stepper = self._start_quantizing(stepper)
-                result = stepper(progress.step, [next(batches) for _ in range(options.accumulate)])
-                progress.step += 1
-                streak = 0 if result.applied else streak + 1
-                last, stop = progress.step == options.steps, devices.any_process(signalled.is_set())
-                counts = last or progress.step % max(-(-options.steps // _CODE_COUNTS), _CODE_COUNTS) == 0
-                evaluates = last or progress.step % options.eval_every == 0
-                if counts or evaluates:
+                running.append(stepper(step - 1, [next(batches) for _ in range(options.accumulate)]))
+                due = self._due(step, signalled.is_set())
+                while len(running) > (1 if any(due) else ahead):
+                    self._notify(self._finish_step(running.popleft().fetch(), log, {}))
+                if any(due):
                     stepper.sync()
-                scalars = {"loss": result.loss, "gradient_norm": result.gradient_norm}
-                if result.applied:
-                    log("train", scalars := self._record_step(result, first_codes if counts else {}))
-                    show(progress.step, f"loss {progress.loss:.4g}")
-                else:
-                    self._count_bad_step(streak)
-                log("eval", scores := self._evaluate() if evaluates else {})
-                # A checkpoint in the middle of a bad streak would replace the last good one.
-                if last or stop or (progress.step % options.save_every == 0 and not streak):
-                    self.writer.save(stepper.snapshot(), stepper.state, progress)
-                if self.on_step is not None:
-                    self.on_step(progress.step, scalars | {f"eval_{name}": x for name, x in scores.items()})
-                if stop and not last:
-                    raise RunError(
-                        f"stopped and saved at step {progress.step}; run the same command to go on"
+                    metrics = self._finish_step(
+                        running.popleft().fetch(), log, first_codes if due.code_count else {}
                     )
+                    log("eval", scores := self._evaluate() if due.evaluation else {})
+                    # A checkpoint in the middle of a bad streak would replace the last good one.
+                    if due.end or (due.checkpoint and not self._bad_streak):
+                        self.writer.save(stepper.snapshot(), stepper.state, progress)
+                    self._notify(metrics | {f"eval_{name}": x for name, x in scores.items()})
+                show(progress.step, "" if progress.loss is None else f"loss {progress.loss:.4g}")
+                if due.end and step < options.steps:
+                    raise RunError(f"stopped and saved at step {step}; run the same command to go on")
         self._forget_calibration()
+
+    def _due(self, step: int, signalled: bool) -> _Due:
+        options = self.options
+        last = step == options.steps
+        # Asking the other processes waits for the devices.
+        asks = jax.process_count() == 1 or step % _STEPS_BETWEEN_POLLS == 0
+        return _Due(
+            code_count=last or step % max(-(-options.steps // _CODE_COUNTS), _CODE_COUNTS) == 0,
+            evaluation=last or (step % options.eval_every == 0 and self.job.eval_data is not None),
+            checkpoint=step % options.save_every == 0,
+            quantizing=step == options.quantize_from,
+            end=last or (asks and devices.any_process(signalled)),
+        )
+
+    def _finish_step(
+        self, result: StepResult, log: Callable[[str, Metrics], None], first_codes: dict[str, np.ndarray]
+    ) -> Metrics:
+        self.progress.step += 1
+        self._bad_streak = 0 if result.applied else self._bad_streak + 1
+        if not result.applied:
+            self._count_bad_step(self._bad_streak)
+            return {"loss": result.loss, "gradient_norm": result.gradient_norm}
+        log("train", scalars := self._record_step(result, first_codes))
+        return scalars
+
+    def _notify(self, metrics: Metrics) -> None:
+        if self.on_step is not None:
+            self.on_step(self.progress.step, dict(metrics))
 
     def _restored_stepper(self) -> Stepper:
         step, model = self.progress.step, self.job.task.model
@@ -146,8 +185,8 @@ class Trainer:
         steps, progress = self.options.steps, self.progress
         progress.loss = result.loss if progress.loss is None else 0.9 * progress.loss + 0.1 * result.loss
         scalars = {"loss": result.loss, "gradient_norm": result.gradient_norm}
-        if (rate := self.job.learning_rate(progress.step - progress.skipped_steps - 1)) is not None:
-            scalars["learning_rate"] = rate
+        if (rates := self.job.learning_rates) is not None:
+            scalars["learning_rate"] = float(rates[progress.step - progress.skipped_steps - 1])
         if first_codes:
             scalars["changed_codes"] = code_changes.share(self.job.task.model, first_codes)
             if progress.step == steps:

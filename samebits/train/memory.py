@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from samebits.errors import InputError
-from samebits.machine import usable_memory
+from samebits.machine import Device
+from samebits.tasks.base import Objective
 from samebits.train.step import Step
 
 _log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def check(step: Step, make_batch: Callable[[], Any]) -> None:
     if _bytes((step.state.params, step.state.buffers)) * (step.mesh.size if step.mesh else 1) < _SMALL:
         return
     batch = make_batch()
-    found, room = needs(step, batch), capacity()
+    found, room = needs(step, batch), step.options.device.memory
     if step.options.remat is None and found.total > 0.8 * room:
         step.recompute = True
         found = needs(step, batch)
@@ -88,11 +89,11 @@ def check(step: Step, make_batch: Callable[[], Any]) -> None:
         )
 
 
-def capacity() -> float:
-    """The bytes of one device. Simulated devices share their host's."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
-    return usable_memory() / jax.local_device_count()
+def logits_at_once(device: Device, devices_in_a_batch: int) -> int:
+    """A CPU's fit its cache. An accelerator's take about a tenth of its memory, with what comes of them."""
+    return (
+        int(device.memory / 160) * devices_in_a_batch if device.is_accelerator else Objective.logits_at_once
+    )
 
 
 def _bytes(tree: Any) -> int:

@@ -51,7 +51,7 @@ def default_optimizer(
 
     decay = optax.add_decayed_weights(options.weight_decay, where(lambda state, x: x.ndim > 1 and not state))
     return optax.chain(
-        optax.clip_by_global_norm(options.clip_norm),
+        _clip_by_given_norm(options.clip_norm),
         optax.scale_by_adam(),
         decay if options.weight_decay else optax.identity(),
         optax.masked(optax.scale(options.learning_rate), where(lambda state, _: not state)),
@@ -60,11 +60,20 @@ def default_optimizer(
     )
 
 
+def _clip_by_given_norm(limit: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm`, from the norm that the step has computed already."""
+
+    def update(gradients: Tree, state: Any, params: Any = None, *, grad_norm: Any, **_: Any) -> Any:
+        return optax.tree.scale(jnp.minimum(1, limit / grad_norm), gradients), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)  # type: ignore[arg-type]
+
+
 class Optimizer:
     """Any optax transformation, checked against the parameters' shapes, with a state of fixed dtypes.
 
-    `update` gives it the loss as `value`, the gradient as `grad` and the loss as a function of the parameters
-    as `value_fn`, which line searches and Polyak's step take.
+    `update` gives it the loss as `value`, the gradient as `grad`, its `grad_norm`, and the loss as a function
+    of the parameters as `value_fn`. Line searches and Polyak's step take them.
     """
 
     def __init__(self, transformation: optax.GradientTransformation, params: Tree) -> None:
@@ -77,7 +86,7 @@ class Optimizer:
             return optax.tree.norm(params).astype(jnp.float32)
 
         def trial(params: Tree, value: jax.Array) -> Any:
-            return self.update(params, self.init(params), params, value, any_loss)
+            return self.update(params, self.init(params), params, value, value, any_loss)
 
         try:
             self._trace, (_, self.state) = jax.make_jaxpr(trial, return_shape=True)(params, 0.0)
@@ -93,10 +102,16 @@ class Optimizer:
         return _cast_like(state, state)
 
     def update(
-        self, gradients: Tree, state: optax.OptState, params: Tree, value: jax.Array, value_fn: Any
+        self,
+        gradients: Tree,
+        state: optax.OptState,
+        params: Tree,
+        value: jax.Array,
+        norm: jax.Array,
+        value_fn: Any,
     ) -> tuple[Tree, optax.OptState]:
         """The next parameters and the next state."""
-        extras = {"value": value, "grad": gradients, "value_fn": value_fn}
+        extras = {"value": value, "grad": gradients, "grad_norm": norm, "value_fn": value_fn}
         updates, new = self._transformation.update(gradients, state, params, **extras)
         return optax.apply_updates(params, updates), _cast_like(new, state)  # type: ignore[return-value]
 

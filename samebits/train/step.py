@@ -17,6 +17,7 @@ from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.layers.stack import Layer
 from samebits.layers.variables import Tree, values_of, variables, with_values
+from samebits.machine import Device
 from samebits.models.base import Model
 from samebits.tasks.base import SummedLoss
 from samebits.train import devices
@@ -29,13 +30,14 @@ Values = dict[str, Array]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepOptions:
-    """The fields of `TrainConfig` that a step reads, and which variables learn."""
+    """The fields of `TrainConfig` that a step reads, what it runs on, and which variables learn."""
 
     dtype: Literal["float32", "bfloat16"]
     remat: bool | None
     seed: int
     ema_decay: float | None
     quantize_from: int
+    device: Device
     learning: type = nnx.Param
     """`StateOffset` if only scales and tables do."""
 
@@ -74,6 +76,8 @@ class Step:
         # and its gradient then live only as long as that layer's activations.
         late = _weights_in_layers(self._model) if options.learning is StateOffset else set()
         self.recompute = bool(late if options.remat is None else options.remat)
+        self.scanned = options.device.is_accelerator
+        """Whether layers that repeat are compiled once. It costs copies, which slow a CPU."""
         self._slots = {
             path: slot
             for path, slot in slots(self._model).items()
@@ -153,31 +157,38 @@ class Step:
     ) -> tuple[TrainState, Any]:
         """The next state, with only the `changed` buffers; and the loss, the gradient's norm and whether both
         were finite. If they were not, nothing changes. Only a line search reads `teacher` and `batches`."""
-        # Each stage is a branch of its own. A CPU's kernels have one result each, so XLA would otherwise
-        # repeat every stage inside the later ones.
-        gradients = lax.cond(
+        gradients = self._if(
             jnp.isfinite(sums.loss),
-            lambda: self.parameter_gradients(state, sums, step),
-            lambda: {path: jnp.full_like(x, jnp.nan) for path, x in state.params.items()},
+            lambda _: self.parameter_gradients(state, sums, step),
+            {path: jnp.full_like(x, jnp.nan) for path, x in state.params.items()},
         )
-        loss, norm = sums.loss / jnp.maximum(sums.weight, 1), optax.tree.norm(gradients)
+        loss = sums.loss / jnp.maximum(sums.weight, 1)
+        norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(norm)
 
         def loss_at(params: Tree) -> Array:
             return self._mean_loss(state._replace(params=params), teacher, batches, step)
 
-        params, moments = _if(
+        params, moments = self._if(
             finite,
-            lambda old: self.optimizer.update(gradients, old[1], old[0], loss, loss_at),
+            lambda old: self.optimizer.update(gradients, old[1], old[0], loss, norm, loss_at),
             (state.params, state.optimizer),
         )
-        average = state.average and _if(finite, lambda old: self._averaged(old, params, step), state.average)
+        average = state.average and self._if(
+            finite, lambda old: self._averaged(old, params, step), state.average
+        )
         changed = {path: jnp.where(finite, x, state.buffers[path]) for path, x in changed.items()}
         new = TrainState(params, changed, moments, average)
         if self.mesh is not None:
             like = self.state._replace(buffers={path: self.state.buffers[path] for path in changed})
             new = jax.tree.map(lambda x, shape: lax.with_sharding_constraint(x, shape.sharding), new, like)
         return new, (loss, norm, finite)
+
+    def _if(self, condition: Array, change: Callable[[Any], Any], value: Any) -> Any:
+        """A GPU's `cond` waits for the host. A CPU's keeps XLA from repeating a stage inside later ones."""
+        if self.options.device.is_accelerator:
+            return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
+        return lax.cond(condition, change, lambda same: same, value)
 
     def _mean_loss(self, state: TrainState, teacher: Tree, batches: Sequence[Any], step: Array) -> Array:
         values, total, weight = self.values(state, step), jnp.zeros(()), jnp.zeros(())
@@ -209,7 +220,8 @@ class Step:
         return model
 
     def _configure(self, model: nnx.Module, recompute: bool) -> None:
-        model.set_attributes(Layer, recompute=recompute, mesh=self.mesh, raise_if_not_found=False)
+        settings = {"recompute": recompute, "scanned": self.scanned, "mesh": self.mesh}
+        model.set_attributes(Layer, **settings, raise_if_not_found=False)
         if self.options.dtype != "float32":
             set_compute_dtype(model, self.options.dtype)
 
@@ -237,7 +249,3 @@ def to_compute_dtype(slot: Slot, value: Array, dtype: str) -> Array:
 def _weights_in_layers(model: nnx.Module) -> set[int]:
     layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Layer)]
     return {id(slot.weight) for layer in layers for slot in slots(layer).values()}
-
-
-def _if(condition: Array, change: Callable[[Any], Any], value: Any) -> Any:
-    return lax.cond(condition, change, lambda same: same, value)

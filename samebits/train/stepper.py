@@ -1,11 +1,10 @@
 """Running optimizer steps on the devices at hand."""
 
 import ctypes
-import dataclasses
 import functools
 import platform
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from samebits.layers.placement import place
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
 from samebits.layers.variables import Tree, assign, values_of, variables, with_values
+from samebits.machine import Device, current_device
 from samebits.tasks.base import SummedLoss
 from samebits.train import devices
 from samebits.train.config import TrainConfig
@@ -26,12 +26,16 @@ from samebits.train.state import TrainState
 from samebits.train.step import Step, StepOptions, Sums, to_compute_dtype
 
 
-@dataclasses.dataclass(frozen=True)
-class StepResult:
-    loss: float
-    gradient_norm: float
-    applied: bool
+class StepResult(NamedTuple):
+    """Its scalars are on the device until `fetch`, which waits for the step."""
+
+    loss: Any
+    gradient_norm: Any
+    applied: Any
     """False if the loss or the gradient was not finite, and nothing changed."""
+
+    def fetch(self) -> "StepResult":
+        return StepResult(*(x.item() for x in jax.device_get(self)))
 
 
 class _Program:
@@ -52,7 +56,7 @@ class _Program:
 
 
 class Stepper:
-    """Trains a model in place. In one process the model always has the current values; else call `sync`.
+    """Trains a model in place. After a step, the model cannot be used until `sync`.
 
     The model gets the moving average of the parameters, if there is one.
     """
@@ -97,7 +101,7 @@ class Stepper:
         self._state = TrainState(params, buffers, optimizer_state, average)
 
     def __call__(self, step: int, batches: Sequence[Any]) -> StepResult:
-        """Takes the step that follows `step` finished ones."""
+        """Starts the step that follows `step` finished ones, and returns without waiting for it."""
         state, batches = self.state, [self._placed(batch) for batch in batches]
         held = state._replace(buffers={}), state.buffers
         if len(batches) == 1:
@@ -106,9 +110,7 @@ class Stepper:
             searched = batches if self.step.optimizer.calls_loss else []
             new, report = self._update(*held, *self._accumulate(step, batches), step, self.teacher, searched)
         self._state = new._replace(buffers=state.buffers | new.buffers)
-        if self._is_local:
-            self.sync()
-        return StepResult(*(x.item() for x in report))
+        return StepResult(*report)
 
     def _accumulate(self, step: int, batches: Sequence[Any]) -> tuple[Tree, Sums | None]:
         """The buffers that the passes changed, and the sums of `Step.gradient` over the batches."""
@@ -123,7 +125,7 @@ class Stepper:
 
     def _placed(self, batch: Any) -> Any:
         if (mesh := self.step.mesh) is None:
-            return batch
+            return jax.device_put(batch)
         return jax.tree.map(lambda x: devices.put(x, devices.by_example(mesh)), batch)
 
     def sync(self, *, average: bool = True) -> None:
@@ -151,15 +153,19 @@ def make_stepper(
     optimizer: optax.GradientTransformation | None = None,
     *,
     quantized: bool = True,
+    device: Device | None = None,
 ) -> Stepper:
-    """The stepper for those settings, with the default optimizer unless another is given."""
+    """The stepper for those settings, with the default optimizer unless another is given.
+
+    `device` is what the step is compiled for. The default is the one at hand.
+    """
     learning: type = nnx.Param
     if optimizer is None:
         offsets = variables(model, StateOffset)
         optimizer = default_optimizer(schema.select(OptimizerOptions, config), set(offsets))
         learning = StateOffset if offsets and not config.learning_rate else nnx.Param
     teacher = None if teacher is None else plain_copy(teacher, config.dtype)
-    options = schema.select(StepOptions, config, learning=learning)
+    options = schema.select(StepOptions, config, learning=learning, device=device or current_device())
     return Stepper(model, teacher, Step(model, teacher, loss, optimizer, options, mesh, quantized=quantized))
 
 

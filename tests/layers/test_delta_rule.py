@@ -8,8 +8,15 @@ import pytest
 
 from samebits.layers.delta_rule import causal_convolution, chunked_delta_rule, recurrent_delta_rule
 from samebits.targets.base import relative_l2
+from tests.platforms import branches_of
 
 NAMES = ("outputs", "final state", "dq", "dk", "dv", "dg", "dbeta", "dstate")
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"], autouse=True)
+def platform(request):
+    with branches_of(request.param):
+        yield
 
 
 def unit(x):
@@ -73,9 +80,16 @@ def test_chunked_equals_recurrent_in_values_and_gradients(time, case):
     assert_equal_rules(make_inputs(time, case))
 
 
-@pytest.mark.parametrize("case", ["any decay", "repeated keys"])
-def test_the_accelerators_chunks_give_the_same(case):
-    assert_equal_rules(make_inputs(200, case), chunked=functools.partial(chunked_delta_rule, chunk=64))
+def test_bfloat16_operands_stay_close():
+    inputs = make_inputs(2048)
+    narrow = [x.astype(jnp.bfloat16) if index < 3 else x for index, x in enumerate(inputs)]
+
+    def rule(*inputs):
+        return tuple(x.astype(jnp.float32) for x in chunked_delta_rule(*inputs))
+
+    expected = values_and_gradients(recurrent_delta_rule, [x.astype(np.float32) for x in narrow])
+    for name, a, b in zip(NAMES, values_and_gradients(rule, narrow), expected, strict=True):
+        assert relative_l2(a, b) < 1e-2, name  # flash-linear-attention allows 5e-3 to 2e-2.
 
 
 def test_recurrence_is_the_published_equation():
@@ -114,8 +128,10 @@ def test_packed_and_padded_documents_equal_separate_runs(seed):
     assert relative_l2(final, last) < 1e-5
 
 
-def test_a_chunk_may_have_any_size():
-    assert_equal_rules(make_inputs(30), chunked=functools.partial(chunked_delta_rule, chunk=7))
+@pytest.mark.parametrize("time", [30, 7 * 68])  # 68 chunks are joined in pairs twice.
+def test_a_chunk_may_have_any_size(time):
+    segments = 1 + np.arange(time) // np.array([[100], [time]])
+    assert_equal_rules(make_inputs(time), segments, functools.partial(chunked_delta_rule, chunk=7))
 
 
 def test_infinite_decay_forgets_the_state():

@@ -45,9 +45,12 @@ def test_the_defaults_are_the_released_encoder():
     assert sum(np.prod(weight.shape) for weight in weights if weight.trainable) == 608_879_616
 
 
-def test_ctc_states_loss_gradients_and_text_match_transformers(tmp_path):
+@pytest.mark.parametrize("queries_at_once", [256, 4])
+def test_ctc_states_loss_gradients_and_text_match_transformers(tmp_path, monkeypatch, queries_at_once):
     import torch
 
+    monkeypatch.setattr(encoder, "_QUERIES_AT_ONCE", queries_at_once)
+    jax.clear_caches()
     theirs = upstream("CTC")
     model, lengths = loaded(theirs, tmp_path), [9, 6]
     states = theirs.encoder(**upstream_inputs()).last_hidden_state
@@ -181,6 +184,18 @@ def test_padding_changes_neither_frames_nor_statistics(tmp_path, training):
 
 
 @pytest.mark.slow
+def test_attention_keeps_memory_linear_in_length():
+    model = tiny(head="ctc")
+
+    def scratch(frames):
+        gradient = jax.jit(nnx.grad(lambda model, x: model.encode(x, np.int32([frames]))[..., 0].sum()))
+        lowered = gradient.lower(model, jax.ShapeDtypeStruct((1, frames, 16), jnp.float32))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(65_536) < 8.5 * scratch(8192)
+
+
+@pytest.mark.slow
 def test_recomputing_layers_changes_no_gradient(monkeypatch):
     model = tiny(head="ctc")
 
@@ -195,6 +210,8 @@ def test_recomputing_layers_changes_no_gradient(monkeypatch):
     monkeypatch.setattr(encoder, "_KEPT_VALUES", 0)
     recomputes, again = run()
     assert recomputes
+    model.set_attributes(recompute=False)
+    assert not run()[0]
     for a, b in zip(jax.tree.leaves(plain), jax.tree.leaves(again), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
 

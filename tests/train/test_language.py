@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -17,7 +18,6 @@ from samebits.models.runtime import LanguageRuntime
 from samebits.quant import Float16, NNCFInt
 from samebits.targets.base import relative_l2
 from samebits.tasks.base import Objective
-from samebits.tasks.language import losses as language_losses
 from samebits.tasks.language.task import LanguageTask
 from tests.data.text_samples import VOCAB, prose, tokenizer_files, turns, write_rows
 from tests.models import qwen_checkpoints as qwen
@@ -75,7 +75,7 @@ class TorchRuntime(LanguageRuntime):
 
 
 def test_scores_of_packed_rows_equal_pytorchs_of_separate_ones(pair, rows, monkeypatch):
-    monkeypatch.setattr(language_losses, "_LOGITS_AT_ONCE", 20 * VOCAB)
+    monkeypatch.setattr(Objective, "logits_at_once", 20 * VOCAB)
     (model, teacher), upstream = pair
     expected = expected_metrics(*upstream)
     assert 0 < expected["top1_agreement"] < 1
@@ -110,8 +110,8 @@ def plain_loss(model, teacher, batch, objective):
     "objective",
     [pytest.param(Objective(distill=1), marks=pytest.mark.slow), Objective(distill=0.3, hidden_weight=2)],
 )
-def test_the_chunked_loss_equals_the_plain_one_in_value_and_gradient(pair, rows, objective, monkeypatch):
-    monkeypatch.setattr(language_losses, "_LOGITS_AT_ONCE", 30 * VOCAB)
+def test_the_chunked_loss_equals_the_plain_one_in_value_and_gradient(pair, rows, objective):
+    objective = dataclasses.replace(objective, logits_at_once=30 * VOCAB)
     model, teacher = pair[0]
     task = LanguageTask(model, teacher, DataOptions())
     batch = task.batch(task.read(rows).examples[:], objective, None)

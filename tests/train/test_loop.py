@@ -241,5 +241,6 @@ def test_accumulated_steps_equal_optax_on_the_joined_batch_and_skip_what_is_not_
         assert not stepper(step, [{**halves[0], "x": halves[0]["x"] * np.inf}]).applied
         assert stepper(step, halves).applied
         optimizer.update(theirs, nnx.grad(lambda m: jnp.divide(*squared_error(m, None, whole)))(theirs))
+    stepper.sync()
     np.testing.assert_allclose(ours.kernel[...], theirs.kernel[...], rtol=1e-4)
     np.testing.assert_allclose(ours.bias[...], theirs.bias[...], rtol=1e-4)

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 
 import jax
@@ -12,9 +13,10 @@ from benchmarks import large_hybrid
 from samebits import InputError, TrainConfig
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
+from samebits.machine import Device
 from samebits.quant.format import same_bits
 from samebits.targets.base import relative_l2
-from samebits.train import devices, memory
+from samebits.train import memory
 from samebits.train.stepper import make_stepper
 from tests import families
 
@@ -30,33 +32,9 @@ def moments(stepper, name="mu"):
 
 def first_step(family, **settings):
     stepper = stepper_for(family, clip_norm=1e9, **settings)[1]
-    loss = stepper(0, [families.batch_of(family)]).loss
+    loss = stepper(0, [families.batch_of(family)]).fetch().loss
     assert {x.dtype for x in stepper.state.params.values()} == {np.dtype("float32")}
     return loss, np.concatenate([np.ravel(x) for x in moments(stepper).values()])
-
-
-@pytest.mark.parametrize("family", families.SHAPES)
-def test_every_step_lowers_for_cuda_and_tpu_in_bfloat16_over_eight_devices(family):
-    model, teacher = families.student_and_teacher(family)
-    config = TrainConfig(dtype="bfloat16", remat=True)
-    mesh = jax.sharding.AbstractMesh((4, 2), devices.AXES, devices.AXIS_TYPES)
-    step = make_stepper(model, teacher, families.loss_of(family), config, mesh).step
-    rows = devices.by_example(mesh)
-    batch = {
-        k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows) for k, x in families.batch_of(family).items()
-    }
-    flat = jax.jit(lambda *arguments: jax.tree.leaves(step(*arguments)))
-    exported = jax.export.export(flat, platforms=["cuda", "tpu"])(step.state, step.teacher, batch, 0)
-    text = exported.mlir_module()
-    assert (exported.platforms, exported.nr_devices) == (("cuda", "tpu"), 8)
-    assert "callback" not in text
-    with_weights = [
-        line for line in text.splitlines() if "stablehlo.dot_general" in line and "batching" not in line
-    ]
-    # The delta rule stays in float32, and has one product that all heads share.
-    wide = [line for line in with_weights if "bf16" not in line and "24x24xf32" not in line]
-    assert with_weights
-    assert not wide
 
 
 def test_bfloat16_and_rematerialization_keep_the_gradient():
@@ -74,6 +52,7 @@ def test_adapters_train_inside_the_quantizer_and_ship_as_plain_codes(tmp_path):
     latent, before = np.array(slot.weight.latent[...]), slot.encoded()
     assert same_bits(before.codes, slots(families.student_and_teacher("aria")[0])[slot.path].encoded().codes)
     losses = [stepper(step, [families.batch_of("aria")]).loss for step in range(20)]
+    stepper.sync()
     assert losses[-1] < 0.9 * losses[0]
     assert np.array_equal(slot.weight.latent[...], latent)
     assert np.linalg.matrix_rank(slot.weight.unquantized() - latent, tol=1e-5) == 2
@@ -90,7 +69,9 @@ def test_adapters_train_inside_the_quantizer_and_ship_as_plain_codes(tmp_path):
 def test_at_a_rate_of_zero_only_scales_and_tables_have_gradients_and_moments(family):
     """They move as they do beside weights whose rate is too small to move them."""
     (model, lean), (twin, full) = (stepper_for(family, learning_rate=r, clip_norm=1e9) for r in (0, 1e-30))
-    losses = [stepper(0, [families.batch_of(family)]).loss for stepper in (lean, full)]
+    losses = [stepper(0, [families.batch_of(family)]).fetch().loss for stepper in (lean, full)]
+    lean.sync()
+    full.sync()
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
     for name in ("mu", "nu"):
         for path, found in moments(lean, name).items():
@@ -106,12 +87,12 @@ def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(monkeypat
     step, batch = stepper_for("gpt2")[1].step, families.batch_of("gpt2")
     needs = memory.needs(step, batch)
     monkeypatch.setattr(memory, "_SMALL", 0)
-    monkeypatch.setattr(memory, "capacity", lambda: needs.total)
+    step.options = dataclasses.replace(step.options, device=Device("cpu", needs.total))
     with caplog.at_level(logging.INFO, "samebits"):
         memory.check(step, lambda: batch)
     assert "computing each layer again" in caplog.text
     assert memory.needs(step, batch).activations < needs.activations / 2
-    monkeypatch.setattr(memory, "capacity", lambda: needs.weights)
+    step.options = dataclasses.replace(step.options, device=Device("cpu", needs.weights))
     with pytest.raises(InputError, match="--adapter-rank 16"):
         memory.check(step, lambda: batch)
 

@@ -10,17 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from samebits.layers.basic import LayerNorm, Linear
+from samebits.layers.products import wide_einsum
 from samebits.layers.slots import slots
-from samebits.layers.stack import Layer, traced_once
+from samebits.layers.stack import Layer, run_layers, traced_once
 from samebits.layers.weight import Normal, Weight
 from samebits.models.conformer.config import ACTIVATIONS, ConformerConfig
 from samebits.models.conformer.convolutions import EPSILON, BatchNorm, Conv, DepthwiseConv, Statistics
 
 _KEPT_VALUES = 1 << 28
-"""With more weights and activations than this, the backward pass computes each layer again."""
+"""With more weights and activations than this, layers are computed again unless `recompute` is set."""
+_QUERIES_AT_ONCE = 256
+"""Attention over more frames than twice this works in blocks, so that its memory is linear in length."""
 
 _LINEAR_GAIN, _RELU_GAIN = 3**-0.5, 2**0.5
 
@@ -99,22 +102,43 @@ class Attention(nnx.Module):
         q, k, v = (by_head(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
         q_u, q_v = (q + bias()[:, None].astype(q.dtype) for bias in (self.bias_u, self.bias_v))
         p = by_head(self.relative_k_proj(positions))
-        by_distance = jnp.einsum("bhtd,hrd->bhtr", q_v, p, preferred_element_type=jnp.float32)
-        scores = jnp.einsum("bhtd,bhsd->bhts", q_u, k, preferred_element_type=jnp.float32)
-        scores = (scores + _by_key(by_distance)) * size**-0.5
-        visible = mask[:, None, :, None] & mask[:, None, None, :]
-        weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
-        mixed = jnp.einsum("bhts,bhsd->bhtd", weights.astype(v.dtype), v)
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(x.shape))
+        attend = _attend if x.shape[1] <= 2 * _QUERIES_AT_ONCE else _attend_in_blocks
+        return self.o_proj(attend(q_u, q_v, mask, k, v, p, mask).swapaxes(1, 2).reshape(x.shape))
+
+
+def _attend(q_u: Array, q_v: Array, real_rows: Array, k: Array, v: Array, p: Array, mask: Array) -> Array:
+    """For some consecutive queries. `p` has their distances from the keys, from the largest down."""
+    by_distance = wide_einsum("bhtd,hrd->bhtr", q_v, p)
+    scores = (wide_einsum("bhtd,bhsd->bhts", q_u, k) + _by_key(by_distance)) * k.shape[-1] ** -0.5
+    visible = real_rows[:, None, :, None] & mask[:, None, None, :]
+    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+    return jnp.einsum("bhts,bhsd->bhtd", weights.astype(v.dtype), v)
+
+
+def _attend_in_blocks(
+    q_u: Array, q_v: Array, real_rows: Array, k: Array, v: Array, p: Array, mask: Array
+) -> Array:
+    time, rows = k.shape[2], _QUERIES_AT_ONCE
+    extra = -time % rows
+    q_u, q_v = (jnp.pad(q, ((0, 0), (0, 0), (0, extra), (0, 0))) for q in (q_u, q_v))
+    real_rows, p = jnp.pad(real_rows, ((0, 0), (0, extra))), jnp.pad(p, ((0, 0), (extra, 0), (0, 0)))
+
+    @jax.checkpoint
+    def block(start: Array) -> Array:
+        u, w = (lax.dynamic_slice_in_dim(q, start, rows, axis=2) for q in (q_u, q_v))
+        near = lax.dynamic_slice_in_dim(p, time + extra - rows - start, time + rows - 1, axis=1)
+        return _attend(u, w, lax.dynamic_slice_in_dim(real_rows, start, rows, axis=1), k, v, near, mask)
+
+    return lax.collapse(jnp.moveaxis(lax.map(block, jnp.arange(0, time, rows)), 0, 2), 2, 4)[:, :, :time]
 
 
 def _by_key(scores: Array) -> Array:
-    """`result[i, j] = scores[i, time - 1 - i + j]`: rows read with a period of one less slide by one."""
-    *outer, time, distances = scores.shape
-    if time == 1:
+    """`result[i, j] = scores[i, rows - 1 - i + j]`: rows read with a period of one less slide by one."""
+    *outer, rows, distances = scores.shape
+    if rows == 1:
         return scores
-    flat = scores.reshape(*outer, -1)[..., time - 1 : -1]
-    return flat.reshape(*outer, time, distances - 1)[..., :time]
+    flat = scores.reshape(*outer, -1)[..., rows - 1 : -1]
+    return flat.reshape(*outer, rows, distances - 1)[..., : distances - rows + 1]
 
 
 class ConvolutionModule(nnx.Module):
@@ -169,8 +193,8 @@ class Encoder(nnx.Module):
             x *= math.sqrt(config.hidden_size)
         positions = jnp.asarray(relative_positions(frames, config.hidden_size), x.dtype)
         mask = real_frames(config.subsampled(lengths), frames)
-        for layer in self.layers:
-            x, statistics = run(layer, x, positions, mask)
+        x, seen = run_layers(self.layers, x, positions, mask, call=run)
+        for layer, statistics in zip(self.layers, seen, strict=True):
             if statistics is not None:
                 layer.conv.norm.update(statistics)
         return x
@@ -179,12 +203,14 @@ class Encoder(nnx.Module):
         """How to call a module. Compiled one by one, layers of the same structure are traced only once."""
         config, weights = self.config, [slot.weight for slot in slots(self).values()]
         # Calibration takes the inputs that layers sow out of the trace, which a nested one forbids.
-        if any(weight.inputs is not None for weight in weights) or self.subsampling.mesh:
+        if any(weight.inputs is not None for weight in weights):
             return operator.call
+        if self.subsampling.recompute is not None:
+            return functools.partial(traced_once, recompute=self.subsampling.recompute)
         per_frame = (
             30 * config.hidden_size + 6 * config.intermediate_size + 3 * config.num_attention_heads * frames
         )
         values = config.num_hidden_layers * batch * frames * per_frame + sum(
             math.prod(w.shape) for w in weights
         )
-        return functools.partial(traced_once, recompute=self.subsampling.recompute or values > _KEPT_VALUES)
+        return functools.partial(traced_once, recompute=values > _KEPT_VALUES)

@@ -15,7 +15,7 @@ from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.layout import Layout
 from samebits.targets.safetensors import nemo
 from samebits.targets.safetensors.reading import fill
-from samebits.targets.safetensors.tensors import INDEX, SINGLE, Tensors, weight_files, write_tensors
+from samebits.targets.safetensors.tensors import INDEX, SINGLE, Tensors, weight_files, write_checkpoint
 from samebits.targets.sizes import declare
 
 _MODEL_TYPE_PREFIXES = {
@@ -96,7 +96,7 @@ class SafetensorsTarget(Target):
         model.assets.write(out)
         output.write_json(out / "config.json", table.write_config(model))
         values = layout.write(lambda path: check_finite(by_path[path], by_path[path].checkpoint_value()))
-        write_tensors(out / SINGLE, dict(values))
+        write_checkpoint(out, values)
         if recipe_of(model).activations:
             return Written(
                 notes=("A checkpoint holds weights only: the recipe's activation formats are not in it.",)

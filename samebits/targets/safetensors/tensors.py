@@ -1,6 +1,6 @@
 """Tensors in safetensors files, read one at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax.numpy  # noqa: F401  (teaches NumPy bfloat16)
@@ -8,10 +8,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from samebits import files
+from samebits import files, output
 from samebits.errors import InputError
+from samebits.layers.placement import to_host
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD_BYTES = 5_000_000_000
 
 
 class Tensors(Mapping[str, np.ndarray]):
@@ -69,7 +71,40 @@ def weight_files(path: Path) -> list[Path]:
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     try:
-        save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, path, {"format": "pt"})
+        arrays = {name: np.asarray(to_host(x), order="C") for name, x in tensors.items()}
+        save_file(arrays, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"{path.name} could not be written ({error})") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library's temporary file is private.
+
+
+def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes `SINGLE`, or numbered shards and their `INDEX`. Only one shard is in memory at a time."""
+    parts: list[tuple[Path, list[str]]] = []
+    total = 0
+    for shard in _shards(tensors):
+        parts.append((folder / f"model-{len(parts) + 1:05}.safetensors", list(shard)))
+        write_tensors(parts[-1][0], shard)
+        total += sum(x.nbytes for x in shard.values())
+    if len(parts) == 1:
+        parts[0][0].rename(folder / SINGLE)
+        return
+    places = {}
+    for number, (path, names) in enumerate(parts, start=1):
+        final = path.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
+        places |= dict.fromkeys(names, final.name)
+    output.write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    """Each is emptied when the next is asked for."""
+    shard: dict[str, np.ndarray] = {}
+    size = 0
+    for name, x in tensors:
+        if shard and size + x.nbytes > _SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = x
+        size += x.nbytes
+    yield shard

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from samebits.layers.attention import most_documents
 from samebits.models.base import LanguageModel
 from samebits.tasks.base import Objective
 from samebits.tasks.losses import cross_entropy, kl_divergence, relative_squared_error
-
-_LOGITS_AT_ONCE = 1 << 24
 
 
 def next_tokens(batch: Any) -> tuple[Array, Array]:
@@ -21,12 +20,12 @@ def next_tokens(batch: Any) -> tuple[Array, Array]:
     return jnp.roll(batch["ids"], -1, axis=1), jnp.pad(batch["scored"][:, 1:], ((0, 0), (0, 1)))
 
 
-def _in_chunks(arrays: Any, head: Array) -> Any:
+def _in_chunks(arrays: Any, head: Array, logits: int) -> Any:
     """`[batch, time, ...] -> [chunks, batch, time', ...]`, padded with zeros. Batch sharding is kept."""
     batch, time = jax.tree.leaves(arrays)[0].shape[:2]
     vocab, width = head.shape
     # Every chunk reads the whole head and adds to its gradient, so wide heads need more positions to pay.
-    positions = max(_LOGITS_AT_ONCE // vocab, width // 4)
+    positions = max(logits // vocab, width // 4)
     count = -(-time // max(positions // batch, 1))
 
     def split(x: Array) -> Array:
@@ -52,10 +51,11 @@ def summed_loss(
     share = objective.distill
     assert teacher is not None or not share
     targets, counted = next_tokens(batch)
-    hidden, head = _states(model, batch)
     # A model that is its own teacher is at zero distance from it.
     teacher = teacher if share and teacher is not model else None
-    wanted, teacher_head = lax.stop_gradient(_states(teacher, batch))
+    with most_documents(objective.most_documents):
+        hidden, head = _states(model, batch)
+        wanted, teacher_head = lax.stop_gradient(_states(teacher, batch))
 
     def chunk_loss(hidden: Array, head: Array, wanted: Array, targets: Array, counted: Array) -> Array:
         logits = model.project(hidden, head)
@@ -70,7 +70,7 @@ def summed_loss(
         loss, (to_hidden, to_head) = jax.value_and_grad(chunk_loss, (0, 1))(chunk[0], held_head, *chunk[1:])
         return head_gradient + to_head, (loss, to_hidden)
 
-    chunks = _in_chunks((held_hidden, wanted, targets, counted), head)
+    chunks = _in_chunks((held_hidden, wanted, targets, counted), head, objective.logits_at_once)
     to_head, stacked = lax.scan(add_chunk, jnp.zeros(head.shape, jnp.float32), chunks)
     losses, to_hidden = stacked
     to_hidden = to_hidden.swapaxes(0, 1).reshape(len(hidden), -1, hidden.shape[-1])[:, : hidden.shape[1]]
@@ -114,7 +114,8 @@ def summed_scores(model: LanguageModel, teacher: LanguageModel | None, batch: An
         teacher_logits = None if teacher is None else teacher.project(wanted, teacher_head)
         return _sums(model.project(hidden, head), teacher_logits, targets, counted)
 
-    return jax.tree.map(jnp.sum, lax.map(score, _in_chunks((hidden, wanted, *next_tokens(batch)), head)))
+    chunks = _in_chunks((hidden, wanted, *next_tokens(batch)), head, Objective.logits_at_once)
+    return jax.tree.map(jnp.sum, lax.map(score, chunks))
 
 
 def summed_scores_of(logits: Array, teacher: LanguageModel | None, batch: Any) -> dict[str, Array]:

@@ -106,7 +106,7 @@ class LanguageTask(Task):
             limit=self.options.max_examples,
             skip_bad_rows=self.options.skip_bad_rows,
         )
-        return Dataset(windows, windows.fingerprint, skipped=skipped)
+        return Dataset(windows, windows.fingerprint, skipped=skipped, most_documents=windows.most_documents)
 
     def inputs(self, examples: Sequence[Any]) -> Batch:
         # Plain inputs cannot mark padding, so a window's tokens are repeated over it.

@@ -1,9 +1,9 @@
 """Speech models' batches and losses."""
 
 import dataclasses
-import functools
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from samebits.data.speech import Clip
 from samebits.data.transcript_style import restyled
 from samebits.errors import InputError, some
 from samebits.layers.slots import slots
+from samebits.machine import current_device
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import Runtime, SpeechRuntime
 from samebits.progress import track
@@ -34,7 +35,7 @@ from samebits.tasks.speech.arrays import LONGEST_FRAMES, encode, packed, pad_fea
 _log = logging.getLogger(__name__)
 
 _STYLE_SAMPLE = 200
-_KEPT_STATE_BYTES = 1 << 28
+_KEPT_STATE_BYTES, _KEPT_TRANSCRIPTS = 1 << 28, 100_000
 
 
 class SpeechTask(Task):
@@ -45,12 +46,12 @@ class SpeechTask(Task):
 
     def __init__(self, model: SpeechModel, teacher: SpeechModel | None, options: DataOptions) -> None:
         super().__init__(model, teacher, options)
-        self._teacher_tokens = functools.lru_cache(maxsize=100_000)(self._transcribe_with_teacher)
+        self._transcripts: dict[Clip, list[int]] = {}
         self._knows_style = options.normalize_text
         self._kept_states: dict[Clip, np.ndarray] = {}
-        self._teacher_states = functools.lru_cache(maxsize=1)(self._encode_with_teacher)
+        self._on_accelerator = current_device().is_accelerator
         # An accelerator runs the teacher faster inside the step, on the whole batch.
-        self._prefetches = jax.default_backend() == "cpu" and jax.device_count() == 1 and bool(model.window)
+        self._prefetches = not self._on_accelerator and jax.device_count() == 1 and bool(model.window)
 
     @staticmethod
     def pair(model: SpeechModel, teacher: Any | None, head_donor: Any | None) -> None:
@@ -200,10 +201,6 @@ class SpeechTask(Task):
             batch["tokens"], batch["counts"] = (x[start : start + self.batch_size] for x in (tokens, counts))
         return iter(batches)
 
-    def _transcript_of(self, clip: Clip) -> list[int]:
-        """The teacher's tokens, for a head that reads them."""
-        return self._teacher_tokens(clip) if self.model.head_reads_tokens else []
-
     def _has_quantized_head(self) -> bool:
         by_path = slots(self.model)
         return any(by_path[path].format for path in self.model.head_paths())
@@ -233,15 +230,12 @@ class SpeechTask(Task):
         self, batch: Batch, examples: Sequence[Clip], objective: Objective, *, augmented: bool
     ) -> Batch:
         if objective.distill > 0:
-            states, rows = [], []
-            for clip in examples:
-                if self._prefetches and not augmented:
-                    states.append(self._teacher_states(clip))
-                if self.model.has_head:
-                    rows.append(self._transcript_of(clip))
-            if states:
-                batch["teacher_states"] = np.concatenate(states)
-            if rows:
+            states = {}
+            if self._prefetches and not augmented:
+                states = {clip: self._encode_with_teacher(clip) for clip in examples}
+                batch["teacher_states"] = np.concatenate([states[clip] for clip in examples])
+            if self.model.has_head:
+                rows = self._teacher_tokens(examples, states)
                 batch["teacher_tokens"], batch["teacher_counts"] = pad_tokens(rows, self.model.max_tokens)
         return batch
 
@@ -251,15 +245,35 @@ class SpeechTask(Task):
             return self._kept_states[clip]
         states = np.asarray(encode(self.teacher, self.inputs([clip]))[0])
         # Each epoch visits every clip, so keeping the first ones hits more often than keeping the latest.
-        if self._prefetches and len(self._kept_states) * states.nbytes < _KEPT_STATE_BYTES:
+        if len(self._kept_states) * states.nbytes < _KEPT_STATE_BYTES:
             self._kept_states[clip] = states
         return states
 
-    def _transcribe_with_teacher(self, clip: Clip) -> list[int]:
-        assert self.teacher is not None
-        frames = self.teacher.window or self.inputs([clip])["lengths"][0]
-        lengths = self.teacher.encoded_lengths(jnp.array([frames], jnp.int32))
-        return self.teacher.greedy(jnp.asarray(self._teacher_states(clip)), lengths)[0]
+    def _teacher_tokens(self, clips: Sequence[Clip], states: Mapping[Clip, np.ndarray]) -> list[list[int]]:
+        """The teacher's transcripts, for a head that reads them. `states` has the clips already encoded."""
+        if not self.model.head_reads_tokens:
+            return [[] for _ in clips]
+        teacher, heard = self.teacher, {}
+        assert teacher is not None
+        # A clip meets the same shapes in any company, so that a resumed run gets the same tokens.
+        by_shape = defaultdict(list)
+        for clip in dict.fromkeys(clip for clip in clips if clip not in self._transcripts):
+            if clip in states:
+                lengths = teacher.encoded_lengths(jnp.array([teacher.window], jnp.int32))
+                heard[clip] = teacher.greedy(jnp.asarray(states[clip]), lengths)[0]
+            else:
+                row = self.inputs([clip])
+                by_shape[row["features"].shape].append((clip, row))
+        size = self.batch_size if self._on_accelerator else 1
+        for rows in by_shape.values():
+            for start in range(0, len(rows), size):
+                named, inputs = zip(*rows[start : start + size], strict=True)
+                filled = itertools.islice(itertools.cycle(inputs), size)
+                batch = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
+                heard |= zip(named, teacher.greedy(*encode(teacher, batch)), strict=False)
+        if len(self._transcripts) < _KEPT_TRANSCRIPTS:
+            self._transcripts |= heard
+        return [heard[clip] if clip in heard else self._transcripts[clip] for clip in clips]
 
     @staticmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:

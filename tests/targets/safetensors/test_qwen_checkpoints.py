@@ -11,6 +11,7 @@ import samebits
 from samebits.quant import NNCFInt
 from samebits.targets.base import relative_l2
 from samebits.targets.safetensors.deltanet import read_config
+from tests import families
 from tests.models import qwen_checkpoints as qwen
 
 IDS = np.random.default_rng(0).integers(96, size=(2, 70))
@@ -120,3 +121,12 @@ def test_what_cannot_be_loaded_is_named(changes, message, tmp_path):
     edit_json(out / "config.json", **changes)
     with pytest.raises(samebits.InputError, match=message):
         samebits.load(out)
+
+
+def test_a_large_model_is_written_in_shards_that_transformers_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr("samebits.targets.safetensors.tensors._SHARD_BYTES", 30_000)
+    model = samebits.create("deltanet", families.SHAPES["deltanet"] | {"vocab_size": 96})
+    assert_loads_in_transformers(model, tmp_path / "out", "Qwen3_5ForCausalLM")
+    sizes = [path.stat().st_size for path in tmp_path.glob("out/model-*-of-*.safetensors")]
+    assert len(sizes) > 2 and max(sizes) < 32_000
+    assert not (tmp_path / "out/model.safetensors").exists()
