@@ -26,12 +26,11 @@ def divisions(function, *arguments):
 
 
 def of_format(format):
+    # Palettes are fitted on the host.
+    fits_on_device = "callback" not in str(jax.make_jaxpr(format.fit)(W))
+
     def everything(w, state):
-        codes = format.encode(w, state)
-        try:
-            fitted = format.fit(w)
-        except jax.errors.TracerArrayConversionError:  # Palettes are fitted on the host.
-            fitted = None
+        codes, fitted = format.encode(w, state), format.fit(w) if fits_on_device else None
         column = format.round_column(w[:, 3], 3, state, w.shape)
         return fitted, codes, format.decode(codes, state), format.apply(w, state), column
 
@@ -51,21 +50,21 @@ def of_step(family, cards):
     }
 
 
-def of_search():
-    format = Palette(8)
-    arguments = h100.on_a_card(
-        (jax.ShapeDtypeStruct((1024, 1024), "f4"), format.abstract_state((1024, 1024)))
-    )
+def of_search(bits):
+    """The kernels that touch as many entries as the matrix has, and the loops."""
+    format, shape = Palette(bits), (1024, 1024)
+    arguments = h100.on_a_card((jax.ShapeDtypeStruct(shape, "f4"), format.abstract_state(shape)))
     text = jax.jit(format.encode).lower(*arguments).compile().as_text()
-    entry = text[text.index("\nENTRY") :]
-    return len(re.findall(r"\[1024,1024\]\S* (?:fusion|while)\(|\[1048576\]\S* fusion\(| while\(", entry))
+    results = re.findall(r"= (.*?) (?:fusion|fusion-start|copy)\(", text[text.index("\nENTRY") :])
+    large = [result for result in results if re.search("1024,1024|1048576", result)]
+    return {"kernels": len(large), "loops": h100.operations(text)["while"]}
 
 
 if __name__ == "__main__":
     found = {
         "plain division": divisions(jnp.divide, W, W),
         "formats": {str(format): of_format(format) for format in FORMATS},
-        "search": of_search(),
+        "search": [of_search(bits) for bits in (4, 8)],
         "delta_rule": compile_gpu.measure("delta_rule", 1, None),
         "steps": {family: of_step(family, 1) for family in ("deltanet", "whisper")},
         "eight cards": of_step("whisper", 8),

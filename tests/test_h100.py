@@ -23,12 +23,12 @@ def test_no_format_divides_approximately(compiled):
     assert sum("div.rn.f64" in found for found in compiled["formats"].values()) >= 5
 
 
-def test_a_palette_is_searched_in_one_kernel(compiled):
-    assert compiled["search"] == 1
+def test_a_palette_is_searched_in_one_kernel_or_at_eight_bits_two(compiled):
+    assert compiled["search"] == [{"kernels": 1, "loops": 0}, {"kernels": 2, "loops": 0}]
 
 
 def test_the_delta_rule_launches_few_kernels(compiled):
-    assert 64 < compiled["delta_rule"]["launches"] <= 300  # Each direction has 32 chunks.
+    assert 64 < compiled["delta_rule"]["launches"] <= 300  # Each direction has a loop of 16 turns.
 
 
 def test_a_step_leaves_nothing_to_the_host(compiled):

@@ -72,14 +72,14 @@ def chunked_delta_rule(
     return lax.platform_dependent(
         state,
         *inputs,
-        cpu=functools.partial(_in_chunks, delta_chunks.one_by_one, chunk or 32),
+        cpu=functools.partial(_in_chunks, delta_chunks.one_by_one, min(chunk or 32, v.shape[1])),
+        # Short rows are padded to a whole chunk. XLA fails to tile some other sizes for a GPU.
         default=functools.partial(_in_chunks, delta_chunks.all_at_once, chunk or 64),
     )
 
 
 def _in_chunks(rule: Callable[..., Any], chunk: int, state: Array, *inputs: Array) -> tuple[Array, Array]:
     (batch, time, heads, _), dtype = inputs[2].shape, inputs[2].dtype
-    chunk = min(chunk, time)
     count = -(-time // chunk)
 
     def split(x: Array) -> Array:

@@ -100,34 +100,10 @@ def run_layers(
         groups = [inputs[start + turn * period :][:period] for turn in range(count)]
         # The first layer may widen the dtype, which a loop cannot.
         x = x.astype(jax.eval_shape(body, x, groups[0])[0].dtype)
-        x, stacked = lax.scan(body, x, _stack(groups))
+        x, stacked = lax.scan(body, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *groups))
         for turn in range(count):
             extras += jax.tree.map(lambda leaf, turn=turn: leaf[turn], stacked)
     return x, extras
-
-
-def _stack(trees: Sequence[Any]) -> Any:
-    """The trees' leaves, stacked. The work before it and on its gradient is the same kernel for each tree."""
-    return jax.tree.map(
-        lambda *leaves: (_stack_leaves if jnp.issubdtype(leaves[0].dtype, jnp.floating) else jnp.stack)(
-            leaves
-        ),
-        *trees,
-    )
-
-
-@jax.custom_vjp
-def _stack_leaves(leaves: tuple[Array, ...]) -> Array:
-    return jnp.stack(lax.optimization_barrier(leaves))
-
-
-def _unstack(_: None, stacked: Array) -> tuple[tuple[Array, ...]]:
-    # With constant indices, whatever reads a slice would be compiled again for each.
-    indices = lax.optimization_barrier([jnp.uint32(index) for index in range(len(stacked))])
-    return (tuple(lax.dynamic_index_in_dim(stacked, index, keepdims=False) for index in indices),)
-
-
-_stack_leaves.defvjp(lambda leaves: (_stack_leaves(leaves), None), _unstack)
 
 
 def _repeats(kinds: Sequence[Any]) -> Iterator[tuple[int, int, int]]:

@@ -160,9 +160,18 @@ def _bisect(w: Array, bounds: Array) -> Array:
         above = _ordinal(w) > _look_up(bounds, rank + (step - 1))
         return jnp.where(above, rank + step.astype(jnp.uint8), rank)
 
-    def search(*, unroll: bool) -> Array:
-        levels = np.int32(size.bit_length() - 1)
-        return lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8), unroll=unroll)
+    levels = np.int32(size.bit_length() - 1)
 
-    # Unrolled, it is one kernel. That is several times slower on a CPU.
-    return lax.platform_dependent(cpu=lambda: search(unroll=False), default=lambda: search(unroll=True))
+    def without_a_loop() -> Array:
+        # XLA fuses only a few look-ups that depend on each other, so comparisons do the rest.
+        compared = max(levels - 2, 0)
+        width = size >> compared
+        starts = np.arange(0, size, width, dtype=np.uint8)
+        rank = jnp.broadcast_to(_compare(w, bounds.T[width - 1 :: width, :, None], starts), w.shape)
+        return lax.fori_loop(np.int32(compared), levels, halve, rank, unroll=True)
+
+    # Unrolled, the search is several times slower on a CPU.
+    return lax.platform_dependent(
+        cpu=lambda: lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8)),
+        default=without_a_loop,
+    )

@@ -1,6 +1,7 @@
 """One optimizer step as pure functions: quantize once, take gradients over some batches, and update."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +21,7 @@ from samebits.layers.variables import Tree, values_of, variables, with_values
 from samebits.machine import Device
 from samebits.models.base import Model
 from samebits.tasks.base import SummedLoss
-from samebits.train import devices
+from samebits.train import devices, grouped
 from samebits.train.optimizer import Optimizer
 from samebits.train.state import TrainState, abstract, sharded_like, sharded_shapes
 
@@ -76,8 +77,8 @@ class Step:
         # and its gradient then live only as long as that layer's activations.
         late = _weights_in_layers(self._model) if options.learning is StateOffset else set()
         self.recompute = bool(late if options.remat is None else options.remat)
-        self.scanned = options.device.is_accelerator
-        """Whether layers that repeat are compiled once. It costs copies, which slow a CPU."""
+        self.stacked = options.device.is_accelerator
+        """Whether layers and weights that repeat are compiled once. It costs copies, which slow a CPU."""
         self._slots = {
             path: slot
             for path, slot in slots(self._model).items()
@@ -163,7 +164,7 @@ class Step:
             {path: jnp.full_like(x, jnp.nan) for path, x in state.params.items()},
         )
         loss = sums.loss / jnp.maximum(sums.weight, 1)
-        norm = optax.tree.norm(gradients)
+        norm = grouped.global_norm(gradients) if self.stacked else optax.tree.norm(gradients)
         finite = jnp.isfinite(norm)
 
         def loss_at(params: Tree) -> Array:
@@ -220,18 +221,24 @@ class Step:
         return model
 
     def _configure(self, model: nnx.Module, recompute: bool) -> None:
-        settings = {"recompute": recompute, "scanned": self.scanned, "mesh": self.mesh}
+        settings = {"recompute": recompute, "scanned": self.stacked, "mesh": self.mesh}
         model.set_attributes(Layer, **settings, raise_if_not_found=False)
         if self.options.dtype != "float32":
             set_compute_dtype(model, self.options.dtype)
 
     def _decode(self, values: Tree, step: Array) -> Values:
         # Frozen vectors are read in the pass itself, since batch norm's statistics change there.
-        return {
-            path: self._shard(path, slot.weight.as_head() if slot.is_head else slot.weight())
+        wanted = {
+            path: slot
             for path, slot in slots(self._model_with(values, step)).items()
             if path in self._trained or (path in self._slots and slot.kind != "vector")
         }
+        rounded = {p: slot.weight for p, slot in wanted.items() if slot.format and not slot.is_head}
+        found = grouped.map_modules(operator.call, rounded) if self.stacked else {}
+        for path, slot in wanted.items():
+            if path not in found:
+                found[path] = slot.weight.as_head() if slot.is_head else slot.weight()
+        return {path: self._shard(path, found[path]) for path in wanted}
 
     def _shard(self, path: str, value: Array) -> Array:
         if self.mesh is None:

@@ -33,15 +33,15 @@ def first_step(family):
     model, teacher = families.student_and_teacher(family, repeats=2)
     stepper = make_stepper(model, teacher, families.loss_of(family), TrainConfig(clip_norm=0.01))
     result = stepper(0, [families.batch_of(family)]).fetch()
-    return stepper.step.scanned, result, jax.device_get(optax.tree.get(stepper.state.optimizer, "mu"))
+    return stepper.step.stacked, result, jax.device_get(optax.tree.get(stepper.state.optimizer, "mu"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_has_the_cpus_loss_and_gradient(family):
     _, expected, wanted = first_step(family)
     with as_a_gpu():
-        scanned, result, found = first_step(family)
-    assert scanned and result == pytest.approx(expected, rel=1e-5)
+        stacked, result, found = first_step(family)
+    assert stacked and result == pytest.approx(expected, rel=1e-5)
     size = max(map(np.linalg.norm, wanted.values()))  # Some gradients are zero but for rounding.
     for path, x in wanted.items():
         assert np.linalg.norm(found[path] - x) <= 1e-4 * np.linalg.norm(x) + 1e-6 * size, path
