@@ -41,6 +41,10 @@ def schedule_of(options: OptimizerOptions) -> optax.Schedule:
     return lambda count: joined(count + 1)
 
 
+class _TakesNorm(optax.GradientTransformationExtraArgs):
+    """An optimizer that is given the gradient's norm as `grad_norm`, which optax's line searches refuse."""
+
+
 def default_optimizer(
     options: OptimizerOptions, state_paths: Collection[str]
 ) -> optax.GradientTransformation:
@@ -50,7 +54,7 @@ def default_optimizer(
         return lambda params: {path: wanted(path in state_paths, x) for path, x in params.items()}
 
     decay = optax.add_decayed_weights(options.weight_decay, where(lambda state, x: x.ndim > 1 and not state))
-    return optax.chain(
+    chain = optax.chain(
         _clip_by_given_norm(options.clip_norm),
         optax.scale_by_adam(),
         decay if options.weight_decay else optax.identity(),
@@ -58,6 +62,7 @@ def default_optimizer(
         optax.masked(optax.scale(options.state_learning_rate), where(lambda state, _: state)),
         optax.scale_by_learning_rate(schedule_of(options)),
     )
+    return _TakesNorm(*chain)
 
 
 def _clip_by_given_norm(limit: float) -> optax.GradientTransformation:
@@ -72,8 +77,8 @@ def _clip_by_given_norm(limit: float) -> optax.GradientTransformation:
 class Optimizer:
     """Any optax transformation, checked against the parameters' shapes, with a state of fixed dtypes.
 
-    `update` gives it the loss as `value`, the gradient as `grad`, its `grad_norm`, and the loss as a function
-    of the parameters as `value_fn`. Line searches and Polyak's step take them.
+    `update` gives it the loss as `value`, the gradient as `grad`, and the loss as a function of the
+    parameters as `value_fn`. Line searches and Polyak's step take them.
     """
 
     def __init__(self, transformation: optax.GradientTransformation, params: Tree) -> None:
@@ -111,7 +116,9 @@ class Optimizer:
         value_fn: Any,
     ) -> tuple[Tree, optax.OptState]:
         """The next parameters and the next state."""
-        extras = {"value": value, "grad": gradients, "grad_norm": norm, "value_fn": value_fn}
+        extras = {"value": value, "grad": gradients, "value_fn": value_fn}
+        if isinstance(self._transformation, _TakesNorm):
+            extras["grad_norm"] = norm
         updates, new = self._transformation.update(gradients, state, params, **extras)
         return optax.apply_updates(params, updates), _cast_like(new, state)  # type: ignore[return-value]
 
