@@ -143,9 +143,9 @@ def _nearest(w: Array, tables: Array) -> Array:
     return _look_up(order, _bisect(w, bounds))
 
 
-def _compare(w: Array, bounds: Array, results: Array) -> Array:
+def _compare(w: Array, bounds: Array, results: Array | np.ndarray) -> Array:
     """`results[cell]`, for `bounds: [cells - 1, ...]` and `results: [cells, ...]` that broadcast to `w`."""
-    found, ordinals = results[0], _ordinal(w)
+    found, ordinals = jnp.asarray(results[0]), _ordinal(w)
     for bound, result in zip(bounds, results[1:], strict=True):
         found = jnp.where(ordinals > bound, result, found)
     return found
@@ -164,7 +164,7 @@ def _bisect(w: Array, bounds: Array) -> Array:
 
     def without_a_loop() -> Array:
         # XLA fuses only a few look-ups that depend on each other, so comparisons do the rest.
-        compared = max(levels - 2, 0)
+        compared = max(int(levels) - 2, 0)
         width = size >> compared
         starts = np.arange(0, size, width, dtype=np.uint8)
         rank = jnp.broadcast_to(_compare(w, bounds.T[width - 1 :: width, :, None], starts), w.shape)

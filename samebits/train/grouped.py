@@ -18,7 +18,7 @@ def map_modules(function: Callable[[Any], Array], modules: Mapping[str, nnx.Modu
         structure, state = nnx.split(module)
         leaves, tree = jax.tree.flatten(state)
         groups[structure, tree, *((x.shape, x.dtype) for x in leaves)][name] = state
-    results = {}
+    results: dict[str, Array] = {}
     for (structure, *_), states in groups.items():  # type: ignore[has-type, misc]
         stacked = jax.tree.map(lambda *leaves: _stack(leaves), *states.values())
         values = jax.vmap(lambda state, structure=structure: function(nnx.merge(structure, state)))(stacked)

@@ -221,8 +221,9 @@ class Step:
         return model
 
     def _configure(self, model: nnx.Module, recompute: bool) -> None:
-        settings = {"recompute": recompute, "scanned": self.stacked, "mesh": self.mesh}
-        model.set_attributes(Layer, **settings, raise_if_not_found=False)
+        model.set_attributes(
+            Layer, recompute=recompute, scanned=self.stacked, mesh=self.mesh, raise_if_not_found=False
+        )
         if self.options.dtype != "float32":
             set_compute_dtype(model, self.options.dtype)
 

@@ -89,7 +89,7 @@ def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) ->
     if len(parts) == 1:
         parts[0][0].rename(folder / SINGLE)
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, (path, names) in enumerate(parts, start=1):
         final = path.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
         places |= dict.fromkeys(names, final.name)
