@@ -4,13 +4,13 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from samebits import files, targets
 from samebits.data.rows import DataLike
 from samebits.errors import check_type
 from samebits.storage import exports, hub
-from samebits.storage.sources import ModelLike, as_model, as_module
+from samebits.storage.sources import ModelLike, as_module
 from samebits.targets.base import Batch, ExportOptions
 from samebits.tasks.options import DataOptions, as_options
 from samebits.tasks.setup import rows_or_batches, sample_inputs
@@ -23,7 +23,7 @@ _RANGE_BATCHES = 8
 def export(
     model: ModelLike,
     out: files.PathLike,
-    to: str = "openvino",
+    to: str | None = None,
     like: files.PathLike | None = None,
     *,
     data: DataLike | Sequence[Batch] | None = None,
@@ -31,13 +31,15 @@ def export(
     window: int | None = None,
     contract: Literal["fluidaudio"] | None = None,
     options: DataOptions | None = None,
+    example: Any = None,
 ) -> Path:
     """Writes a model in a target's layout, with the very codes and scales that it trains with.
 
     Args:
         model: A module, a hub id, a checkpoint, a run or an export.
         out: A new folder, or an earlier export, which is replaced. It appears whole or not at all.
-        to: `openvino`, `coreml`, `onnx`, `dmx` or `safetensors`.
+        to: `openvino`, `coreml`, `onnx`, `dmx` or `safetensors`. The default is the one that stores the
+            recipe's formats, or else `openvino`.
         like: An existing graph, of which only the constants change. Without it, a graph is built.
         data: For Core ML, which measures the activations' ranges: rows, a path or batches.
         lengths: The token counts of a new Core ML program, or the longest sequence of a new ONNX graph.
@@ -45,26 +47,31 @@ def export(
         contract: `"fluidaudio"` gives a Core ML Conformer the inputs and outputs of FluidAudio's, so that it
             takes a clip's length and masks its padding.
         options: How `data` is read.
+        example: For a model of your own, what it is called with: an array, or a tuple or a dict of arrays.
+            Their first axis stays free.
 
     Returns:
         The path of the folder.
 
     Raises:
-        InputError: If the target cannot hold the model or one of its formats, or `out` holds anything else.
+        InputError: If the target cannot hold the model or one of its formats or operations, or `out` holds anything else.
     """
-    out, target, options = files.as_path(out, "out"), targets.target(to), as_options(options)
+    out, options = files.as_path(out, "out"), as_options(options)
+    target = None if to is None else targets.target(to)
     check_type("lengths", lengths, Sequence | None, "a list of token counts")
     check_type("window", window, int | None, "a number of frames")
     model = as_module(model)
+    target = target or targets.target_for(model)
     request = ExportOptions(
         like=None if like is None else hub.locate(files.as_path(like, "like")),
         batches=None if data is None else [],
         lengths=None if lengths is None else tuple(lengths),
         window=window,
         contract=contract,
+        example=example,
     )
     target.check_request(model, request)
-    exports.check_place(out, request.like, model := as_model(model))
+    exports.check_place(out, request.like, model)
     if data is not None:
         given = rows_or_batches(model, data, "data")
         batches = given if isinstance(given, list) else sample_inputs(model, given, options, _RANGE_BATCHES)

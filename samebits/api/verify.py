@@ -1,18 +1,20 @@
 """`verify`: proof that an export holds the model's bits and computes what the model computes."""
 
 import jax
+from flax import nnx
 
 from samebits import files
 from samebits.data.rows import DataLike, as_source
 from samebits.errors import InputError
+from samebits.models.base import Model
 from samebits.progress import bar
 from samebits.storage import exports, hub, manifest
-from samebits.storage.loading import target_of
-from samebits.storage.sources import ModelLike, as_model
+from samebits.storage.loading import load, target_of
+from samebits.storage.sources import ModelLike, as_module
 from samebits.targets.base import Check
-from samebits.targets.verification import Verification, check_tensors, same_shapes
+from samebits.targets.verification import Verification, check_tensors, check_text, same_shapes
 from samebits.tasks.options import DataOptions, as_options
-from samebits.tasks.setup import sample_inputs
+from samebits.tasks.setup import sample_inputs, tokenizer_files
 
 _BATCHES = 2
 
@@ -26,12 +28,14 @@ def verify(
 ) -> Verification:
     """Checks that an export has a model's bits, and computes what the model computes.
 
-    Its files are compared with their recorded hashes, every stored tensor with the model's, and its outputs
-    in the target's runtime with the model's forward pass.
+    Its files are compared with their recorded hashes, every stored tensor with the model's, its outputs
+    in the target's runtime with the model's forward pass, and its tokenizer and generation settings with the
+    model's.
 
     Args:
         path: The export.
         against: The module, run or checkpoint that it should equal. The default is the export, read back.
+            A model of your own has to be given.
         data: Rows or a path, of which two batches are run. The default is seeded synthetic inputs.
         options: How the data is read.
 
@@ -49,9 +53,10 @@ def verify(
         )
     description = manifest.read(path, "export") or {}
     checks = [exports.check_files(path, description.get("files"))]
-    given = None if against is None else as_model(against, "against")
+    given = None if against is None else as_module(against, "against")
+    is_own = given is not None and not isinstance(given, Model)
     try:
-        stored = as_model(path)
+        stored = load(path, into=nnx.clone(given) if is_own else None)
     except InputError as error:
         if checks[0].passed is False:
             return Verification((*checks, Check("tensors", False, str(error))))
@@ -60,11 +65,15 @@ def verify(
         checks.append(Check("tensors", None, "not compared with a model: pass --against"))
     else:
         checks.append(check_tensors(stored, given, description.get("untouched", ()), target.stores_codes))
+    if isinstance(given, Model):
         if not same_shapes(stored, given):
             return Verification(tuple(checks))
+        text = check_text(stored.assets, given.assets.updated(tokenizer_files(options)))
+    else:
+        text = []
     model = stored if given is None else given
     del stored
-    batches = sample_inputs(model, source, options, _BATCHES)
+    batches = [] if is_own and source is None else sample_inputs(model, source, options, _BATCHES)
     with bar("Comparing the outputs"), jax.default_matmul_precision("highest"):
         checks += target.check(path, model, batches)
-    return Verification(tuple(checks))
+    return Verification((*checks, *text))

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from samebits.layers import cudnn
 from samebits.layers.long_attention import attend_in_blocks
+from samebits.layers.operations import exporting, operation, softmax
 from samebits.layers.products import wide_einsum
 
 _SCORES_AT_ONCE = 1 << 19
@@ -38,7 +39,12 @@ def attend(
     q: `[batch, time, heads, size]`. k, v: `[batch, keys, kv_heads, size]`, each shared by consecutive heads.
     A mask `[batch or 1, time, keys]` is true where a query may look. `scale` defaults to `size ** -0.5`.
     """
-    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if exporting():
+        visible = mask.dense(q.shape[1]) if isinstance(mask, Causal) else mask
+        heads_first = (x.swapaxes(1, 2) for x in (q, k, v))
+        return _attention(*heads_first, _as_bias(visible), scale=scale).swapaxes(1, 2)
+    q = q * scale
     if isinstance(mask, Causal | None):
         segments = None if mask is None else mask.segments
         documents = None if mask is None else 1 if segments is None else most_documents.value
@@ -48,6 +54,25 @@ def attend(
                 default=lambda: _in_xla(q, k, v, mask),
             )
     return _in_xla(q, k, v, mask)
+
+
+def attend_with_cache(
+    q: Array, k: Array, v: Array, mask: Causal, cache: "Cache | None", *, scale: float | None = None
+) -> tuple[Array, "Cache | None"]:
+    """Causal self-attention, and the longer cache if there is one. A cache makes its own mask."""
+    return (attend(q, k, v, mask, scale=scale), None) if cache is None else cache.attend(q, k, v, scale)
+
+
+@operation("attention")
+def _attention(q: Array, k: Array, v: Array, bias: Array | None, *, scale: float) -> Array:
+    """As runtimes have it: operands are `[batch, heads, time, size]`, and `bias` is added to the scores."""
+    scores = jnp.einsum("bhtd,bhsd->bhts", q * scale, k)
+    return jnp.einsum("bhts,bhsd->bhtd", softmax(scores if bias is None else scores + bias), v)
+
+
+def _as_bias(visible: Array | None) -> Array | None:
+    """The lowest float16 hides a key as well as any lower number, and is safe in every runtime."""
+    return None if visible is None else jnp.where(visible[:, None], 0, np.float32(np.finfo(np.float16).min))
 
 
 def _in_xla(q: Array, k: Array, v: Array, mask: Array | Causal | None) -> Array:
@@ -89,6 +114,14 @@ class KVCache(NamedTuple):
         shape = (batch, capacity, heads, size)
         return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32), jnp.zeros((), jnp.int32))
 
+    def positions(self, time: int) -> Array:
+        """Those of the next tokens, as `[1, time]`."""
+        return self.length + jnp.arange(time)[None]
+
+    def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "KVCache"]:
+        longer, mask = self.append(k, v)
+        return attend(q, longer.keys, longer.values, mask, scale=scale), longer
+
     def append(self, k: Array, v: Array) -> tuple["KVCache", Array]:
         """The longer cache, and the causal mask `[1, time, capacity]` of the new tokens."""
         keys = lax.dynamic_update_slice_in_dim(self.keys, k.astype(self.keys.dtype), self.length, axis=1)
@@ -99,13 +132,53 @@ class KVCache(NamedTuple):
         return KVCache(keys, values, self.length + k.shape[1]), mask[None]
 
 
+class GrowingCache(NamedTuple):
+    """The cache of an exported graph, which grows with each call: `[batch, kv_heads, past, size]`."""
+
+    keys: Array
+    values: Array
+    position_ids: Array
+    """Of the next tokens: `[batch or 1, time]`."""
+    real: Array | None = None
+    """`[batch, past + time]`, false for padding."""
+
+    def positions(self, time: int) -> Array:
+        return self.position_ids
+
+    def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "GrowingCache"]:
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        heads_first = (x.swapaxes(1, 2) for x in (q, k, v))
+        y, keys, values = _cached_attention(*heads_first, self.keys, self.values, self.real, scale=scale)
+        return y.swapaxes(1, 2), self._replace(keys=keys, values=values)
+
+
+Cache = KVCache | GrowingCache
+
+
+@operation("cached_attention")
+def _cached_attention(
+    q: Array, k: Array, v: Array, keys: Array, values: Array, real: Array | None, *, scale: float
+) -> tuple[Array, Array, Array]:
+    """Causal `_attention` over the cached `keys` and `values` and the new ones, and both of them joined."""
+    new = keys.shape[2] + jnp.arange(q.shape[2])[:, None]
+    keys, values = jnp.concatenate([keys, k], axis=2), jnp.concatenate([values, v], axis=2)
+    batch, kv_heads, total, size = keys.shape
+    visible = (jnp.arange(total) <= new)[None]
+    if real is not None:
+        visible &= real[:, None]
+    shape = batch, kv_heads, q.shape[1] // kv_heads, total, size
+    k, v = (jnp.broadcast_to(x[:, :, None], shape).reshape(batch, -1, total, size) for x in (keys, values))
+    return _attention(q, k, v, _as_bias(visible), scale=scale), keys, values
+
+
 def rotary_frequencies(size: int, base: float) -> np.ndarray:
     """`base ** (-2i / size)` as float32 `[size / 2]`, rounded step by step as PyTorch rounds it."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     return 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
 
 
-def rotate(x: Array, positions: Array, size: int, base: float) -> Array:
+@operation("rope")
+def rotate(x: Array, positions: Array, *, size: int, base: float) -> Array:
     """Half-split rotary positions on the first `size` features of `x: [batch, time, heads, features]`.
 
     positions: `[batch or 1, time]`.

@@ -1,11 +1,13 @@
 """Linear, convolution, embedding and norm layers. Weights have PyTorch's names and shapes."""
 
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from samebits.layers.operations import exporting, operation
 from samebits.layers.weight import NORMAL, ONES, ZEROS, Fold, Init, Site, Weight
 
 
@@ -20,11 +22,47 @@ def _subtract_one(w: Array) -> Array:
 ONE_PLUS = Fold(_add_one, _subtract_one)
 
 
+@operation("linear")
 def matmul(x: Array, matrix: Array) -> Array:
     """`x: [..., in]` times `matrix: [out, in]`, in the dtype of `x`."""
     # XLA's CPU kernels are fastest on plain two-dimensional products, in both directions.
     rows = x.reshape(-1, x.shape[-1])
     return jnp.einsum("ni,oi->no", rows, matrix.astype(x.dtype)).reshape(*x.shape[:-1], matrix.shape[0])
+
+
+def convolve(x: Array, weight: Array, bias: Array | None, stride: int, padding: Sequence[int]) -> Array:
+    """A convolution of `x: [batch, *space, in]` as runtimes want it: one operation, with the channels first.
+
+    It is for export. Training uses products and shifted sums, whose gradients are faster on a CPU.
+    """
+    y = lax.conv_general_dilated(
+        jnp.moveaxis(x, -1, 1),
+        weight,
+        [stride] * len(padding),
+        [(size, size) for size in padding],
+        feature_group_count=x.shape[-1] // weight.shape[1],
+    )
+    return jnp.moveaxis(y if bias is None else y + bias.reshape(1, -1, *[1] * len(padding)), 1, -1)
+
+
+@operation("embed")
+def embed(table: Array, ids: Array) -> Array:
+    """An id beyond the table gives NaN, never another row."""
+    return jnp.take(table, ids, axis=0, mode="fill", fill_value=math.nan)
+
+
+@operation("layer_norm")
+def layer_norm(x: Array, weight: Array, bias: Array, *, eps: float) -> Array:
+    wide = x.astype(jnp.float32)
+    centred = wide - wide.mean(-1, keepdims=True)
+    unit = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    return (unit * weight + bias).astype(x.dtype)
+
+
+@operation("rms_norm")
+def rms_norm(x: Array, weight: Array, *, eps: float) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype)
 
 
 class Linear(nnx.Module):
@@ -52,6 +90,8 @@ class Conv1d(nnx.Module):
         self.stride, self.padding = stride, padding
 
     def __call__(self, x: Array) -> Array:
+        if exporting():
+            return convolve(x, self.weight(), self.bias(), self.stride, [self.padding])
         outputs, _, kernel = self.weight.shape
         x = jnp.pad(self.input(x), ((0, 0), (self.padding, self.padding), (0, 0)))
         reach = x.shape[1] - kernel + 1
@@ -77,8 +117,7 @@ class Embedding(nnx.Module):
         self.output = Site()
 
     def __call__(self, ids: Array) -> Array:
-        """An id beyond the table gives NaN, never another row."""
-        return self.output(jnp.take(self.weight(), ids, axis=0, mode="fill", fill_value=math.nan))
+        return self.output(embed(self.weight(), ids))
 
 
 class LayerNorm(nnx.Module):
@@ -88,10 +127,7 @@ class LayerNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Array) -> Array:
-        wide = self.input(x).astype(jnp.float32)
-        centred = wide - wide.mean(-1, keepdims=True)
-        unit = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.eps)
-        return self.output((unit * self.weight() + self.bias()).astype(x.dtype))
+        return self.output(layer_norm(self.input(x), self.weight(), self.bias(), eps=self.eps))
 
 
 class RMSNorm(nnx.Module):
@@ -105,6 +141,4 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Array) -> Array:
-        wide = self.input(x).astype(jnp.float32)
-        unit = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return self.output((unit * self.weight()).astype(x.dtype))
+        return self.output(rms_norm(self.input(x), self.weight(), eps=self.eps))

@@ -24,9 +24,19 @@ from jax import Array, lax
 
 from samebits.layers import delta_chunks
 from samebits.layers.attention import positions_in
+from samebits.layers.operations import exporting, operation
 
 _FORGET = -1e4
 """A log decay whose exponential is exactly zero."""
+
+
+@operation("delta_rule")
+def delta_rule(
+    q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array | None, segments: Array | None
+) -> tuple[Array, Array]:
+    """The form that suits the length."""
+    rule = recurrent_delta_rule if exporting() or v.shape[1] == 1 else chunked_delta_rule
+    return rule(q, k, v, g, beta, state, segments)
 
 
 def recurrent_delta_rule(
@@ -111,6 +121,7 @@ def _prepare(
     return (q, k, v, g, beta), jnp.asarray(state, jnp.float32)
 
 
+@operation("causal_conv")
 def causal_convolution(
     x: Array, taps: Array, earlier: Array | None = None, segments: Array | None = None
 ) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from jax import Array
 from samebits import schema
 from samebits.data import midi
 from samebits.errors import InputError
-from samebits.layers.attention import Causal, KVCache, attend, positions_in, rotate
+from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in, rotate
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
@@ -60,16 +60,14 @@ class Block(Layer):
         self.ff_down_proj = Linear(inner, width, bias=False)
 
     def forward(
-        self, x: Array, positions: Array, mask: Array | Causal, cache: KVCache | None
-    ) -> tuple[Array, KVCache | None]:
+        self, x: Array, positions: Array, mask: Causal, cache: Cache | None
+    ) -> tuple[Array, Cache | None]:
         """x: `[batch, time, width]`. With a cache, the mask is the cache's own."""
         size = self.config.head_dim
         q, k, v = jnp.split(self.mixed_qkv(self.norm1(x)).reshape(*x.shape[:2], -1, size), 3, axis=2)
-        q, k = (rotate(part, positions, size, self.config.rope_theta) for part in (q, k))
-        if cache is not None:
-            cache, mask = cache.append(k, v)
-            k, v = cache.keys, cache.values
-        x = x + self.att_proj_linear(attend(q, k, v, mask).reshape(x.shape))
+        q, k = (rotate(part, positions, size=size, base=self.config.rope_theta) for part in (q, k))
+        mixed, cache = attend_with_cache(q, k, v, mask, cache)
+        x = x + self.att_proj_linear(mixed.reshape(x.shape))
         h = self.norm2(x)
         return x + self.ff_down_proj(jax.nn.silu(self.ff_gate_proj(h)) * self.ff_up_proj(h)), cache
 
@@ -116,7 +114,7 @@ class Aria(LanguageModel):
         return [KVCache.empty(batch, capacity, heads, size) for _ in self.encode_layers]
 
     def extend(self, ids: Array, cache: list[KVCache]) -> tuple[Array, list[KVCache | None]]:
-        positions = cache[0].length + jnp.arange(ids.shape[1])[None]
+        positions = cache[0].positions(ids.shape[1])
         x, extended = run_layers(self.encode_layers, self.tok_embeddings(ids), positions, None, each=[cache])
         return self.project(self.out_layer_norm(x), self.head_matrix()), extended
 

@@ -12,9 +12,10 @@ from jax import Array, lax
 
 from samebits import schema
 from samebits.errors import InputError
-from samebits.layers.attention import Causal, KVCache, attend, positions_in, rotate
+from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in, rotate
 from samebits.layers.basic import Embedding, Linear, RMSNorm
-from samebits.layers.delta_rule import causal_convolution, chunked_delta_rule, recurrent_delta_rule
+from samebits.layers.delta_rule import causal_convolution, delta_rule
+from samebits.layers.operations import softplus
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Fold, Normal, Weight
 from samebits.models.base import LanguageModel
@@ -138,11 +139,13 @@ def _gated(x: Array, gate: Array) -> Array:
 class DeltaCache(NamedTuple):
     """The convolution's last inputs `[batch, kernel - 1, channels]`, and the delta rule's state."""
 
-    inputs: Array
-    state: Array
+    conv: Array
+    recurrent: Array
+    real: Array | None = None
+    """`[batch, time]`, false for the padding that an exported graph may be given before a prompt."""
 
 
-LayerCache = DeltaCache | KVCache
+LayerCache = DeltaCache | Cache
 
 
 class Filters(nnx.Module):
@@ -179,7 +182,9 @@ class GatedDelta(nnx.Module):
         self, x: Array, segments: Array | None, cache: DeltaCache | None
     ) -> tuple[Array, DeltaCache]:
         config, (batch, time, _) = self.config, x.shape
-        earlier, state = cache or (None, None)
+        earlier, state, real = cache or (None, None, None)
+        if real is not None:
+            x = jnp.where(real[..., None], x, 0)
         mixed, earlier = causal_convolution(
             self.in_proj_qkv(x), self.conv1d.weight()[:, 0], earlier, segments
         )
@@ -187,10 +192,9 @@ class GatedDelta(nnx.Module):
         q, k = (_unit(y.reshape(batch, time, config.linear_num_key_heads, -1)) for y in (q, k))
         v = v.reshape(batch, time, config.linear_num_value_heads, -1)
         beta = jax.nn.sigmoid(self.in_proj_b(x))
-        g = self.A_log() * jax.nn.softplus(self.in_proj_a(x).astype(jnp.float32) + self.dt_bias())
+        g = self.A_log() * softplus(self.in_proj_a(x).astype(jnp.float32) + self.dt_bias())
 
-        rule = recurrent_delta_rule if time == 1 else chunked_delta_rule
-        y, state = rule(q * config.linear_key_head_dim**-0.5, k, v, g, beta, state, segments)
+        y, state = delta_rule(q * config.linear_key_head_dim**-0.5, k, v, g, beta, state, segments)
         y = _gated(self.norm(y).reshape(batch, time, -1), self.in_proj_z(x))
         return self.out_proj(y), DeltaCache(earlier.astype(jnp.float32), state)
 
@@ -212,21 +216,20 @@ class GatedAttention(nnx.Module):
         return KVCache.empty(batch, capacity, self.config.num_key_value_heads, self.config.head_dim)
 
     def __call__(
-        self, x: Array, segments: Array | None, cache: KVCache | None
-    ) -> tuple[Array, KVCache | None]:
+        self, x: Array, segments: Array | None, cache: Cache | None
+    ) -> tuple[Array, Cache | None]:
         config, (batch, time, _) = self.config, x.shape
         q, gate = jnp.split(self.q_proj(x).reshape(batch, time, -1, 2 * config.head_dim), 2, axis=-1)
         k, v = (layer(x).reshape(batch, time, -1, config.head_dim) for layer in (self.k_proj, self.v_proj))
         positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
         if cache is not None:
-            positions = positions + cache.length
-        q = rotate(self.q_norm(q), positions, config.rotary_dim, config.rope_theta)
-        k = rotate(self.k_norm(k), positions, config.rotary_dim, config.rope_theta)
-        mask: Array | Causal = Causal(segments)
-        if cache is not None:
-            cache, mask = cache.append(k, v)
-            k, v = cache.keys, cache.values
-        y = attend(q, k, v, mask).astype(x.dtype) * jax.nn.sigmoid(gate)
+            positions = cache.positions(time)
+        q, k = (
+            rotate(y, positions, size=config.rotary_dim, base=config.rope_theta)
+            for y in (self.q_norm(q), self.k_norm(k))
+        )
+        y, cache = attend_with_cache(q, k, v, Causal(segments), cache)
+        y = y.astype(x.dtype) * jax.nn.sigmoid(gate)
         return self.o_proj(y.reshape(batch, time, -1)), cache
 
 

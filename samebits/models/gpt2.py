@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,18 @@ from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError
-from samebits.layers.attention import Causal, KVCache, attend, positions_in
+from samebits.layers.attention import Causal, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.operations import gelu
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Normal, Site, Weight
 from samebits.models.base import LanguageModel
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_fast": jax.nn.gelu,
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
+    "gelu": functools.partial(gelu, approximate=False),
+    "gelu_fast": gelu,
+    "gelu_new": gelu,
+    "gelu_pytorch_tanh": gelu,
     "relu": jax.nn.relu,
 }
 
@@ -121,34 +122,29 @@ class Attention(nnx.Module):
     ) -> tuple[Array, KVCache | None]:
         batch, time, _ = x.shape
         q, k, v = jnp.unstack(self.c_attn(x).reshape(batch, time, 3, self.heads, -1), axis=2)
-        mask: Array | Causal = Causal(segments)
-        real = None if segments is None else segments != 0
-        if cache is not None:
-            cache, mask = cache.append(k, v)
-            k, v, real = cache.keys.astype(x.dtype), cache.values.astype(x.dtype), mask[:, -1]
-        mixed = (
-            self._step_by_step(q, k, v, mask.dense(time) if isinstance(mask, Causal) else mask, real)
-            if self._rounds()
-            else attend(q, k, v, mask, scale=self.scale)
-        )
-        return self.resid_dropout(self.c_proj(mixed.reshape(x.shape))), cache
+        run: Any = self._step_by_step if self._rounds() else attend_with_cache
+        mixed, cache = run(q, k, v, Causal(segments), cache, scale=self.scale)
+        return self.resid_dropout(self.c_proj(mixed.astype(x.dtype).reshape(x.shape))), cache
 
     def _rounds(self) -> bool:
         steps = (self.matmul, self.softmax, self.attn_dropout, self.matmul_1)
         return any(site.format is not None for step in steps for _, site in nnx.iter_children(step))
 
-    def _step_by_step(self, q: Array, k: Array, v: Array, mask: Array, real: Array | None) -> Array:
-        """`attend` through the sites, on operands `[batch, heads, rows, columns]`, as upstream."""
+    def _step_by_step(
+        self, q: Array, k: Array, v: Array, causal: Causal, cache: KVCache | None, *, scale: float
+    ) -> tuple[Array, KVCache | None]:
+        """`attend_with_cache` through the sites, on operands `[batch, heads, rows, columns]`, as upstream."""
+        mask, real = causal.dense(q.shape[1]), None if causal.segments is None else causal.segments != 0
+        if cache is not None:
+            cache, mask = cache.append(k, v)
+            k, v, real = cache.keys.astype(q.dtype), cache.values.astype(q.dtype), mask[:, -1]
         if real is not None:
             # Values may share a scale across positions, and padding must have no say in it.
             k, v = (jnp.where(real[:, :, None, None], x, 0) for x in (k, v))
-        scores = (
-            self.matmul(q.transpose(0, 2, 1, 3), k.transpose(0, 2, 3, 1)).astype(jnp.float32) * self.scale
-        )
+        scores = self.matmul(q.swapaxes(1, 2), k.transpose(0, 2, 3, 1)).astype(jnp.float32) * scale
         weights = self.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
-        return self.matmul_1(self.attn_dropout(weights).astype(v.dtype), v.transpose(0, 2, 1, 3)).transpose(
-            0, 2, 1, 3
-        )
+        mixed = self.matmul_1(self.attn_dropout(weights).astype(v.dtype), v.swapaxes(1, 2))
+        return mixed.swapaxes(1, 2), cache
 
 
 class MLP(nnx.Module):
@@ -244,7 +240,7 @@ class GPT2(LanguageModel):
         )
 
     def extend(self, ids: Array, cache: tuple[KVCache, ...]) -> tuple[Array, tuple[KVCache | None, ...]]:
-        hidden, updated = self.transformer(ids, cache[0].length + jnp.arange(ids.shape[1])[None], None, cache)
+        hidden, updated = self.transformer(ids, cache[0].positions(ids.shape[1]), None, cache)
         return self.project(hidden, self.head_matrix()), updated
 
     def _check_length(self, tokens: int) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from samebits import schema
 from samebits.data import mel
 from samebits.data.speech import train_transcript_tokenizer
 from samebits.errors import InputError
-from samebits.layers.attention import Causal, KVCache, attend
+from samebits.layers.attention import Cache, Causal, KVCache, attend, attend_with_cache
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.dequantized import dequantized
+from samebits.layers.operations import operation
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel
@@ -64,6 +65,12 @@ DECODER_FIELDS = (
 
 @jax.checkpoint  # Computing it again is cheaper than keeping its parts.
 def _gelu(x: Array) -> Array:
+    return _erf_gelu(x, approximate=False)
+
+
+@operation("gelu")
+def _erf_gelu(x: Array, *, approximate: Literal[False]) -> Array:
+    """`jax.nn.gelu` computes the same from `erfc`, which rounds differently from PyTorch."""
     return 0.5 * x * (1 + lax.erf(x * 2**-0.5))
 
 
@@ -81,8 +88,13 @@ class Attention(nnx.Module):
     def keys_and_values(self, x: Array) -> tuple[Array, Array]:
         return self._split(self.k_proj(x)), self._split(self.v_proj(x))
 
-    def __call__(self, x: Array, keys: Array, values: Array, mask: Array | Causal | None = None) -> Array:
-        return self.out_proj(attend(self._split(self.q_proj(x)), keys, values, mask).reshape(x.shape))
+    def __call__(self, x: Array, keys: Array, values: Array) -> Array:
+        return self.out_proj(attend(self._split(self.q_proj(x)), keys, values).reshape(x.shape))
+
+    def causal(self, x: Array, cache: Cache | None) -> tuple[Array, Cache | None]:
+        keys, values = self.keys_and_values(x)
+        mixed, cache = attend_with_cache(self._split(self.q_proj(x)), keys, values, Causal(), cache)
+        return self.out_proj(mixed.reshape(x.shape)), cache
 
     def _split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.heads, -1)
@@ -107,16 +119,9 @@ class DecoderLayer(Layer):
         self.final_layer_norm = LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, hidden), Linear(hidden, width)
 
-    def forward(
-        self, x: Array, memory: tuple[Array, Array], cache: KVCache | None
-    ) -> tuple[Array, KVCache | None]:
-        h = self.self_attn_layer_norm(x)
-        keys, values = self.self_attn.keys_and_values(h)
-        mask: Array | Causal = Causal()
-        if cache is not None:
-            cache, mask = cache.append(keys, values)
-            keys, values = cache.keys, cache.values
-        x = x + self.self_attn(h, keys, values, mask)
+    def forward(self, x: Array, memory: tuple[Array, Array], cache: Cache | None) -> tuple[Array, Cache | None]:
+        attended, cache = self.self_attn.causal(self.self_attn_layer_norm(x), cache)
+        x = x + attended
         x = x + self.encoder_attn(self.encoder_attn_layer_norm(x), *memory)
         return x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x)))), cache
 
@@ -161,8 +166,8 @@ class Decoder(nnx.Module):
         self, ids: Array, memory: Sequence[Any], caches: Sequence[Any] | None = None
     ) -> tuple[Array, list[Any]]:
         """Logits `[batch, time, vocab]`, and the longer caches."""
-        start = 0 if caches is None else caches[0].length
-        x = self.embed_tokens(ids) + self.embed_positions(start + jnp.arange(ids.shape[1]))
+        positions = jnp.arange(ids.shape[1]) if caches is None else caches[0].positions(ids.shape[1])
+        x = self.embed_tokens(ids) + self.embed_positions(positions)
         x, longer = run_layers(self.layers, x, each=[memory, caches or [None] * len(memory)])
         return matmul(self.layer_norm(x), self.embed_tokens.weight.as_head()), longer
 

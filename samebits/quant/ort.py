@@ -58,7 +58,7 @@ class ORTInt(GroupInt):
         return self.block_size
 
     def check(self, shape: Shape) -> None:
-        if len(shape) != 2:
+        if len(shape) < 2 or math.prod(shape[2:]) > 1:  # A pointwise convolution is a matrix too.
             raise InputError(f"ONNX Runtime quantizes matrices, not shape {list(shape)}; leave it float")
 
     def zero(self, state: State) -> Array | float:

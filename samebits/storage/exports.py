@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from flax import nnx
+
 from samebits import output
 from samebits.errors import InputError, some
 from samebits.models.base import Model
@@ -11,9 +13,10 @@ from samebits.storage.loading import read_from
 from samebits.targets.base import Check, ExportOptions, Target, Written
 
 
-def check_place(out: Path, like: Path | None, model: Model) -> None:
+def check_place(out: Path, like: Path | None, model: nnx.Module) -> None:
     """Refuses an `out` that holds anything but an earlier export, or that the export is made from."""
-    for name in filter(None, (like, model.origin.source, read_from(model))):
+    origin = model.origin.source if isinstance(model, Model) else None
+    for name in filter(None, (like, origin, read_from(model))):
         source = Path(str(name)).expanduser()
         if source.exists() and source.resolve().is_relative_to(out.resolve()):
             raise InputError(
@@ -24,7 +27,7 @@ def check_place(out: Path, like: Path | None, model: Model) -> None:
     manifest.check_replaceable(out, "export")
 
 
-def write(model: Model, out: Path, target: Target, options: ExportOptions) -> Written:
+def write(model: nnx.Module, out: Path, target: Target, options: ExportOptions) -> Written:
     """Writes the target's files and the manifest, whole or not at all."""
     with bar(f"Writing {out.name}"), output.staged(out) as new:
         written = target.write(model, new, options)

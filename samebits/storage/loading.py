@@ -39,7 +39,11 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
         with bar(f"Loading {source}"):
             model = saved_model.read(path, description, into)
     elif into is not None:
-        raise InputError(f"{source}: is not a folder from samebits.save, which `into` needs")
+        contents = (target := target_of(path)) and target.contents(path)
+        if contents is None or contents.record.family is not None:
+            raise InputError(f"{source}: is not a saved or exported model of your own class, which `into` needs")
+        with at(source):
+            contents.fill(model := into)
     else:
         model = _import(path, source)
     model.eval()

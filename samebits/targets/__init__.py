@@ -3,7 +3,10 @@
 import importlib
 from collections.abc import Iterator
 
+from flax import nnx
+
 from samebits.errors import InputError, suggest
+from samebits.layers.apply import recipe_of
 from samebits.targets.base import Target
 
 NAMES = ("openvino", "coreml", "onnx", "dmx", "safetensors")
@@ -19,3 +22,11 @@ def target(name: str) -> Target:
 
 def all_targets() -> Iterator[Target]:
     return map(target, NAMES)
+
+
+def target_for(model: nnx.Module) -> Target:
+    """The one that stores the formats of the model's recipe, or else OpenVINO."""
+    recipe = recipe_of(model)
+    formats = [rule.format for rule in recipe.rules + recipe.activations]
+    fitting = (found for found in all_targets() if any(isinstance(x, found.formats) for x in formats))
+    return next(fitting, target("openvino"))

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from flax import nnx
@@ -14,6 +14,7 @@ from samebits.models.base import Model
 from samebits.models.runtime import Runtime
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
+from samebits.targets.record import Contents
 
 Batch = Mapping[str, np.ndarray]
 """Model inputs: int32 `ids: [batch, time]`, or `features: [batch, frames, mels]` with `lengths: [batch]`."""
@@ -31,6 +32,8 @@ class ExportOptions:
     """The feature frames of a new fixed-shape speech encoder."""
     contract: str | None = None
     """The client whose inputs and outputs a new graph has."""
+    example: Any = None
+    """What a user's own model is called with."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +75,11 @@ class Target(abc.ABC):
 
     name: ClassVar[str]
     families: ClassVar[tuple[str, ...]]
+    formats: ClassVar[tuple[type[Format], ...]] = ()
+    """Those that only this target stores. A recipe with one needs no `--to`."""
     options: ClassVar[tuple[str, ...]] = ()
-    """The fields of `ExportOptions` that it uses. Giving another is an error."""
+    """The fields of `ExportOptions` that it uses. Giving another is an error. With `example`, it also takes
+    users' own models."""
     presets: ClassVar[Mapping[str, Callable[[nnx.Module], Recipe]]] = {}
     """By name, each starting with the target's. They also get users' own models."""
     stores_codes: ClassVar[bool] = True
@@ -92,12 +98,16 @@ class Target(abc.ABC):
         """A trainable model with the file's codes and state."""
 
     @abc.abstractmethod
-    def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
+    def write(self, model: Any, out: Path, options: ExportOptions) -> Written:
         """Fills the empty folder `out`, whose name is the final one."""
 
     @abc.abstractmethod
-    def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
+    def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:
         """Runs the export and compares its outputs with the model's, fitting the batches to its shapes."""
+
+    def contents(self, path: Path) -> Contents | None:
+        """What an export says that it holds, or None if it does not say."""
+        return None
 
     def read_for_runtime(self, path: Path) -> Model:
         """As `read`, but it may leave out the weights that `runtime` has its own copy of."""
@@ -116,9 +126,13 @@ class Target(abc.ABC):
         raise InputError(f"{self.name} has no narrow formats to choose from; plan for another target")
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
-        if not isinstance(model, Model) or model.family not in self.families:
+        if isinstance(model, Model) and options.example is not None:
+            raise InputError(f"example is for a model of your own; a {model.family} model needs none")
+        if not (model.family in self.families if isinstance(model, Model) else "example" in self.options):
             kind = model.family if isinstance(model, Model) else type(model).__name__
             raise InputError(f"the {self.name} target takes {', '.join(self.families)} models, not {kind}")
+        if not isinstance(model, Model) and options.example is None:
+            raise InputError(f"to export a {type(model).__name__}, give example=, the arrays that it is called with")
         for field in dataclasses.fields(options):
             if getattr(options, field.name) is not None and field.name not in self.options:
                 flag = "data" if field.name == "batches" else field.name

@@ -1,12 +1,17 @@
 """Comparing the tensors that an export stores with a model's, bit for bit."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from flax import nnx
 
 from samebits.errors import some
+from samebits.graph.weights import plain_parameters
 from samebits.layers.slots import Slot, slots
+from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.progress import track
 from samebits.quant.format import same_bits
@@ -34,8 +39,29 @@ def same_shapes(stored: Model, model: Model) -> bool:
     return stored.family == model.family and all(a.shape == b.shape for a, b in shared)
 
 
-def check_tensors(stored: Model, model: Model, untouched: Sequence[str], with_codes: bool) -> Check:
-    if stored.family != model.family:
+def check_text(stored: Assets, model: Assets) -> list[Check]:
+    """Compares whatever both have of the tokenizer, the chat template and the generation settings."""
+    theirs, ours = _text_settings(stored), _text_settings(model)
+    if not (shared := sorted(theirs.keys() & ours.keys())):
+        return []
+    if differing := [name for name in shared if theirs[name] != ours[name]]:
+        return [Check("tokenizer", False, f"the export's {' and '.join(differing)} and the model's differ")]
+    return [Check("tokenizer", True, f"the same {', '.join(shared)} as the model's")]
+
+
+def _text_settings(assets: Assets) -> dict[str, Any]:
+    generation = {k: x for k, x in assets.json("generation_config.json").items() if k != "transformers_version"}
+    template = assets.get("chat_template.jinja", b"").decode() or assets.json("tokenizer_config.json").get("chat_template")
+    found = {"generation settings": generation, "chat template": template}
+    if "tokenizer.json" in assets:
+        parts = json.loads(assets.tokenizer.to_str())
+        added = {token["id"]: token["content"] for token in parts["added_tokens"]}
+        found["tokenizer"] = added, parts["model"].get("vocab"), parts["model"].get("merges"), parts["normalizer"]
+    return {name: value for name, value in found.items() if value}
+
+
+def check_tensors(stored: nnx.Module, model: nnx.Module, untouched: Sequence[str], with_codes: bool) -> Check:
+    if isinstance(stored, Model) and isinstance(model, Model) and stored.family != model.family:
         return Check("tensors", False, f"the export is a {stored.family} model, not a {model.family}")
     theirs, ours = slots(stored), slots(model)
     compared = [path for path in theirs if not any(matches(pattern, path) for pattern in untouched)]
@@ -46,11 +72,13 @@ def check_tensors(stored: Model, model: Model, untouched: Sequence[str], with_co
     ]
     # Only a speech model's head may be left behind, and only as it came.
     absent = [path for path in ours if path not in theirs or path not in compared]
-    left_behind = set() if model.head_has_changed() else set(model.head_paths())
+    left_behind = model.head_paths() if isinstance(model, Model) and not model.head_has_changed() else []
+    plain, wanted = plain_parameters(stored), plain_parameters(model)
+    faults += [f"{path} differs" for path in plain if not same_bits(plain[path][...], wanted[path][...])]
     faults += [f"{path} is not in the export" for path in absent if path not in left_behind]
     if faults:
         return Check("tensors", False, some(faults, separator="; "))
-    count = sum(not theirs[path].is_alias for path in compared)
+    count = sum(not theirs[path].is_alias for path in compared) + len(plain)
     rest = f"; the model's {len(absent)} untrained head tensors were not written" if absent else ""
     return Check("tensors", True, f"all {count} equal the model's, bit for bit{rest}")
 

@@ -45,7 +45,7 @@ def configure(
     if not isinstance(model, Model):
         return
     if options.tokenizer is not None:
-        model.assets = model.assets.updated(_tokenizer_files(options.tokenizer))
+        model.assets = model.assets.updated(tokenizer_files(options))
     if options.head_from is not None and model.has_head:
         raise InputError("the model has a head of its own; leave out --head-from")
     donor = None if options.head_from is None else as_model(options.head_from)
@@ -81,14 +81,17 @@ def rows_or_batches(model: nnx.Module, data: Any, name: str, *, rows: bool = Fal
     return [item for _, item in source] if task_class(model).is_batch(next(iter(source))[1]) else source
 
 
-def sample_inputs(model: Model, data: Source | None, options: DataOptions, count: int) -> list[Batch]:
+def sample_inputs(model: nnx.Module, data: Source | None, options: DataOptions, count: int) -> list[Batch]:
     """Up to `count` batches spread over the data, or one synthetic batch without it."""
     task = task_for(nnx.clone(model), None, options)
     return [task.random_inputs()] if data is None else list(task.spread_inputs(task.read(data), count))
 
 
-def _tokenizer_files(source: str) -> Mapping[str, bytes]:
-    path = hub.locate(source, weights=False)
+def tokenizer_files(options: DataOptions) -> Mapping[str, bytes]:
+    """Those that `--tokenizer` puts in place of a model's own."""
+    if options.tokenizer is None:
+        return {}
+    path = hub.locate(options.tokenizer, weights=False)
     if path.is_file():
         return {"tokenizer.json": files.check_file(path).read_bytes()}
     files.check_file(path / "tokenizer.json")

@@ -10,13 +10,14 @@ from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError
+from samebits.layers.operations import gelu
 
 Activation = Literal["silu", "swish", "relu", "gelu", "tanh", "sigmoid"]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": functools.partial(gelu, approximate=False),
     "tanh": jax.nn.tanh,
     "sigmoid": jax.nn.sigmoid,
 }

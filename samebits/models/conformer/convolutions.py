@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from samebits.layers.basic import matmul
+from samebits.layers.basic import convolve, matmul
+from samebits.layers.operations import exporting
 from samebits.layers.weight import ONES, ZEROS, Normal, Site, Weight
 from samebits.quant.format import Shape
 
@@ -34,6 +35,8 @@ def _taps(x: Array, kernel: Shape, stride: int) -> Iterator[Array]:
 class Conv(nnx.Module):
     """A dense convolution as one product, with `weight: [out, in, *kernel]`."""
 
+    is_depthwise = False
+
     def __init__(
         self, inputs: int, outputs: int, kernel: Shape, *, stride: int = 1, bias: bool = True, gain: float = 1
     ) -> None:
@@ -44,6 +47,9 @@ class Conv(nnx.Module):
         self.stride = stride
 
     def __call__(self, x: Array) -> Array:
+        if exporting() and (math.prod(kernel := self.weight.shape[2:]) > 1 or self.is_depthwise):
+            bias = None if self.bias is None else self.bias()
+            return convolve(x, self.weight(), bias, self.stride, [size // 2 for size in kernel])
         y = self.mix(self.input(x))
         return self.output(y if self.bias is None else y + self.bias().astype(y.dtype))
 
@@ -57,6 +63,8 @@ class Conv(nnx.Module):
 
 class DepthwiseConv(Conv):
     """Each channel has its own kernel: `weight: [channels, 1, *kernel]`."""
+
+    is_depthwise = True
 
     def __init__(self, channels: int, kernel: Shape, *, stride: int = 1, bias: bool = True) -> None:
         super().__init__(1, channels, kernel, stride=stride, bias=bias)

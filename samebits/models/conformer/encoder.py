@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.layers.basic import LayerNorm, Linear
+from samebits.layers.operations import exporting, softmax
 from samebits.layers.products import wide_einsum
 from samebits.layers.slots import slots
 from samebits.layers.stack import Layer, run_layers, traced_once
@@ -32,11 +33,12 @@ def linear(inputs: int, outputs: int, *, bias: bool = True) -> Linear:
     return Linear(inputs, outputs, bias=bias, init=Normal(_LINEAR_GAIN / math.sqrt(inputs)))
 
 
-def relative_positions(frames: int, width: int) -> np.ndarray:
+def relative_positions(frames: int, width: int) -> Any:
     """Interleaved sines and cosines `[2 * frames - 1, width]` of the distances from `frames - 1` down."""
     rates = (10_000.0 ** -(np.arange(0, width, 2) / width)).astype(np.float32)
-    angles = np.arange(frames - 1, -frames, -1, dtype=np.float32)[:, None] * rates
-    return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(-1, width)
+    xp = jnp if jax.export.is_symbolic_dim(frames) else np
+    angles = (frames - 1 - xp.arange(2 * frames - 1)).astype(np.float32)[:, None] * rates
+    return xp.stack([xp.sin(angles), xp.cos(angles)], axis=-1).reshape(-1, width)
 
 
 def real_frames(lengths: Array, frames: int) -> Array:
@@ -102,7 +104,7 @@ class Attention(nnx.Module):
         q, k, v = (by_head(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
         q_u, q_v = (q + bias()[:, None].astype(q.dtype) for bias in (self.bias_u, self.bias_v))
         p = by_head(self.relative_k_proj(positions))
-        attend = _attend if x.shape[1] <= 2 * _QUERIES_AT_ONCE else _attend_in_blocks
+        attend = _attend if exporting() or x.shape[1] <= 2 * _QUERIES_AT_ONCE else _attend_in_blocks
         return self.o_proj(attend(q_u, q_v, mask, k, v, p, mask).swapaxes(1, 2).reshape(x.shape))
 
 
@@ -111,7 +113,7 @@ def _attend(q_u: Array, q_v: Array, real_rows: Array, k: Array, v: Array, p: Arr
     by_distance = wide_einsum("bhtd,hrd->bhtr", q_v, p)
     scores = (wide_einsum("bhtd,bhsd->bhts", q_u, k) + _by_key(by_distance)) * k.shape[-1] ** -0.5
     visible = real_rows[:, None, :, None] & mask[:, None, None, :]
-    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+    weights = softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
     return jnp.einsum("bhts,bhsd->bhtd", weights.astype(v.dtype), v)
 
 
@@ -135,10 +137,11 @@ def _attend_in_blocks(
 def _by_key(scores: Array) -> Array:
     """`result[i, j] = scores[i, rows - 1 - i + j]`: rows read with a period of one less slide by one."""
     *outer, rows, distances = scores.shape
-    if rows == 1:
-        return scores
-    flat = scores.reshape(*outer, -1)[..., rows - 1 : -1]
-    return flat.reshape(*outer, rows, distances - 1)[..., : distances - rows + 1]
+    keys = distances - rows + 1
+    if exporting() or rows == 1:  # A single row is too short for that period without one more column.
+        scores, distances = jnp.pad(scores, [(0, 0)] * (len(outer) + 1) + [(0, 1)]), distances + 1
+    flat = lax.slice_in_dim(scores.reshape(*outer, -1), rows - 1, rows * distances - 1, axis=-1)
+    return lax.slice_in_dim(flat.reshape(*outer, rows, distances - 1), 0, keys, axis=-1)
 
 
 class ConvolutionModule(nnx.Module):
@@ -186,9 +189,9 @@ class Encoder(nnx.Module):
 
     def __call__(self, features: Array, lengths: Array) -> Array:
         """`[batch, frames, mels] -> [batch, frames', width]`. Padding has no effect on the real frames."""
-        config, frames = self.config, self.config.subsampled(features.shape[1])
-        run = self._runner(len(features), frames)
+        config, run = self.config, self._runner(*features.shape[:2])
         x = run(self.subsampling, features, lengths)
+        frames = x.shape[1]
         if config.scale_input:
             x *= math.sqrt(config.hidden_size)
         positions = jnp.asarray(relative_positions(frames, config.hidden_size), x.dtype)
@@ -199,14 +202,15 @@ class Encoder(nnx.Module):
                 layer.conv.norm.update(statistics)
         return x
 
-    def _runner(self, batch: int, frames: int) -> Callable[..., Any]:
+    def _runner(self, batch: int, length: int) -> Callable[..., Any]:
         """How to call a module. Compiled one by one, layers of the same structure are traced only once."""
         config, weights = self.config, [slot.weight for slot in slots(self).values()]
         # Calibration takes the inputs that layers sow out of the trace, which a nested one forbids.
-        if any(weight.inputs is not None for weight in weights):
+        if exporting() or any(weight.inputs is not None for weight in weights):
             return operator.call
         if self.subsampling.recompute is not None:
             return functools.partial(traced_once, recompute=self.subsampling.recompute)
+        frames = config.subsampled(length)
         per_frame = (
             30 * config.hidden_size + 6 * config.intermediate_size + 3 * config.num_attention_heads * frames
         )

@@ -70,7 +70,7 @@ class Conformer(SpeechModel):
         if features.ndim != 3 or features.shape[2] != mels or not features.size:
             raise InputError(f"features has shape {list(features.shape)}, not [batch, frames, {mels}]")
         if lengths is None or self.window is not None:
-            lengths = jnp.full(len(features), features.shape[1])
+            lengths = jnp.full(features.shape[0], features.shape[1])
         return self.encoder(features, jnp.asarray(lengths))
 
     def encoded_lengths(self, lengths: Array) -> Array:

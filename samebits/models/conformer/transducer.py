@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.layers.basic import Embedding, matmul
+from samebits.layers.operations import log_softmax
 from samebits.layers.weight import ZEROS, Normal, Weight
 from samebits.models.conformer.config import ACTIVATIONS, ConformerConfig
 from samebits.models.conformer.encoder import linear
@@ -84,7 +85,7 @@ class Joint(nnx.Module):
         """Log-probabilities of the tokens and of the durations, of which RNN-T has none."""
         logits = self.head(ACTIVATIONS[self.activation](heard + predicted)).astype(jnp.float32)
         tokens, durations = jnp.split(logits, [self.vocab_size], axis=-1)
-        return jax.nn.log_softmax(tokens), jax.nn.log_softmax(durations) if self.durations else durations
+        return log_softmax(tokens), log_softmax(durations) if self.durations else durations
 
 
 def transducer_loss(

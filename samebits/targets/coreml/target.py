@@ -13,6 +13,7 @@ from samebits.layers.apply import recipe_of
 from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.models.runtime import Runtime
+from samebits.quant import Outliers, Palette, Sliced
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
@@ -77,6 +78,7 @@ def _open(path: Path) -> tuple[Container, str]:
 class CoreMLTarget(Target):
     name = "coreml"
     families = _FAMILIES
+    formats = (Outliers, Palette, Sliced)
     options = ("like", "batches", "lengths", "window", "contract")
     presets: ClassVar[Mapping[str, Callable[[nnx.Module], Recipe]]] = {
         preset: functools.partial(_recipe, preset) for preset in _PRESETS

@@ -30,6 +30,7 @@ CONFIG = "config.yaml"
 class DmxTarget(Target):
     name = "dmx"
     families = ("gpt2",)
+    formats = (Cast,)
     options = ("like",)
     presets = {f"dmx-bfp{bits}": functools.partial(presets.block_float, bits=bits) for bits in (4, 8)}  # noqa: RUF012
 

@@ -101,6 +101,7 @@ class Graph:
             for name in node.input:
                 self.consumers[name].append(node)
         self.nodes = self._in_order()
+        self.all_nodes = nodes_at_any_depth(self.proto)
         self.external = [value for value in values if isinstance(value, TensorProto) and is_external(value)]
         for tensor in self.external:
             self.place(tensor)
@@ -175,16 +176,25 @@ class Graph:
             return file.read(byte_size(tensor))
 
     def array(self, constant: Constant) -> np.ndarray:
-        tensor = constant.tensor
+        values = self.values(constant.tensor, constant.name)
+        return values.T if constant.transposed else values
+
+    def values(self, tensor: TensorProto, name: str) -> np.ndarray:
         if is_external(tensor):
             tensor = TensorProto(
                 data_type=tensor.data_type, dims=tensor.dims, raw_data=self.external_bytes(tensor)
             )
         try:
-            values = numpy_helper.to_array(tensor)
+            return numpy_helper.to_array(tensor)
         except ValueError:
-            raise InputError(f"{self.path}: {constant.name} does not fill its shape; it is damaged") from None
-        return values.T if constant.transposed else values
+            raise InputError(f"{self.path}: {name} does not fill its shape; it is damaged") from None
+
+
+def nodes_at_any_depth(proto: onnx.ModelProto) -> list[NodeProto]:
+    nodes = list(proto.graph.node)
+    for node in nodes:
+        nodes.extend(inner for entry in node.attribute for inner in entry.g.node)
+    return nodes
 
 
 def _values(message: Any) -> Iterator[Any]:

@@ -8,6 +8,16 @@ GRAPH, DATA = "model.onnx", "model.onnx.data"
 ADAPTER, ADAPTER_PATH = "embedding_adapter.safetensors", "embedding_adapter.weight"
 """The conditioned Aria has one matrix that no graph uses. It lies in a file beside the graph."""
 METADATA_KEY = "samebits"
+ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
+NEMO_ENCODER, NEMO_DECODER = "encoder-model.onnx", "decoder_joint-model.onnx"
+
+
+def graph_files(path: Path) -> list[Path]:
+    """A speech model's encoder and then its decoder, or else `graph_file`."""
+    for pair in ((ENCODER, DECODER), (NEMO_ENCODER, NEMO_DECODER)):
+        if all((path / name).is_file() for name in pair):
+            return [path / name for name in pair]
+    return [graph_file(path)]
 
 
 def graph_file(path: Path) -> Path:

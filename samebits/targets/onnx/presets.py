@@ -24,6 +24,8 @@ def _recipe(model: nnx.Module, format: ORTInt, *, level4: bool = False) -> Recip
         if slot.weight.tied_as:
             rules.append(Rule(path, None if slot.is_head else format))
     rules.append(Rule("*", format, kinds=("linear",)))
+    if any(".pointwise_conv1." in path for path in by_path):
+        rules += [Rule(f"*.pointwise_conv{number}", format, kinds=("conv",)) for number in (1, 2)]
     by_site: dict[str, Format | None] = dict.fromkeys(sites(model))
     for path, slot in by_path.items():
         if level4 and slot.kind == "linear" and input_site(path) in by_site:

@@ -2,16 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import ValueInfoProto, helper
 
-from samebits.errors import InputError, RunError
+from samebits.errors import InputError, RunError, require
 from samebits.models.runtime import LanguageRuntime
+from samebits.targets.clients import Decoding
 from samebits.targets.onnx.builder import LAST_INDEX, TOTAL_LENGTH
-from samebits.targets.onnx.graph import Graph
+from samebits.targets.onnx.graph import Graph, attribute, nodes_at_any_depth
 from samebits.targets.onnx.survey import token_input
 
 _ERRORS_ONLY = 3
@@ -25,27 +26,22 @@ class Cache:
     length: int = 0
 
 
-class Session(LanguageRuntime):
-    """It runs on the CPU. With `float_inputs`, products at accuracy level 4 leave their inputs unrounded."""
+class Loaded:
+    """A graph on the CPU. With `float_inputs`, products at accuracy level 4 leave their inputs unrounded."""
 
-    def __init__(self, graph: Graph, max_length: int, *, float_inputs: bool = False) -> None:
+    def __init__(self, graph: Graph, *, float_inputs: bool = False) -> None:
+        onnxruntime = require("onnxruntime", "onnx")
         for tensor in graph.external:
             graph.check_data(tensor)
-        self.name = f"ONNX Runtime {onnxruntime.__version__}"
-        self.path, self.tokens = graph.path, token_input(graph)
+        self.name, self.path = f"ONNX Runtime {onnxruntime.__version__}", graph.path
         self.inputs = {value.name: value for value in graph.inputs}
-        self.fixed_length = _dims(self.inputs[self.tokens])[-1]
-        self.max_length = self.fixed_length or max_length
-        outputs = [value.name for value in graph.proto.graph.output]
-        self.output = "logits" if "logits" in outputs else outputs[0]
-        self.successors = self._pair_states([name for name in outputs if name != self.output])
-
+        self.outputs = [value.name for value in graph.proto.graph.output]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
         # Idle threads would spin, and take the cores from JAX between two calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         source: str | bytes = str(graph.path)
-        if float_inputs:
+        if float_inputs and any(attribute(node, "accuracy_level") for node in graph.all_nodes):
             source = _without_accuracy_levels(graph.proto)
             folder_key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(folder_key, str(graph.path.parent.absolute()))
@@ -53,6 +49,29 @@ class Session(LanguageRuntime):
             self.session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         except Exception as error:  # Its errors have no common base.
             raise InputError(f"{graph.path}: {self.name} cannot load it ({error})") from None
+
+    def __call__(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Runs it on those of the arrays that it has inputs for."""
+        if unknown := self.inputs.keys() - arrays.keys():
+            raise InputError(f"{self.path}: samebits has no value for its input {min(unknown)!r}")
+        feeds = {name: np.asarray(arrays[name], _dtype(value)) for name, value in self.inputs.items()}
+        try:
+            return dict(zip(self.outputs, self.session.run(None, feeds), strict=True))
+        except Exception as error:
+            shapes = (f"{name} {list(x.shape)}" for name, x in feeds.items())
+            raise RunError(f"{self.path}: {self.name} failed on {next(shapes)} ({error})") from None
+
+
+class Session(Loaded, LanguageRuntime):
+    """A language model's graph, with the cache that it has, if any."""
+
+    def __init__(self, graph: Graph, max_length: int, *, float_inputs: bool = False) -> None:
+        super().__init__(graph, float_inputs=float_inputs)
+        self.tokens = token_input(graph)
+        self.fixed_length = _dims(self.inputs[self.tokens])[-1]
+        self.max_length = self.fixed_length or max_length
+        self.output = "logits" if "logits" in self.outputs else self.outputs[0]
+        self.successors = self._pair_states([name for name in self.outputs if name != self.output])
 
     def _pair_states(self, outputs: list[str]) -> dict[str, str]:
         """For each state input, the output that is its next value: by name, or else in order."""
@@ -89,15 +108,20 @@ class Session(LanguageRuntime):
             "attention_mask": np.ones((1, total)),
             **cache.states,
         }
-        if unknown := self.inputs.keys() - known.keys():
-            raise InputError(f"{self.path}: samebits has no value for its input {min(unknown)!r}")
-        feeds = {name: np.asarray(known[name], _dtype(value)) for name, value in self.inputs.items()}
-        try:
-            logits, *states = self.session.run([self.output, *self.successors.values()], feeds)
-        except Exception as error:
-            raise RunError(f"{self.path}: {self.name} failed on {total} tokens ({error})") from None
-        after = Cache(dict(zip(self.successors, states, strict=True)), total)
-        return logits[0, : len(ids)].astype(np.float32, copy=False), after
+        found = self(known)
+        after = Cache({past: found[present] for past, present in self.successors.items()}, total)
+        return found[self.output][0, : len(ids)].astype(np.float32, copy=False), after
+
+    def decoding(self) -> Decoding:
+        """For one sequence."""
+        cache = self.new_cache()
+
+        def extend(ids: np.ndarray) -> np.ndarray:
+            nonlocal cache
+            logits, cache = self.extend(ids[0], cache)
+            return logits[None]
+
+        return extend
 
     def logits(self, ids: np.ndarray) -> np.ndarray:
         return np.stack([self.extend(row, self.new_cache())[0] for row in np.asarray(ids)])
@@ -115,7 +139,7 @@ def _dtype(value: ValueInfoProto) -> np.dtype:
 def _without_accuracy_levels(proto: onnx.ModelProto) -> bytes:
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    for node in copy.graph.node:
+    for node in nodes_at_any_depth(copy):
         for entry in node.attribute:
             if entry.name == "accuracy_level":
                 entry.i = 0

@@ -28,12 +28,16 @@ def shipped(slot: Slot) -> Encoded:
         check_finite(slot, np.asarray(encoded.format.stored(encoded.state)["scale"]))
     elif encoded.format in HALF_TYPES:
         check_finite(slot, encoded.decode())
-    elif encoded.format is not None:
+    check_format(slot.path, encoded.format)
+    return encoded
+
+
+def check_format(path: str, format: Format | None) -> None:
+    if not isinstance(format, ORTInt | None) and format not in HALF_TYPES:
         raise InputError(
-            f"{slot.path}: ONNX Runtime does not have the format {encoded.format}; use the recipe "
+            f"{path}: ONNX Runtime does not have the format {format}; use the recipe "
             "onnx-int4 or onnx-int8, or rules with ORTInt, ORTGatherInt or Float16"
         )
-    return encoded
 
 
 def are_copies(a: Encoded, b: Encoded) -> bool:

@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from flax import nnx
 
 from samebits import output
-from samebits.errors import InputError, require
+from samebits.errors import InputError, at, require
 from samebits.layers.slots import sites, slots
+from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model
+from samebits.models.conformer import Conformer
 from samebits.models.runtime import Runtime
+from samebits.models.whisper import Whisper
 from samebits.quant.format import Format
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
-from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, graph_file
+from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, graph_file, graph_files
 from samebits.targets.onnx.presets import PRESETS, choices, input_site
+from samebits.targets.record import Contents
 from samebits.targets.safetensors.target import checkpoint
 from samebits.targets.safetensors.tensors import SINGLE, write_tensors
 
@@ -26,8 +30,9 @@ if TYPE_CHECKING:
 
 class OnnxTarget(Target):
     name = "onnx"
-    families = ("aria", "deltanet", "gpt2")
-    options = ("like",)
+    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
+    formats = (ORTInt,)
+    options = ("like", "example")
     presets = PRESETS
     weight_file = "*.data"
 
@@ -39,11 +44,21 @@ class OnnxTarget(Target):
             return path.suffix == ".onnx"
         return any(path.glob("*.onnx")) and not (path / SINGLE).exists()
 
-    def read(self, path: Path) -> Model:
-        graph = _open(path)
-        from samebits.targets.onnx import existing
+    def contents(self, path: Path) -> Contents | None:
+        graphs = _open_all(path)
+        from samebits.targets.onnx import recorded
 
-        return existing.read(graph)
+        return recorded.contents(graphs)
+
+    def read(self, path: Path) -> Model:
+        if (contents := self.contents(path)) is None:
+            from samebits.targets.onnx import existing
+
+            return existing.read(_open(path))
+        with at(path):
+            model = contents.model()
+        model.assets = Assets.read(path if path.is_dir() else path.parent)
+        return model
 
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:
         if path.suffix != ".onnx":
@@ -53,14 +68,24 @@ class OnnxTarget(Target):
 
         return existing.recipe(graph, model)
 
-    def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
+    def write(self, model: nnx.Module, out: Path, options: ExportOptions) -> Written:
         require("onnx", "onnx")
-        from samebits.targets.onnx import existing, fused
+        from samebits.targets.onnx import contracts, existing, fused
 
         _check_sites(model)
         notes = []
+        if not isinstance(model, LanguageModel):
+            if options.like is not None:
+                raise InputError("an ONNX graph can be filled only for a language model; leave out --like")
+            if isinstance(model, Conformer):
+                notes = contracts.write_conformer(model, out)
+            elif isinstance(model, Whisper):
+                contracts.write_whisper(model, out)
+            else:
+                contracts.write_own(model, out, options.example)
+            return Written(notes=tuple(notes))
         if options.like is None:
-            fused.build(cast(LanguageModel, model), out)
+            fused.build(model, out)
         else:
             notes = existing.fill(_open(options.like), model, out)
         model.assets.write(out)
@@ -70,19 +95,22 @@ class OnnxTarget(Target):
             notes.append(f"The graph runs unconditioned; the conditioning matrix is beside it in {ADAPTER}.")
         return Written(notes=tuple(notes))
 
-    def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
-        graph = _open(path)
-        require("onnxruntime", "onnx")
-        from samebits.targets.onnx import checks
+    def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
+        graphs = _open_all(path)
+        from samebits.targets.onnx import checks, recorded
 
-        return checks.check(graph, cast(LanguageModel, model), batches)
+        if isinstance(model, LanguageModel):
+            return checks.check(graphs[0], model, batches)
+        return recorded.check(graphs, model, batches)
 
     def runtime(self, path: Path, model: Model) -> Runtime:
-        graph = _open(path)
-        require("onnxruntime", "onnx")
+        graphs = _open_all(path)
+        from samebits.targets.onnx import recorded
         from samebits.targets.onnx.session import Session
 
-        return Session(graph, cast(LanguageModel, model).max_positions)
+        if isinstance(model, LanguageModel):
+            return Session(graphs[0], model.max_positions)
+        return recorded.runtime(graphs, model)
 
 
 def _open(path: Path) -> "Graph":
@@ -92,12 +120,16 @@ def _open(path: Path) -> "Graph":
     return Graph(graph_file(path))
 
 
-def _check_sites(model: Model) -> None:
+def _open_all(path: Path) -> list["Graph"]:
+    return [_open(file) for file in graph_files(path)]
+
+
+def _check_sites(model: nnx.Module) -> None:
     """A graph can round activations only where MatMulNBits does."""
     possible = {}
     for path, slot in slots(model).items():
         quantizer = slot.weight.quantizer if slot.is_alias else slot.quantizer
-        if quantizer is not None and isinstance(quantizer.format, ORTInt) and slot.kind == "linear":
+        if quantizer is not None and isinstance(quantizer.format, ORTInt) and slot.kind != "embedding":
             possible[input_site(path)] = ORTActivations(block_size=quantizer.format.block_size)
     for path, site in sites(model).items():
         if site.format not in (None, possible.get(path)):

@@ -15,12 +15,15 @@ from samebits.targets.openvino.ir import Blob, Ir, Layer, dtype_of
 from samebits.targets.openvino.structure import structural_blobs
 
 ENCODER, DECODER = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
+MODEL = "openvino_model.xml"
 
 
 def graph_files(path: Path) -> tuple[Path, Path | None]:
-    """The encoder's XML and, in a folder that has one, the decoder's."""
+    """The XML of the model or its encoder and, in a folder that has one, the decoder's."""
     if path.is_file():
         return path.with_suffix(".xml") if path.suffix == ".bin" else path, None
+    if (path / MODEL).exists() and not (path / ENCODER).exists():
+        return path / MODEL, None
     return path / ENCODER, path / DECODER if (path / DECODER).exists() else None
 
 

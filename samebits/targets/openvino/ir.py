@@ -78,7 +78,9 @@ class Ir:
         self.xml, self.bin = xml, xml.with_suffix(".bin")
         self._text = files.read_text(xml, _MAX_XML_BYTES)
         try:
-            self.layers = _parse(ElementTree.fromstring(self._text.lstrip(), forbid_dtd=True))
+            root = ElementTree.fromstring(self._text.lstrip(), forbid_dtd=True)
+            self.layers = _parse(root)
+            nested = [_layer(element) for element in root.iterfind("layers/layer/body//layer[@type='Const']")]
         except DefusedXmlException:
             raise InputError(f"{xml}: declares XML entities or a DTD, which no IR has") from None
         except ParseError as error:
@@ -86,7 +88,8 @@ class Ir:
         except (KeyError, ValueError) as error:
             raise InputError(f"{xml}: is not an OpenVINO IR (at {error})") from None
         self.constants = [layer for layer in self.layers if layer.type == "Const"]
-        self.size = max((sum(constant.span) for constant in self.constants), default=0)
+        self.metadata = {entry.tag: entry.get("value", "") for entry in root.iterfind("rt_info/*")}
+        self.size = max((sum(constant.span) for constant in self.constants + nested), default=0)
         self._weights: np.ndarray | None = None
         if self.bin.exists():
             self._weights = np.memmap(files.check_file(self.bin), np.uint8, "r")

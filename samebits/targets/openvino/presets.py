@@ -33,15 +33,17 @@ def _preset(model: nnx.Module, *, matrices: Format, with_head: bool) -> Recipe:
 
 
 def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
-    """For the encoder: what NNCF writes for each kind of weight, and float16."""
+    """For a speech model's encoder, or all of a language model: what NNCF writes for each kind of weight, and float16."""
     narrow = [NNCFInt(symmetric=s, group_size=size) for s in (True, False) for size in (32, 64, 128, None)]
     by_kind: dict[Kind, list[Format | None]] = {
         "linear": [*narrow, _INT8, Float16()],
+        "embedding": [*narrow, _INT8, Float16()],
         "conv": [_INT8, Float16()],
         "vector": [Float16(), None],
     }
-    encoder = {path: slot for path, slot in slots(model).items() if path.startswith("encoder.")}
-    return {path: by_kind[slot.kind] for path, slot in encoder.items() if len(slot.shape) > 1}
+    scope = "encoder." if isinstance(model, SpeechModel) else ""
+    planned = {path: slot for path, slot in slots(model).items() if path.startswith(scope) and not slot.is_head}
+    return {path: by_kind[slot.kind] for path, slot in planned.items() if len(slot.shape) > 1}
 
 
 PRESETS = {

@@ -1,4 +1,4 @@
-"""A Whisper export running in OpenVINO, on the CPU."""
+"""An export running in OpenVINO, on the CPU."""
 
 import functools
 from pathlib import Path
@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from samebits.errors import InputError, require
-from samebits.models.runtime import SpeechRuntime
+from samebits.errors import InputError, RunError, require
+from samebits.models.runtime import LanguageRuntime
 from samebits.models.whisper import Whisper
+from samebits.targets.base import Batch
+from samebits.targets.clients import Decoding, WhisperRuntime
 
 # By default the plugin may compute in bfloat16, and quantize activations and the key-value cache.
 EXACT_SETTINGS = {
@@ -18,58 +20,66 @@ EXACT_SETTINGS = {
 }
 
 
-class OpenVinoRuntime(SpeechRuntime):
-    """`model` supplies the decoder's prompt, and nothing that is computed."""
+class Compiled:
+    """One graph. Calling it runs it once, on those of the arrays that it has inputs for."""
 
-    def __init__(self, encoder: Path, decoder: Path | None, model: Whisper, *, exact: bool = True) -> None:
-        self._ov = require("openvino", "openvino")
-        self.name = f"OpenVINO {self._ov.__version__.partition('-')[0]}"
-        self._settings = EXACT_SETTINGS if exact else {}
-        self._encoder, self._decoder_xml, self._model = self._compile(encoder), decoder, model
-
-    def _compile(self, xml: Path) -> Any:
+    def __init__(self, xml: Path, *, exact: bool = True) -> None:
+        ov, self.xml = require("openvino", "openvino"), xml
+        self.name = f"OpenVINO {ov.__version__.partition('-')[0]}"
+        self.label = f"{self.name}, {'exact' if exact else 'default'} settings"
         try:
-            return self._ov.Core().compile_model(str(xml), "CPU", self._settings)
+            self.model = ov.Core().compile_model(str(xml), "CPU", EXACT_SETTINGS if exact else {})
         except RuntimeError as error:
-            raise InputError(
-                f"{xml}: OpenVINO cannot load it: {str(error).strip().splitlines()[-1]}"
-            ) from None
+            raise InputError(f"{xml}: OpenVINO cannot load it: {_last_line(error)}") from None
 
-    @functools.cached_property
-    def _decoder(self) -> Any:
-        assert self._decoder_xml is not None
-        return self._compile(self._decoder_xml)
+    def __call__(self, arrays: Batch, request: Any = None) -> Batch:
+        names = {name for port in self.model.inputs for name in port.get_names()}
+        inputs = {name: np.array(x, order="C") for name, x in arrays.items() if name in names}
+        try:
+            found = (request or self.model.create_infer_request()).infer(inputs)
+        except RuntimeError as error:
+            raise RunError(f"{self.xml}: {self.name} failed: {_last_line(error)}") from None
+        return {name: x for port, x in found.items() for name in port.get_names()}
 
-    def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        return self._encoder(np.ascontiguousarray(features.transpose(0, 2, 1)))[0]
-
-    def _step(self, request: Any, states: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
-        available = {
-            "input_ids": ids.astype(np.int64),
-            "encoder_hidden_states": np.array(states),
-            "beam_idx": np.arange(len(ids), dtype=np.int32),
-            "cache_position": position + np.arange(ids.shape[1], dtype=np.int64),
-        }
-        names = {name for port in self._decoder.inputs for name in port.get_names()}
-        return request.infer({name: value for name, value in available.items() if name in names})["logits"]
-
-    def decoder_logits(self, states: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
-        if self._decoder_xml is None:
-            return None
-        return self._step(self._decoder.create_infer_request(), states, tokens, 0)
-
-    def greedy(self, states: np.ndarray) -> list[list[int]] | None:
-        if self._decoder_xml is None:
-            return None
-        prompt, request = self._model.prompt, self._decoder.create_infer_request()
-        banned = {first: prompt.banned(self._model.config.vocab_size, first=first) for first in (True, False)}
+    def decoding(self, **constant: np.ndarray) -> Decoding:
+        """`constant` has the inputs that are the same at each step. A graph without state gets all the ids."""
+        request, seen = self.model.create_infer_request(), []
         stateful = bool(request.query_state())
-        tokens, seen = np.tile(prompt.prefix, (len(states), 1)), 0
-        ended = np.zeros(len(states), bool)
-        while tokens.shape[1] < self._model.max_tokens and not ended.all():
-            logits = self._step(request, states, tokens[:, seen:], seen)[:, -1]
-            best = np.where(banned[tokens.shape[1] == len(prompt.prefix)], -np.inf, logits).argmax(-1)
-            ended |= best == prompt.end
-            seen = tokens.shape[1] if stateful else 0
-            tokens = np.column_stack([tokens, np.where(ended, prompt.end, best)])
-        return [prompt.cut(row) for row in tokens.tolist()]
+
+        def extend(ids: np.ndarray) -> np.ndarray:
+            seen.append(ids)
+            every = np.hstack(seen).astype(np.int64)
+            start = every.shape[1] - ids.shape[1] if stateful else 0
+            positions = np.arange(start, every.shape[1], dtype=np.int64)
+            inputs = {
+                "input_ids": every[:, start:],
+                "attention_mask": np.ones_like(every),
+                "position_ids": np.tile(positions, (len(ids), 1)),
+                "cache_position": positions,
+                "beam_idx": np.arange(len(ids), dtype=np.int32),
+            }
+            return self(inputs | constant, request)["logits"][:, -ids.shape[1] :]
+
+        return extend
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1]
+
+
+class OpenVinoRuntime(WhisperRuntime):
+    def __init__(self, encoder: Path, decoder: Path | None, model: Whisper, *, exact: bool = True) -> None:
+        self.encoder = Compiled(encoder, exact=exact)
+        self._decoder = functools.cache(lambda: Compiled(Path(str(decoder)), exact=exact))
+        super().__init__(self.encoder.name, self.encoder, model, has_decoder=decoder is not None)
+
+    def decoding(self, states: np.ndarray) -> Decoding:
+        return self._decoder().decoding(encoder_hidden_states=states)
+
+
+class LanguageRequests(LanguageRuntime):
+    def __init__(self, graph: Compiled, max_length: int) -> None:
+        self.name, self.graph, self.max_length = graph.name, graph, max_length
+
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        return self.graph.decoding()(np.asarray(ids))

@@ -1,5 +1,6 @@
-"""Reading, writing and checking Whisper as OpenVINO IR."""
+"""The `openvino` target: new graphs for any model, and optimum-intel's Whisper graphs to read and to fill."""
 
+import dataclasses
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,27 +11,26 @@ from flax import nnx
 from samebits import files, schema
 from samebits.errors import InputError, at
 from samebits.layers.apply import adopt, recipe_of
-from samebits.layers.compiled import compiled
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
-from samebits.models.base import Model
+from samebits.models.base import LanguageModel, Model
+from samebits.models.conformer import Conformer
+from samebits.models.runtime import Runtime
 from samebits.models.whisper import Whisper, WhisperConfig
 from samebits.quant.format import Format
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.recipe import Recipe, rules_for
-from samebits.targets.base import Batch, Check, ExportOptions, Target, Written, compare_outputs
-from samebits.targets.openvino.build import build_encoder
-from samebits.targets.openvino.graph import DECODER, ENCODER, Graph, graph_files
+from samebits.targets import clients, programs
+from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
+from samebits.targets.openvino import contracts, recorded
+from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL, Graph, graph_files
+from samebits.targets.openvino.ir import Ir
 from samebits.targets.openvino.presets import PRESETS, choices
-from samebits.targets.openvino.runtime import OpenVinoRuntime
+from samebits.targets.openvino.runtime import Compiled, LanguageRequests, OpenVinoRuntime
+from samebits.targets.record import Contents, Record
 from samebits.targets.sizes import declare
 
-_LIMIT = 5e-5
-"""About ten times what float32's order of summation alone causes in whisper-tiny."""
 _DECODER_WITH_PAST = "openvino_decoder_with_past_model.xml"
-
-_encode = compiled(Whisper.encode)
-_decode = compiled(Whisper.decode)
 
 
 def _graphs(path: Path) -> list[Graph]:
@@ -40,8 +40,9 @@ def _graphs(path: Path) -> list[Graph]:
 
 class OpenVinoTarget(Target):
     name = "openvino"
-    families = ("whisper",)
-    options = ("like",)
+    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
+    formats = (NNCFInt,)
+    options = ("like", "example")
     presets = PRESETS
     weight_file = "*.bin"
 
@@ -49,23 +50,23 @@ class OpenVinoTarget(Target):
         return PRESETS["openvino-int4"](model), choices(model)
 
     def recognizes(self, path: Path) -> bool:
-        return path.suffix.lower() == ".xml" if path.is_file() else (path / ENCODER).exists()
+        if path.is_file():
+            return path.suffix.lower() == ".xml"
+        return (path / ENCODER).exists() or (path / MODEL).exists()
 
-    def read(self, path: Path) -> Whisper:
-        graphs = _graphs(path)
+    def contents(self, path: Path) -> Contents | None:
+        return recorded.contents([xml for xml in graph_files(path) if xml is not None])
+
+    def read(self, path: Path) -> Model:
         assets = Assets.read(path) if path.is_dir() else Assets()
-        settings = {
-            key: value for key, value in assets.json("config.json").items() if key in ("language", "task")
-        }
-        sizes = {name: size for graph in graphs for name, size in graph.sizes.items()}
-        with at(path):
-            model = declare(Whisper, schema.build(WhisperConfig, {"decoder_layers": 0, **settings, **sizes}))
+        config = assets.json("config.json")
+        settings = {key: config[key] for key in ("language", "task") if key in config}
+        if (contents := self.contents(path)) is None:
+            model: Model = _read_whisper(path, settings)
+        else:
+            with at(path):
+                model = contents.model()
         model.assets = assets
-        for graph in graphs:
-            graph.check_fits(model)
-        tensors = {name: tensor for graph in graphs for name, tensor in graph.tensors().items()}
-        with at(path):
-            adopt(model, tensors)
         return model
 
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:
@@ -81,26 +82,24 @@ class OpenVinoTarget(Target):
             formats |= graph.formats
         return Recipe(rules_for(formats), frozen=() if len(graphs) == 2 else model.head_modules())
 
-    def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
-        assert isinstance(model, Whisper)
+    def write(self, model: nnx.Module, out: Path, options: ExportOptions) -> Written:
         if recipe_of(model).activations:
             raise InputError(
                 "the recipe quantizes activations, which this target cannot store; use an `openvino-*` recipe"
             )
-        like, by_path = options.like, slots(model)
-        if like is not None and not self.recognizes(graph_files(like)[0] if like.is_file() else like):
+        if (like := options.like) is None:
+            return contracts.write(model, out, options.example)
+        if not isinstance(model, Whisper):
+            raise InputError("an OpenVINO graph can be filled only for Whisper; leave out --like")
+        if not self.recognizes(graph_files(like)[0] if like.is_file() else like):
             raise InputError(f"{like}: --like needs an OpenVINO XML, or a folder with {ENCODER}")
-        graphs = [] if like is None else _graphs(like)
+        graphs, by_path = _graphs(like), slots(model)
         quantized_head = any(by_path[path].format is not None for path in model.head_paths())
         if len(graphs) < 2 and (quantized_head or model.head_has_changed()):
             raise InputError(
-                "the model's decoder is trained or quantized, and only an encoder would be written; "
-                "give --like a whole folder from `optimum-cli export openvino`, "
-                "or keep the decoder frozen with openvino-int4"
+                "the model's decoder is trained or quantized, and --like has only an encoder; "
+                "leave out --like, or keep the decoder frozen with openvino-int4"
             )
-        if like is None:
-            build_encoder(model, out / ENCODER)
-            return Written()
         if like.is_dir():
             ours = {ENCODER, "openvino_encoder_model.bin", "samebits.json"}
             for source in files.files_under(like):
@@ -110,37 +109,70 @@ class OpenVinoTarget(Target):
         graphs[0].write(model, out / ENCODER)
         return Written() if len(graphs) < 2 else _write_decoder(model, graphs[1], out, quantized_head)
 
-    def runtime(self, path: Path, model: Model) -> OpenVinoRuntime:
-        assert isinstance(model, Whisper)
-        return OpenVinoRuntime(*graph_files(path), model)
+    def runtime(self, path: Path, model: Model) -> Runtime:
+        if isinstance(model, Whisper):
+            return OpenVinoRuntime(*graph_files(path), model)
+        graph = Compiled(graph_files(path)[0])
+        if isinstance(model, LanguageModel):
+            return LanguageRequests(graph, model.max_positions)
+        return clients.NemoRuntime(graph.name, graph)
 
-    def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
-        assert isinstance(model, Whisper)
-        encoder, decoder = graph_files(path)
-        features = np.concatenate([batch["features"] for batch in batches])
-        states = np.concatenate([_encode(model, batch["features"]) for batch in batches])
-        tokens = logits = None
-        if decoder is not None and model.has_head and _holds_decoder(decoder, model):
-            shape = len(states), min(16, model.max_tokens)
-            tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=shape, dtype=np.int32)
-            logits = np.asarray(_decode(model, states, tokens))
-        checks = []
-        for exact, limit in ((True, _LIMIT), (False, None)):
-            runtime = OpenVinoRuntime(encoder, decoder, model, exact=exact)
-            label = f"{runtime.name}, {'exact' if exact else 'default'} settings"
-            checks.append(
-                compare_outputs(f"encoder in {label}", runtime.encode(features, np.zeros(0)), states, limit)
-            )
-            if tokens is not None and logits is not None:
-                found = np.asarray(runtime.decoder_logits(states, tokens))
-                checks.append(compare_outputs(f"decoder in {label}", found, logits, limit))
+    def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
+        """Only the exact settings are judged. The default ones are reported."""
+        xml, checks = graph_files(path)[0], []
+        if isinstance(model, Whisper):
+            return self._check_whisper(path, model, batches)
+        if isinstance(model, LanguageModel):
+            rows = [row for batch in batches for row in np.asarray(batch["ids"])]
+            for limit in (clients.LIMIT, None):
+                graph = Compiled(xml, exact=limit is not None)
+                found = clients.check_language(graph.decoding, model, rows if limit else rows[:1], limit)
+                checks += [dataclasses.replace(check, name=f"{check.name} in {graph.label}") for check in found]
+            return checks
+        if isinstance(model, Conformer):
+            part, program, inputs = "encoder", programs.nemo_encoder(model), list(map(clients.nemo_inputs, batches))
+        else:
+            arguments = (recorded.record_of(Ir(xml)) or Record()).arguments
+            part, program, inputs = "outputs", programs.own_model(arguments), clients.own_inputs(arguments, batches)
+        reference = clients.Reference(model, program, inputs)
+        for exact in (True, False):
+            graph = Compiled(xml, exact=exact)
+            checks.append(reference.check(f"{part} in {graph.label}", graph, judged=exact))
         return checks
+
+    def _check_whisper(self, path: Path, model: Whisper, batches: Sequence[Batch]) -> list[Check]:
+        (encoder, decoder), checks = graph_files(path), []
+        inputs = list(map(clients.whisper_inputs, batches))
+        reference = clients.Reference(model, programs.whisper_encoder(model), inputs)
+        states = np.concatenate([outputs[programs.STATES] for outputs in reference.outputs])
+        with_decoder = decoder is not None and model.has_head and _holds_decoder(decoder, model)
+        for limit in (clients.LIMIT, None):
+            runtime = OpenVinoRuntime(encoder, decoder, model, exact=limit is not None)
+            label = runtime.encoder.label
+            checks.append(reference.check(f"encoder in {label}", runtime.run, judged=limit is not None))
+            if with_decoder:
+                checks.append(clients.check_whisper_decoder(f"decoder in {label}", runtime, model, states, limit))
+        return checks
+
+
+def _read_whisper(path: Path, settings: dict[str, str]) -> Whisper:
+    """From graphs that optimum-intel or an earlier release wrote."""
+    graphs = _graphs(path)
+    sizes = {name: size for graph in graphs for name, size in graph.sizes.items()}
+    with at(path):
+        model = declare(Whisper, schema.build(WhisperConfig, {"decoder_layers": 0, **settings, **sizes}))
+    for graph in graphs:
+        graph.check_fits(model)
+    tensors = {name: tensor for graph in graphs for name, tensor in graph.tensors().items()}
+    with at(path):
+        adopt(model, tensors)
+    return model
 
 
 def _holds_decoder(xml: Path, model: Whisper) -> bool:
     """False where the decoder was left as --like had it. If it should be the model's, its tensors fail."""
-    by_path = slots(model)
-    tensors = Graph(xml, "decoder").tensors()
+    by_path, contents = slots(model), recorded.contents([xml])
+    tensors = Graph(xml, "decoder").tensors() if contents is None else contents.tensors
     return all(
         path in by_path and np.array_equal(t.decode(), by_path[path].value()) for path, t in tensors.items()
     )

@@ -1,0 +1,182 @@
+"""Calling an exported graph as its client does, and comparing what it computes with the model.
+
+Nothing here knows a runtime. It is given a function from a graph's inputs to its outputs, both by name.
+"""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from samebits.errors import InputError
+from samebits.graph.tracing import Program
+from samebits.layers.compiled import compiled, compiled_by_layer
+from samebits.layers.slots import sites
+from samebits.models.base import LanguageModel
+from samebits.models.runtime import SpeechRuntime
+from samebits.models.whisper import Whisper
+from samebits.targets import programs
+from samebits.targets.base import Batch, Check, compare_outputs, relative_l2
+from samebits.targets.record import Argument
+
+Run = Callable[[Batch], Batch]
+Decoding = Callable[[np.ndarray], np.ndarray]
+"""Takes the next `ids: [batch, time]` of some sequences, and gives their logits. It keeps its own cache."""
+
+LIMIT = 5e-5
+"""About ten times what float32's order of summation alone causes in whisper-tiny."""
+_TIMES_NOISE = 10
+_STEPS = (1, 1, 3, 1, 1, 1)
+"""The tokens in each call after the prefix, counted from the end."""
+
+_decode = compiled(Whisper.decode)
+_forward = compiled(lambda model, ids: model(ids))
+
+
+class NemoRuntime(SpeechRuntime):
+    """Runs `programs.nemo_encoder`."""
+
+    def __init__(self, name: str, run: Run) -> None:
+        self.name, self.run = name, run
+
+    def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return self.run(nemo_inputs({"features": features, "lengths": lengths}))["outputs"].swapaxes(1, 2)
+
+
+class WhisperRuntime(SpeechRuntime):
+    """Runs `programs.whisper_encoder`, and any decoder. `model` supplies the prompt, and computes nothing."""
+
+    def __init__(self, name: str, run: Run, model: Whisper, has_decoder: bool) -> None:
+        self.name, self.run, self.model, self.has_decoder = name, run, model, has_decoder
+
+    @abc.abstractmethod
+    def decoding(self, states: np.ndarray) -> Decoding:
+        """Starts a transcript for each row of the encoder's states."""
+
+    def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return self.run(whisper_inputs({"features": features}))[programs.STATES]
+
+    def decoder_logits(self, states: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
+        return self.decoding(states)(tokens) if self.has_decoder else None
+
+    def greedy(self, states: np.ndarray) -> list[list[int]] | None:
+        if not self.has_decoder:
+            return None
+        prompt, extend = self.model.prompt, self.decoding(states)
+        banned = {first: prompt.banned(self.model.config.vocab_size, first=first) for first in (True, False)}
+        tokens = new = np.tile(prompt.prefix, (len(states), 1))
+        ended = np.zeros(len(states), bool)
+        while tokens.shape[1] < self.model.max_tokens and not ended.all():
+            best = np.where(banned[tokens is new], -np.inf, extend(new)[:, -1]).argmax(-1)
+            ended |= best == prompt.end
+            new = np.where(ended, prompt.end, best)[:, None]
+            tokens = np.hstack([tokens, new])
+        return [prompt.cut(row) for row in tokens.tolist()]
+
+
+def nemo_inputs(batch: Batch) -> Batch:
+    return {"audio_signal": batch["features"].swapaxes(1, 2), "length": np.asarray(batch["lengths"], np.int64)}
+
+
+def whisper_inputs(batch: Batch) -> Batch:
+    return {programs.FEATURES: batch["features"].swapaxes(1, 2)}
+
+
+def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Batch]:
+    """Each batch's arrays by name. Without batches, three examples of normal floats, and of zeros and ones."""
+    if not batches:
+        generator, made = np.random.default_rng(0), {}
+        for x in arguments:
+            shape = [3 if isinstance(size, str) else size for size in x.shape]
+            values = generator.normal(size=shape)
+            made[x.name] = values if np.dtype(x.dtype).kind == "f" else values > 0
+        batches = [made]
+    found = []
+    for batch in batches:
+        if not isinstance(batch, Mapping):
+            parts = batch if isinstance(batch, tuple | list) else [batch]
+            batch = dict(zip((x.name for x in arguments), parts, strict=False))
+        for x in arguments:
+            if x.name not in batch or np.shape(batch[x.name])[1:] != x.shape[1:]:
+                raise InputError(f"the data has no {x.name} of shape {list(x.shape)}, which the export takes")
+        found.append({x.name: np.asarray(batch[x.name], x.dtype) for x in arguments})
+    return found
+
+
+class Reference:
+    """A program's outputs from the training forward pass, to compare a runtime's with."""
+
+    def __init__(self, model: nnx.Module, program: Program, inputs: Sequence[Batch]) -> None:
+        self._model, self._function, self.inputs = without_sites(model), compiled_by_layer(program.function), inputs
+        self.outputs = [self._run(batch) for batch in inputs]
+
+    def _run(self, inputs: Batch) -> Batch:
+        return jax.device_get(self._function(self._model, inputs))
+
+    def check(self, name: str, run: Run, *, judged: bool = True) -> Check:
+        """The worst of all outputs.
+
+        A deep model may amplify float32's own rounding past the usual limit. So where that limit is passed,
+        the inputs are moved by one unit in the last place, and the limit is ten times the effect of that.
+        """
+        checks = []
+        for inputs, expected in zip(self.inputs, self.outputs, strict=True):
+            found = run(inputs)
+            if missing := expected.keys() - found.keys():
+                return Check(name, False, f"the export has no output {min(missing)}")
+            error = max(relative_l2(found[key], expected[key]) for key in expected)
+            limit = LIMIT
+            if judged and error > limit:
+                moved = self._run({k: np.nextafter(x, np.inf, dtype=x.dtype) if x.dtype.kind == "f" else x for k, x in inputs.items()})
+                limit = max(limit, _TIMES_NOISE * max(relative_l2(moved[key], expected[key]) for key in expected))
+            check = worst(compare_outputs(name, found[k], expected[k], limit if judged else None) for k in expected)
+            why = f"; the limit is {_TIMES_NOISE} times this model's own float32 noise" * (limit > LIMIT)
+            checks.append(dataclasses.replace(check, detail=check.detail + why))
+        return worst(checks)
+
+
+def check_whisper_decoder(name: str, runtime: WhisperRuntime, model: Whisper, states: np.ndarray, limit: float | None) -> Check:
+    """Random tokens, first a prefix and then a few at a time, against the model's single pass."""
+    shape = len(states), min(16, model.max_tokens)
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=shape, dtype=np.int32)
+    found = np.concatenate(in_steps(runtime.decoding(states), tokens), axis=1)
+    return compare_outputs(name, found, np.asarray(_decode(without_sites(model), states, tokens)), limit)
+
+
+def check_language(
+    start: Callable[[], Decoding], model: LanguageModel, rows: Iterable[np.ndarray], limit: float | None, *, cached: bool = True
+) -> list[Check]:
+    """Each row of ids as a whole prompt, and its last tokens through the cache."""
+    prompts, steps = [], []
+    for row in rows:
+        expected = np.asarray(_forward(model, row[None]))
+        prompts.append(compare_outputs("prompt", start()(row[None]), expected, limit))
+        if cached:
+            pieces = in_steps(start(), row[None])
+            found = np.concatenate(pieces[1:] or pieces, axis=1)
+            steps.append(compare_outputs("cached steps", found, expected[:, -found.shape[1] :], limit))
+    return [worst(prompts), worst(steps) if cached else Check("cached steps", None, "not run: the graph has no cache")]
+
+
+def in_steps(extend: Decoding, ids: np.ndarray) -> list[np.ndarray]:
+    """The logits of a prefix of `ids: [batch, time]`, and then of a few tokens at a time."""
+    cuts = sorted(ids.shape[1] - taken for taken in itertools.accumulate(_STEPS) if taken < ids.shape[1])
+    return [extend(part) for part in np.split(ids, cuts, axis=1)]
+
+
+def without_sites(model: Any) -> Any:
+    """A copy for inference that rounds no activation."""
+    copy = nnx.clone(model)
+    copy.eval()
+    for site in sites(copy).values():
+        site.set_format(None)
+    return copy
+
+
+def worst(checks: Iterable[Check]) -> Check:
+    return max(checks, key=lambda check: (check.passed is False, check.error))

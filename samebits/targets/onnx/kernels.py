@@ -1,0 +1,82 @@
+"""Each operation of a graph as ONNX nodes. A rule takes the lowering, the node, and the node's inputs."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from onnx import helper
+
+from samebits.graph.nodes import Node, Value
+
+if TYPE_CHECKING:
+    from samebits.targets.onnx.lowering import Lowering
+
+MICROSOFT = "com.microsoft"
+
+_PLAIN = {
+    "abs": "Abs", "add": "Add", "and": "And", "broadcast": "Expand", "ceil": "Ceil", "cos": "Cos", "div": "Div",
+    "eq": "Equal", "erf": "Erf", "exp": "Exp", "floor": "Floor", "gather_nd": "GatherND", "ge": "GreaterOrEqual",
+    "gt": "Greater", "le": "LessOrEqual", "log": "Log", "logistic": "Sigmoid", "lt": "Less", "matmul": "MatMul",
+    "max": "Max", "min": "Min", "mul": "Mul", "neg": "Neg", "not": "Not", "or": "Or", "pow": "Pow",
+    "reshape": "Reshape", "round": "Round", "shape": "Shape", "sign": "Sign", "sin": "Sin", "softplus": "Softplus",
+    "sqrt": "Sqrt", "sub": "Sub", "tanh": "Tanh", "xor": "Xor",
+}  # fmt: skip
+
+
+def element_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _select(g: "Lowering", _: Node, where: Value, yes: Value, no: Value) -> str:
+    if yes.dtype != bool:
+        return g.op("Where", where, yes, no)
+    return g.op("Or", g.op("And", where, yes), g.op("And", g.op("Not", where), no))
+
+
+def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
+    return [size for side in zip(*padding, strict=True) for size in side]
+
+
+def _conv(g: "Lowering", _: Node, x: Value, weight: Value, *, padding: Any, groups: int, **steps: Any) -> str:
+    return g.op("Conv", x, weight, pads=_pads(padding), group=groups, **steps)
+
+
+def _pool(g: "Lowering", _: Node, x: Value, *, kind: str, window: Any, strides: Any, padding: Any) -> str:
+    settings = {"kernel_shape": window, "strides": strides, "pads": _pads(padding)}
+    return g.op("MaxPool", x, **settings) if kind == "max" else g.op("AveragePool", x, count_include_pad=1, **settings)
+
+
+def _cached_attention(g: "Lowering", _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float) -> list[str]:
+    return g.ops(3, "Attention", q, k, v, "", *past, is_causal=1, scale=scale)
+
+
+RULES: dict[str, Callable[..., str | Sequence[str]]] = {
+    **{op: lambda g, node, *inputs: g.op(_PLAIN[node.op], *inputs) for op in _PLAIN},
+    "argmax": lambda g, _, x, *, axis: g.op("ArgMax", x, axis=axis, keepdims=0),
+    "attention": lambda g, _, *inputs, scale: g.op("Attention", *inputs, scale=scale),
+    "cached_attention": _cached_attention,
+    "cast": lambda g, node, x: g.op("Cast", x, to=element_type(node.outputs[0].dtype)),
+    "concat": lambda g, _, *parts, axis: g.op("Concat", *parts, axis=axis),
+    "constant": lambda g, _, *, array: g.constant(array, array.dtype),
+    "conv": _conv,
+    "cumsum": lambda g, _, x, *, axis, reverse: g.op("CumSum", x, g.constant(axis), reverse=int(reverse)),
+    "embed": lambda g, _, table, ids: g.rows(table, ids),
+    "gelu": lambda g, _, x, *, approximate=True: g.op("Gelu", x, approximate="tanh" if approximate else "none"),
+    "input": lambda g, _, *, name: name,
+    "layer_norm": lambda g, _, *inputs, eps: g.op("LayerNormalization", *inputs, epsilon=eps),
+    "linear": lambda g, _, x, matrix: g.product(x, matrix),
+    "log_softmax": lambda g, _, x: g.op("LogSoftmax", x),
+    "ne": lambda g, _, a, b: g.op("Not", g.op("Equal", a, b)),
+    "pad": lambda g, _, x, before, after, value: g.op("Pad", x, g.op("Concat", before, after, axis=0), value),
+    "pool": _pool,
+    "range": lambda g, _, count: g.op("Range", g.constant(0), count, g.constant(1)),
+    "reduce": lambda g, _, x, *, kind, axes: g.op(f"Reduce{kind.title()}", x, g.constant(axes), keepdims=0),
+    "rem": lambda g, _, a, b: g.op("Mod", a, b, fmod=1),
+    "rms_norm": lambda g, _, *inputs, eps: g.op("RMSNormalization", *inputs, epsilon=eps),
+    "select": _select,
+    "slice": lambda g, _, *inputs, axes, steps: g.op("Slice", *inputs, g.constant(axes), g.constant(steps)),
+    "softmax": lambda g, _, x: g.op("Softmax", x),
+    "take": lambda g, _, x, indices, *, axis: g.op("Gather", x, indices, axis=axis),
+    "transpose": lambda g, _, x, *, order: g.op("Transpose", x, perm=order),
+    "weight": lambda g, node, *, path: g.dense(node.outputs[0]),
+}

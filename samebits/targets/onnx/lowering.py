@@ -1,0 +1,192 @@
+"""Graphs to an ONNX file. A weight goes to the data file as soon as a node uses it."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from samebits.errors import InputError
+from samebits.graph.nodes import Graph, Node, Value, is_free
+from samebits.graph.weights import Weights
+from samebits.layers.slots import sites
+from samebits.quant.ort import ORTGatherInt, ORTInt
+from samebits.targets import record
+from samebits.targets.onnx import nbits
+from samebits.targets.onnx.datafile import DataFile
+from samebits.targets.onnx.kernels import MICROSOFT, RULES, element_type
+from samebits.targets.onnx.presets import input_site
+from samebits.targets.onnx.stored import HALF_TYPES, check_format
+
+_OPSET = 21
+_LATER_OPSETS = {"Attention": 23, "RMSNormalization": 23, "RotaryEmbedding": 23}
+"""A graph asks for more than `_OPSET` only if it has one of these, so that older runtimes load the others."""
+_INLINE_BYTES = 1024
+
+
+class Lowering:
+    """Methods take a graph's values or the names of ONNX values, and give names."""
+
+    def __init__(self, model: nnx.Module, graphs: Sequence[Graph], data: DataFile) -> None:
+        self.weights, self.sites, self.data = Weights(model), sites(model), data
+        self.initializers: list[TensorProto] = []
+        self.tensors: dict[str, record.Tensor] = {}
+        self.opset = _OPSET
+        self._nodes: list[NodeProto] = []
+        self._names: dict[Value, str] = {}
+        self._constants: dict[Any, str] = {}
+        self._numbers = itertools.count()
+        self._uses = collections.defaultdict(set)
+        for node in (node for graph in graphs for node in graph.nodes):
+            for index, x in enumerate(node.inputs):
+                self._uses[x.path].add((node.op, index))
+
+    def body(self, graph: Graph, name: str, prefix: str = "") -> GraphProto:
+        """The graph's nodes and outputs. `prefix` keeps the outputs of two branches apart."""
+        self._nodes, self._names = [], {}
+        for node in graph.nodes:
+            if node.op not in ("weight", "constant"):  # How these are stored depends on their use.
+                self._lower(node)
+        renamed: dict[str, str] = {}
+        for output, x in graph.outputs.items():
+            made = self.name(x)
+            is_own = made not in renamed and any(made in node.output for node in self._nodes)
+            renamed[made if is_own else self.op("Identity", made)] = prefix + output
+        for proto in self._nodes:
+            for names in (proto.input, proto.output):
+                names[:] = [renamed.get(name, name) for name in names]
+        return helper.make_graph(self._nodes, name, [], [declare(prefix + n, x) for n, x in graph.outputs.items()])
+
+    def _lower(self, node: Node) -> None:
+        found = RULES[node.op](self, node, *node.inputs, **node.attributes)
+        self._names.update(zip(node.outputs, [found] if isinstance(found, str) else found, strict=True))
+
+    def name(self, x: Value | str) -> str:
+        if isinstance(x, str):
+            return x
+        if x not in self._names:
+            self._lower(x.node)
+        return self._names[x]
+
+    def ops(self, count: int, kind: str, *inputs: Value | str, name: str = "", **attributes: Any) -> list[str]:
+        """Adds a node with `count` outputs."""
+        names, name = [self.name(x) for x in inputs], f"{name or kind}_{next(self._numbers)}"
+        outputs = [f"{name}/output_{index}" for index in range(count)]
+        self._nodes.append(helper.make_node(kind, names, outputs, name, **attributes))
+        self.opset = max(self.opset, _LATER_OPSETS.get(kind, _OPSET))
+        return outputs
+
+    def op(self, kind: str, *inputs: Value | str, **attributes: Any) -> str:
+        return self.ops(1, kind, *inputs, **attributes)[0]
+
+    def constant(self, values: Any, dtype: Any = np.int64) -> str:
+        array = np.asarray(values, dtype)
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._constants:
+            name = self._constants[key] = f"constant_{len(self._constants)}"
+            small = array.nbytes <= _INLINE_BYTES
+            self.initializers.append(numpy_helper.from_array(array, name) if small else self.data.append(name, array))
+        return self._constants[key]
+
+    def _stored(self, x: Value) -> tuple[record.Tensor, list[str]]:
+        """A weight's record and its parts. The runtime widens 16-bit ones once, as it loads."""
+        path = str(x.path)
+        if path not in self.tensors:
+            encoded, uses = self.weights[path], self._uses[path]
+            check_format(path, format := encoded.format)
+            # ONNX Runtime's own quantizer finds a float matrix only as `[in, out]`.
+            transposed = not isinstance(format, ORTInt) and uses == {("linear", 1)}
+            arrays: Mapping[Any, np.ndarray]
+            if isinstance(format, ORTInt):
+                matrix = dataclasses.replace(encoded, codes=encoded.codes.reshape(encoded.codes.shape[:2]))
+                is_table = isinstance(format, ORTGatherInt) and ("linear", 1) not in uses
+                arrays = nbits.to_arrays(matrix, four_bit_types=is_table)
+                parts = {part: f"{path}_{f'Q{format.bits}' if part == 'codes' else part}" for part in arrays}
+            else:
+                values = encoded.codes.view(HALF_TYPES.get(format, np.float32)).reshape(x.shape)
+                arrays, parts = {"codes": values.T if transposed else values}, {"codes": path}
+            self.initializers += [self.data.append(parts[part], array) for part, array in arrays.items()]
+            self.tensors[path] = record.Tensor(path, encoded.codes.shape, format, parts, transposed)
+        tensor = self.tensors[path]
+        narrow = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
+        return tensor, [
+            name if self._initializer(name).data_type not in narrow else self.op("Cast", name, to=TensorProto.FLOAT)
+            for name in tensor.parts.values()
+        ]
+
+    def _initializer(self, name: str) -> TensorProto:
+        return next(tensor for tensor in reversed(self.initializers) if tensor.name == name)
+
+    def dense(self, x: Value) -> str:
+        """A weight's float32 values."""
+        tensor, parts = self._stored(x)
+        if isinstance(tensor.format, ORTInt):
+            values, shape = self._gather(tensor, parts, self.constant(np.arange(tensor.shape[0]))), tensor.shape[:2]
+        else:
+            values = self.op("Transpose", parts[0]) if tensor.transposed else parts[0]
+            shape = tuple(self._initializer(tensor.path).dims)[:: -1 if tensor.transposed else 1]
+        return values if shape == x.shape else self.op("Reshape", values, self.constant(x.shape))
+
+    def _is_packed(self, matrix: Value) -> bool:
+        slot = self.weights.slots.get(str(matrix.path))
+        return slot is not None and isinstance(slot.format, ORTInt) and slot.shape[:2] == matrix.shape
+
+    def product(self, x: Value, matrix: Value) -> str:
+        """`x @ matrix.T`."""
+        if self._is_packed(matrix):
+            tensor, parts = self._stored(matrix)
+            options = _operator(tensor) | {"N": matrix.shape[0], "K": matrix.shape[1]}
+            if (site := self.sites.get(input_site(tensor.path))) is not None and site.format is not None:
+                options["accuracy_level"] = 4
+            return self.op("MatMulNBits", x, *parts, **options)
+        if matrix.path is not None and self._uses[matrix.path] == {("linear", 1)}:
+            tensor, parts = self._stored(matrix)
+            if tensor.transposed and tuple(self._initializer(tensor.path).dims) == matrix.shape[::-1]:
+                return self.op("MatMul", x, parts[0], name=matrix.path)
+        return self.op("MatMul", x, self.op("Transpose", matrix, perm=[1, 0]), name=matrix.path or "")
+
+    def rows(self, table: Value, ids: Value) -> str:
+        if self._is_packed(table):
+            return self._gather(*self._stored(table), ids)
+        return self.op("Gather", table, ids, name=table.path or "")
+
+    def _gather(self, tensor: record.Tensor, parts: Sequence[str], ids: Value | str) -> str:
+        codes, *state = parts
+        (entries, width), options = tensor.shape[:2], _operator(tensor)
+        if self._initializer(codes).data_type != TensorProto.UINT8:
+            return self.op("GatherBlockQuantized", codes, ids, *state, **options)
+        flat = self.op("Reshape", codes, self.constant([entries, -1]))
+        rows = self.op("GatherBlockQuantized", flat, ids, *state, **options)
+        if width % options["block_size"]:
+            return self.op("Slice", rows, self.constant([0]), self.constant([width]), self.constant([-1]))
+        return rows
+
+    def save(self, body: GraphProto, inputs: Sequence[ValueInfoProto], described: record.Record, path: Path) -> None:
+        if clash := {value.name for value in inputs} & {value.name for value in body.output}:
+            raise InputError(f"{min(clash)} names both an input and an output; rename one")
+        body.input.extend(inputs)
+        body.initializer.extend(self.initializers)
+        standard = helper.make_opsetid("", self.opset)
+        proto = helper.make_model(
+            body,
+            producer_name="samebits",
+            opset_imports=[standard, helper.make_opsetid(MICROSOFT, 1)],
+            ir_version=helper.find_min_ir_version_for([standard]),
+        )
+        described = dataclasses.replace(described, tensors=tuple(self.tensors.values()))
+        helper.set_model_props(proto, {record.KEY: described.dump()})
+        path.write_bytes(proto.SerializeToString())
+
+
+def declare(name: str, x: Value, *, named_sizes: bool = True) -> ValueInfoProto:
+    sizes = [(str(n) if named_sizes else None) if is_free(n) else n for n in x.shape]
+    return helper.make_tensor_value_info(name, element_type(x.dtype), sizes)
+
+
+def _operator(tensor: record.Tensor) -> dict[str, Any]:
+    assert isinstance(format := tensor.format, ORTInt)
+    return {"name": tensor.path, "domain": MICROSOFT, "bits": format.bits, "block_size": format.block_size}

@@ -1,0 +1,96 @@
+"""The folders that OpenVINO's clients open: WhisperPipeline's, LLMPipeline's, and one plain model."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samebits import output
+from samebits.errors import InputError, require
+from samebits.graph.tracing import Arrays, Input, Program
+from samebits.layers import operations
+from samebits.layers.slots import slots
+from samebits.models.base import LanguageModel, Model
+from samebits.models.conformer import Conformer
+from samebits.models.whisper import Whisper
+from samebits.targets import programs
+from samebits.targets.base import Written
+from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL
+from samebits.targets.record import Record
+from samebits.targets.safetensors.target import checkpoint
+
+
+def write(model: nnx.Module, out: Path, example: Any) -> Written:
+    require("openvino", "openvino")
+    from samebits.targets.openvino import lowering
+
+    for name, (program, record) in _graphs(model, example).items():
+        lowering.write(model, program, record, out / name)
+    if not isinstance(model, Model) or not model.has_head:
+        return Written()
+    model.assets.write(out)
+    output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
+    needs_tokenizer = "tokenizer.json" in model.assets and not isinstance(model, Conformer)
+    return Written(notes=_write_tokenizer(out) if needs_tokenizer else ())
+
+
+def _graphs(model: nnx.Module, example: Any) -> Mapping[str, tuple[Program, Record]]:
+    if isinstance(model, LanguageModel):
+        return {MODEL: (_language_model(model), Record.of(model))}
+    if isinstance(model, Whisper):
+        graphs = {ENCODER: (programs.whisper_encoder(model), Record.of(model, decoder_layers=0))}
+        if model.has_head:
+            graphs[DECODER] = programs.whisper_decoder(model, _remembered), Record.of(model)
+        return graphs
+    if isinstance(model, Conformer):
+        if not model.head_reads_tokens:
+            return {MODEL: (programs.nemo_encoder(model), Record.of(model))}
+        if model.head_has_changed() or any(slots(model)[path].format for path in model.head_paths()):
+            raise InputError(
+                "the model's transducer head is trained or quantized, and OpenVINO gets only the encoder; "
+                "keep the head frozen with openvino-int4, or export to onnx"
+            )
+        return {MODEL: (programs.nemo_encoder(model), Record.of(model, head=None))}
+    arguments = programs.arguments_of(model, example)
+    return {MODEL: (programs.own_model(arguments), Record(arguments=arguments))}
+
+
+def _language_model(model: LanguageModel) -> Program:
+    """Prompts of a batch are padded on the left, where `attention_mask` is zero."""
+    caches = programs.Caches.of(model, programs.optimum_name)
+
+    def function(model: LanguageModel, inputs: Arrays) -> Arrays:
+        real = inputs["attention_mask"] != 0
+        logits, longer = model.extend(inputs["input_ids"], caches.read(inputs, inputs["position_ids"], real))
+        return {"logits": logits, **caches.write(longer)}
+
+    ids = Input(("batch", "sequence"), np.int64)
+    # Without attention layers, nothing else would give the length of the past.
+    total = "past_sequence + sequence" if caches.grow else "total_sequence"
+    inputs = {"input_ids": ids, "attention_mask": dataclasses.replace(ids, shape=("batch", total)), "position_ids": ids}
+    return Program(function, inputs | caches.inputs("batch"), caches.states())
+
+
+def _remembered(decoder: Any, inputs: Arrays) -> list[Array]:
+    names = (f"{layer}.encoder.{part}" for layer in range(len(decoder.layers)) for part in ("key", "value"))
+    return [
+        operations.bind("remember", x, x, state=f"past_key_values.{name}present.{name}")
+        for name, x in zip(names, programs.audio_memory(decoder, inputs), strict=True)
+    ]
+
+
+def _write_tokenizer(out: Path) -> tuple[str, ...]:
+    """The pipelines run the tokenizer as two more graphs. Returns a note if they could not be made."""
+    try:
+        transformers, converter = require("transformers", "openvino"), require("openvino_tokenizers", "openvino")
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out, local_files_only=True)
+        graphs = converter.convert_tokenizer(tokenizer, with_detokenizer=True)
+    except Exception as error:  # The converter raises many kinds for a tokenizer that it does not know.
+        return (f"OpenVINO's pipelines will not open the export, since its tokenizer was not converted: {error}",)
+    for name, graph in zip(("tokenizer", "detokenizer"), graphs, strict=True):
+        require("openvino", "openvino").save_model(graph, out / f"openvino_{name}.xml")
+    return ()

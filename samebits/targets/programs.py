@@ -1,0 +1,161 @@
+"""The graphs that clients expect, as short functions over a model. More than one target writes each."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samebits.errors import InputError
+from samebits.graph.tracing import Arrays, Input, Program
+from samebits.layers.attention import GrowingCache, KVCache
+from samebits.layers.operations import log_softmax
+from samebits.models.base import LanguageModel
+from samebits.models.conformer import Conformer
+from samebits.models.whisper import Whisper
+from samebits.targets.record import Argument
+
+FEATURES, STATES = "input_features", "last_hidden_state"
+
+
+def arguments_of(model: nnx.Module, example: Any) -> tuple[Argument, ...]:
+    """The inputs of a user's own model, from one array, a tuple of arrays or a dict of them."""
+    if isinstance(example, Mapping):
+        given = dict(example)
+    else:
+        values = example if isinstance(example, tuple | list) else (example,)
+        named = (p.name for p in inspect.signature(model).parameters.values() if p.kind < p.VAR_POSITIONAL)
+        given = {next(named, f"input_{number}"): value for number, value in enumerate(values)}
+    if not given or not all(isinstance(value, np.ndarray | np.generic | Array) for value in given.values()):
+        raise InputError("example has to be an array, or a tuple or a dict of arrays: what the model is called with")
+    batch = next((x.shape[0] for x in given.values() if x.ndim), None)
+    return tuple(
+        Argument(
+            name,
+            ("batch", *x.shape[1:]) if x.shape[:1] == (batch,) else x.shape,
+            "float32" if x.dtype == np.float64 else x.dtype.name,
+            isinstance(example, Mapping),
+        )
+        for name, x in given.items()
+    )
+
+
+def own_model(arguments: Sequence[Argument]) -> Program:
+    """The result is `output`. The parts of a tuple are `output_0` and so on, and a dict's keep their names."""
+
+    def function(model: Any, inputs: Arrays) -> Arrays:
+        result = model(**inputs) if arguments[0].keyword else model(*(inputs[x.name] for x in arguments))
+        parts = jax.tree.leaves_with_path(result)
+        names = (jax.tree_util.keystr(path, simple=True, separator="_") for path, _ in parts)
+        prefix = [] if isinstance(result, Mapping) else ["output"]
+        return {"_".join(filter(None, [*prefix, name])): x for name, (_, x) in zip(names, parts, strict=True)}
+
+    return Program(function, {x.name: Input(x.shape, x.dtype) for x in arguments})
+
+
+def nemo_encoder(model: Conformer) -> Program:
+    """NeMo's names and channels-first layout. A CTC model also gives `logprobs: [batch, frames', vocab]`."""
+
+    def function(model: Conformer, inputs: Arrays) -> Arrays:
+        states = model.encode(inputs["audio_signal"].swapaxes(1, 2), inputs["length"])
+        ctc = {"logprobs": log_softmax(model.ctc_head(states))} if model.config.head == "ctc" else {}
+        return ctc | {"outputs": states.swapaxes(1, 2), "encoded_lengths": model.encoded_lengths(inputs["length"])}
+
+    features = Input(("batch", model.config.num_mel_bins, model.window or "frames"))
+    return Program(function, {"audio_signal": features, "length": Input(["batch"], np.int64)})
+
+
+def whisper_encoder(model: Whisper) -> Program:
+    def function(model: Whisper, inputs: Arrays) -> Arrays:
+        return {STATES: model.encode(inputs[FEATURES].swapaxes(1, 2))}
+
+    return Program(function, {FEATURES: Input(("batch", model.config.num_mel_bins, model.window))})
+
+
+@dataclasses.dataclass(frozen=True)
+class Caches:
+    """A model's caches as a graph's inputs and outputs, with the batch first and then heads or channels."""
+
+    empty: Sequence[Any]
+    """Each layer's cache, by its shapes alone."""
+    name: Callable[[str, int, str], str]
+    """Of a tensor, from `past` or `present`, its layer, and its part: `key`, `value`, `conv` or `recurrent`."""
+
+    @classmethod
+    def of(cls, model: LanguageModel, name: Callable[[str, int, str], str]) -> "Caches":
+        return cls(jax.eval_shape(lambda: model.new_cache(1, 1)), name)
+
+    def _shapes(self) -> dict[tuple[int, str], tuple[int | str, ...]]:
+        shapes: dict[tuple[int, str], tuple[int | str, ...]] = {}
+        for layer, cache in enumerate(self.empty):
+            if isinstance(cache, KVCache):
+                heads, size = cache.keys.shape[2:]
+                shapes |= {(layer, part): (heads, "past_sequence", size) for part in ("key", "value")}
+            else:
+                shapes |= {(layer, "conv"): cache.conv.shape[:0:-1], (layer, "recurrent"): cache.recurrent.shape[1:]}
+        return shapes
+
+    @property
+    def grow(self) -> bool:
+        return any(isinstance(cache, KVCache) for cache in self.empty)
+
+    def inputs(self, batch: int | str) -> dict[str, Input]:
+        return {self.name("past", *key): Input((batch, *shape)) for key, shape in self._shapes().items()}
+
+    def states(self) -> dict[str, str]:
+        return {self.name("past", *key): self.name("present", *key) for key in self._shapes()}
+
+    def read(self, inputs: Arrays, positions: Array, real: Array | None = None) -> list[Any]:
+        """`positions` are those of the new tokens, and `real` covers the past ones too."""
+        past = {key: inputs[self.name("past", *key)] for key in self._shapes()}
+        new = None if real is None else real[:, real.shape[1] - positions.shape[1] :]
+        return [
+            GrowingCache(past[layer, "key"], past[layer, "value"], positions, real)
+            if isinstance(cache, KVCache)
+            else type(cache)(past[layer, "conv"].swapaxes(1, 2), past[layer, "recurrent"], new)
+            for layer, cache in enumerate(self.empty)
+        ]
+
+    def write(self, caches: Sequence[Any]) -> dict[str, Array]:
+        found = {}
+        for layer, cache in enumerate(caches):
+            if isinstance(cache, GrowingCache):
+                found |= {(layer, "key"): cache.keys, (layer, "value"): cache.values}
+            else:
+                found |= {(layer, "conv"): cache.conv.swapaxes(1, 2), (layer, "recurrent"): cache.recurrent}
+        return {self.name("present", *key): x for key, x in found.items()}
+
+
+def whisper_decoder(model: Whisper, memory: Callable[[Any, Arrays], Sequence[Array]]) -> Program:
+    """optimum's names. `memory(decoder, inputs)` gives each layer's keys and then values for the audio."""
+    config = model.config
+    heads = config.decoder_attention_heads
+    empty = jax.eval_shape(lambda: KVCache.empty(1, 1, heads, config.d_model // heads))
+    caches = Caches([empty] * config.decoder_layers, lambda tense, layer, part: optimum_name(tense, layer, f"decoder.{part}"))
+
+    def function(model: Any, inputs: Arrays) -> Arrays:
+        ids, heard = inputs["input_ids"], memory(model.decoder, inputs)
+        past = inputs[caches.name("past", 0, "key")].shape[2]
+        pairs = [(k.swapaxes(1, 2), v.swapaxes(1, 2)) for k, v in zip(heard[::2], heard[1::2], strict=True)]
+        logits, longer = model.decoder(ids, pairs, caches.read(inputs, past + jnp.arange(ids.shape[1])[None]))
+        return {"logits": logits, **caches.write(longer)}
+
+    inputs = {
+        "input_ids": Input(("batch", "sequence"), np.int64),
+        "encoder_hidden_states": Input(("batch", "frames", config.d_model)),
+    }
+    return Program(function, inputs | caches.inputs("batch"), caches.states())
+
+
+def audio_memory(decoder: Any, inputs: Arrays) -> list[Array]:
+    """For `whisper_decoder`: computed from the encoder's states, as `[batch, heads, frames, size]`."""
+    return [x.swapaxes(1, 2) for pair in decoder.remember(inputs["encoder_hidden_states"]) for x in pair]
+
+
+def optimum_name(tense: str, layer: int, part: str) -> str:
+    return f"{'past_key_values' if tense == 'past' else tense}.{layer}.{part}"

@@ -1,0 +1,108 @@
+"""What a graph that samebits wrote says about itself: which model it is, and which tensor holds which weight.
+
+With it, reading an export back needs no pattern matching. It is JSON, in the graph's own metadata.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from samebits import files, models, schema
+from samebits.errors import InputError, some
+from samebits.graph.weights import plain_parameters
+from samebits.layers.apply import adopt
+from samebits.layers.foreign import add_slots
+from samebits.layers.slots import slots
+from samebits.models.base import Model
+from samebits.quant.format import Encoded, Format
+from samebits.quant.recipe import Recipe
+from samebits.targets.sizes import declare
+
+KEY = "samebits"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    path: str
+    shape: tuple[int, ...]
+    format: Format | None
+    parts: dict[str, str]
+    """The names of its constants in the graph, by what they hold."""
+    transposed: bool = False
+
+
+def floats(tensor: Tensor, stored: np.ndarray) -> Encoded:
+    """The tensor from its one constant, which has 32 or 16 bits and may have another shape."""
+    if stored.size != math.prod(tensor.shape):
+        raise InputError(f"has {stored.size} values, not shape {list(tensor.shape)}; the file is damaged")
+    values = np.ascontiguousarray(stored).reshape(tensor.shape)
+    return Encoded(None, values) if tensor.format is None else Encoded(tensor.format, values.view(np.uint16), {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """An input of a user's own model. A first size of `batch` is free."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    dtype: str
+    keyword: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    family: str | None = None
+    """None for a user's own model."""
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tensors: tuple[Tensor, ...] = ()
+    arguments: tuple[Argument, ...] = ()
+
+    @classmethod
+    def of(cls, model: nnx.Module, **changes: Any) -> "Record":
+        """`changes` are the fields of the config in which the export differs from the model."""
+        if not isinstance(model, Model):
+            return cls()
+        return cls(model.family, schema.plain(model.config) | changes)
+
+    @classmethod
+    def parse(cls, text: str) -> "Record":
+        return schema.build(cls, files.parse_json(text, "its metadata"))
+
+    def dump(self) -> str:
+        return json.dumps(schema.plain(self), separators=(",", ":"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """An export as it was read: the record of its last graph, and the tensors of all of them."""
+
+    record: Record
+    tensors: Mapping[str, Encoded]
+    extras: Recipe = dataclasses.field(default_factory=Recipe)
+    """The formats of any activations that the graph rounds."""
+
+    def model(self) -> Model:
+        if self.record.family is None:
+            raise InputError("this is a model of your own class; build it, then call load(folder, into=model)")
+        family = models.family(self.record.family)
+        model = declare(family, schema.build(family.config_type, self.record.config))
+        adopt(model, self.tensors, self.extras)
+        return model
+
+    def fill(self, model: nnx.Module) -> None:
+        """Puts the tensors into a user's own model. Those that its forward pass never used stay as they are."""
+        add_slots(model)
+        by_path, plain = slots(model), plain_parameters(model)
+        shapes = {path: x.shape for path, x in (by_path | plain).items()}
+        if odd := [path for path, x in self.tensors.items() if x.decode().shape != shapes.get(path)]:
+            raise InputError(f"the model and the export differ in {some(odd)}; build it as it was built")
+        ours = {path: slot.encoded() for path, slot in by_path.items() if not slot.is_alias}
+        adopt(model, ours | {path: x for path, x in self.tensors.items() if path in by_path}, self.extras)
+        for path in plain.keys() & self.tensors.keys():
+            plain[path].set_value(jnp.asarray(self.tensors[path].decode()))
