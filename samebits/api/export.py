@@ -38,7 +38,7 @@ def export(
     Args:
         model: A module, a hub id, a checkpoint, a run or an export.
         out: A new folder, or an earlier export, which is replaced. It appears whole or not at all.
-        to: `openvino`, `coreml`, `onnx`, `dmx` or `safetensors`. The default is the one that stores the
+        to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `dmx` or `safetensors`. The default is the one that stores the
             recipe's formats, or else `openvino`.
         like: An existing graph, of which only the constants change. Without it, a graph is built.
         data: For Core ML, which measures the activations' ranges: rows, a path or batches.

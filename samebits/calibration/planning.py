@@ -18,7 +18,7 @@ from samebits.layers.slots import Slot, slots
 from samebits.models.base import Model
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe, assign, rules_for
-from samebits.targets.base import ExportOptions, Target
+from samebits.targets.base import Target
 from samebits.tasks.base import Task
 
 Formats = dict[str, Format | None]
@@ -133,10 +133,7 @@ def _choose(
 
 def _stored_bytes(model: Model, recipe: Recipe, target: Target) -> int | None:
     """Exports the model, which also shows that the target takes the recipe."""
-    if target.weight_file is None:
-        return None
     apply_recipe(copy := nnx.clone(model), recipe)
     with tempfile.TemporaryDirectory() as scratch:
         (out := Path(scratch) / f"model{target.suffix}").mkdir()
-        target.write(copy, out, ExportOptions())
-        return sum(path.stat().st_size for path in out.rglob(target.weight_file))
+        return target.planned_bytes(copy, out)

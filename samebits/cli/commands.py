@@ -89,7 +89,7 @@ class Export(DataOptions):
     model: Model
     """A hub id, checkpoint, run or export."""
     out: Path
-    to: Literal["safetensors", "openvino", "coreml", "onnx", "dmx"] | None = None
+    to: Literal["safetensors", "openvino", "coreml", "onnx", "onnx-genai", "dmx"] | None = None
     """The default is the target that stores the recipe's formats, or else OpenVINO."""
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""

@@ -16,7 +16,7 @@ do scalars. Sizes, such as a reshape's `shape`, are int64 vectors in the graph.
 import ast
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -67,9 +67,11 @@ class Builder:
     def __init__(self) -> None:
         self.line = ""
         self._nodes: dict[Any, Node] = {}
-        self._inputs: dict[str, Value] = {}
+        self.inputs: dict[str, Value] = {}
 
-    def node(self, op: str, inputs: Iterable[Value], results: Iterable[Any], **attributes: Any) -> list[Value]:
+    def node(
+        self, op: str, inputs: Iterable[Value], results: Iterable[Any], **attributes: Any
+    ) -> list[Value]:
         """`results` has the shape and the dtype of each output."""
         inputs, results = tuple(inputs), tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in results)
         settings = tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in attributes.values())
@@ -83,16 +85,24 @@ class Builder:
         shape = jax.lax.broadcast_shapes(*(x.shape for x in inputs)) if shape is None else shape
         return self.node(op, inputs, [(shape, inputs[-1].dtype if dtype is None else dtype)], **attributes)[0]
 
+    def again(self, node: Node, inputs: Iterable[Value]) -> list[Value]:
+        """A node of another graph, on other inputs."""
+        if node.op == "reshape":
+            return [self.reshape(next(iter(inputs)), node.outputs[0].shape)]
+        if node.op == "transpose":
+            return [self.transpose(next(iter(inputs)), node.attributes["order"])]
+        return self.node(node.op, inputs, [(x.shape, x.dtype) for x in node.outputs], **node.attributes)
+
     def finish(self, outputs: Mapping[str, Value]) -> Graph:
         needed = {value.node for value in outputs.values()}
         for node in reversed(self._nodes.values()):
             if node in needed:
                 needed.update(value.node for value in node.inputs)
-        return Graph(self._inputs, outputs, [node for node in self._nodes.values() if node in needed])
+        return Graph(self.inputs, outputs, [node for node in self._nodes.values() if node in needed])
 
     def input(self, name: str, shape: Sequence[Size], dtype: Any) -> Value:
-        self._inputs[name] = self.op("input", shape=shape, dtype=dtype, name=name)
-        return self._inputs[name]
+        self.inputs[name] = self.op("input", shape=shape, dtype=dtype, name=name)
+        return self.inputs[name]
 
     def constant(self, values: Any, dtype: Any = None) -> Value:
         array = np.asarray(values, dtype)
@@ -177,7 +187,7 @@ class Builder:
             case ast.Name(id=name):
                 x, axis = next(
                     (x, axis)
-                    for x in self._inputs.values()
+                    for x in self.inputs.values()
                     for axis, size in enumerate(x.shape)
                     if str(size) == name
                 )
@@ -199,3 +209,16 @@ class Builder:
         raise ValueError(f"unknown size {ast.unparse(term)}")
 
 
+def rewrite(
+    graph: Graph, rule: Callable[[Builder, Node, list[Value]], Mapping[Value, Value] | None]
+) -> Graph:
+    """A new graph, in which `rule(builder, node, new_inputs)` may replace each node.
+
+    The rule returns the new values for old ones, or None to keep the node. What is left unused goes.
+    """
+    b = Builder()
+    new = {x: b.input(name, x.shape, x.dtype) for name, x in graph.inputs.items()}
+    for node in graph.nodes:
+        b.line, inputs = node.line, [new[x] for x in node.inputs]
+        new |= rule(b, node, inputs) or dict(zip(node.outputs, b.again(node, inputs), strict=True))
+    return b.finish({name: new[x] for name, x in graph.outputs.items()})

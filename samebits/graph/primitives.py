@@ -14,11 +14,17 @@ from samebits.graph.nodes import Builder, Value
 
 Rule = Callable[..., Value | Sequence[Value]]
 
-_SAME = (
-    "add sub mul div rem max min neg abs sign floor ceil exp log sqrt tanh logistic erf sin cos"
-).split()  # fmt: skip
+_SAME = ["add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "sign", "floor", "ceil", "exp", "log", "sqrt", "tanh", "logistic", "erf", "sin", "cos"]  # fmt: skip
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_IDENTITIES = ("copy", "copy_p", "device_put", "name", "optimization_barrier", "sharding_constraint", "stop_gradient")
+_IDENTITIES = (
+    "copy",
+    "copy_p",
+    "device_put",
+    "name",
+    "optimization_barrier",
+    "sharding_constraint",
+    "stop_gradient",
+)
 
 
 def _shape(equation: Any) -> tuple[Any, ...]:
@@ -63,7 +69,9 @@ def _round(b: Builder, _: Any, x: Value, *, rounding_method: Any) -> Value:
     return b.op("round", x)
 
 
-def _broadcast(b: Builder, _: Any, x: Value, *, shape: Any, broadcast_dimensions: Any, **others: Any) -> Value:
+def _broadcast(
+    b: Builder, _: Any, x: Value, *, shape: Any, broadcast_dimensions: Any, **others: Any
+) -> Value:
     if x.node.op == "broadcast":
         x = x.node.inputs[0]
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
@@ -76,7 +84,9 @@ def _reshape(b: Builder, equation: Any, x: Value, **parameters: Any) -> Value:
     return b.reshape(x, _shape(equation))
 
 
-def _slice(b: Builder, equation: Any, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any) -> Value:
+def _slice(
+    b: Builder, equation: Any, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
+) -> Value:
     if x.path is not None and math.prod(x.shape) == math.prod(_shape(equation)):
         return x
     spans = zip(start_indices, limit_indices, strides or [1] * len(x.shape), strict=True)
@@ -86,7 +96,8 @@ def _slice(b: Builder, equation: Any, x: Value, *, start_indices: Any, limit_ind
 def _split(b: Builder, equation: Any, x: Value, *, sizes: Any, axis: int) -> list[Value]:
     spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [
-        b.slice(x, {axis: (*span, 1)}, out.aval.shape) for span, out in zip(spans, equation.outvars, strict=True)
+        b.slice(x, {axis: (*span, 1)}, out.aval.shape)
+        for span, out in zip(spans, equation.outvars, strict=True)
     ]
 
 
@@ -132,7 +143,14 @@ def _reverse(b: Builder, _: Any, x: Value, *, dimensions: Any) -> Value:
 
 
 def _gather(
-    b: Builder, equation: Any, x: Value, indices: Value, *, dimension_numbers: Any, slice_sizes: Any, **others: Any
+    b: Builder,
+    equation: Any,
+    x: Value,
+    indices: Value,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    **others: Any,
 ) -> Value:
     """Picks single entries along some axes, and a run along each of the others. Indices are clipped."""
     numbers, batch = dimension_numbers, indices.shape[:-1]
@@ -146,7 +164,9 @@ def _gather(
         elif math.prod(batch) == 1:
             x = _take(b, x, b.op("add", b.range(slice_sizes[axis], np.int64), b.reshape(index, ())), axis)
         elif slice_sizes[axis] != x.shape[axis]:
-            raise InputError("a gather of overlapping windows cannot be exported; index with an array instead")
+            raise InputError(
+                "a gather of overlapping windows cannot be exported; index with an array instead"
+            )
     for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
         thin = [size if other == along else 1 for other, size in enumerate(batch)]
         by_axis[axis] = b.broadcast(b.reshape(b.range(batch[along], np.int64), thin), batch)
@@ -156,10 +176,14 @@ def _gather(
     x = b.transpose(b.slice(x, {axis: (0, slice_sizes[axis], 1) for axis in kept}, shape), [*picked, *kept])
     found = (*batch, *x.shape[len(picked) :])
     if len(picked) > 1:
-        x = b.op("gather_nd", x, _stack(b, None, *by_axis.values(), axis=len(batch)), shape=found, dtype=x.dtype)
+        x = b.op(
+            "gather_nd", x, _stack(b, None, *by_axis.values(), axis=len(batch)), shape=found, dtype=x.dtype
+        )
     else:
         x = _take(b, x, *by_axis.values(), axis=0) if picked else b.broadcast(x, found)
-    places = [axis for axis in range(len(found)) if axis not in numbers.offset_dims] + list(numbers.offset_dims)
+    places = [axis for axis in range(len(found)) if axis not in numbers.offset_dims] + list(
+        numbers.offset_dims
+    )
     return b.transpose(x, np.argsort(places).tolist())
 
 
@@ -178,7 +202,9 @@ def _reduce(b: Builder, equation: Any, x: Value, *, axes: Any, **others: Any) ->
         return x
     wide = b.cast(x, np.int32 if x.dtype == bool else x.dtype)
     kind = {"and": "min", "or": "max"}.get(kind, kind)
-    return b.cast(b.op("reduce", wide, shape=_shape(equation), kind=kind, axes=tuple(map(int, axes))), x.dtype)
+    return b.cast(
+        b.op("reduce", wide, shape=_shape(equation), kind=kind, axes=tuple(map(int, axes))), x.dtype
+    )
 
 
 def _argmax(b: Builder, equation: Any, x: Value, *, axes: Any, index_dtype: Any) -> Value:
@@ -226,7 +252,9 @@ def _conv(b: Builder, equation: Any, x: Value, kernel: Value, *, dimension_numbe
     return b.transpose(y, np.argsort(order).tolist())
 
 
-def _pool(b: Builder, equation: Any, x: Value, *, window_dimensions: Any, window_strides: Any, **p: Any) -> Value:
+def _pool(
+    b: Builder, equation: Any, x: Value, *, window_dimensions: Any, window_strides: Any, **p: Any
+) -> Value:
     steps = list(zip(window_dimensions, window_strides, map(tuple, p["padding"]), strict=True))
     still = [axis for axis, step in enumerate(steps) if step == (1, 1, (0, 0))][:2]
     if len(still) < 2 or len(steps) < 3 or {*p["base_dilation"], *p["window_dilation"]} != {1}:

@@ -17,11 +17,21 @@ from samebits.graph.primitives import RULES
 from samebits.graph.weights import plain_parameters
 from samebits.layers import operations
 from samebits.layers.slots import sites, slots
+from samebits.quant.format import are_copies
 
 Arrays = Mapping[str, Array]
 
 _DTYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+_CALLS = (
+    "jit",
+    "pjit",
+    "closed_call",
+    "core_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "checkpoint",
+    "remat2",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +68,12 @@ def trace(model: nnx.Module, program: Program, kernels: Collection[str]) -> Grap
     ]
     inputs = [b.cast(x, jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs]
     names: list[str] = []
+    apart = _heads_apart(model)
 
     def run(*arrays: Array) -> list[Array]:
-        outputs = program.function(_with_references(model), dict(zip(program.inputs, arrays, strict=True)))
+        outputs = program.function(
+            _with_references(model, apart), dict(zip(program.inputs, arrays, strict=True))
+        )
         names.extend(outputs)
         return list(outputs.values())
 
@@ -85,15 +98,34 @@ class _Reference(nnx.Module):
         return operations.bind("weight", w, path=self.path)
 
 
-def _with_references(model: nnx.Module) -> Any:
+def _heads_apart(model: nnx.Module) -> set[str]:
+    """The tied heads to which a format of their own has given other bits than their tables'."""
+    by_path = slots(model)
+    pairs = (
+        (slot, by_path[head])
+        for slot in by_path.values()
+        if (head := slot.weight.tied_as) and not slot.is_head
+    )
+    return {
+        head.path
+        for table, head in pairs
+        if not head.is_alias and not are_copies(table.encoded(), head.encoded())
+    }
+
+
+def _with_references(model: nnx.Module, apart: Collection[str]) -> Any:
     copy = nnx.clone(model)
     copy.eval()
     for path, variable in plain_parameters(copy).items():
         variable.set_value(operations.bind("weight", variable.get_value(), path=path))
     for path, slot in slots(copy).items():
         if not slot.is_head:
-            slot.weight.make_constant(operations.bind("weight", jax.ShapeDtypeStruct(slot.shape, "f4"), path=path))
-        elif not slot.is_alias:
+            slot.weight.make_constant(
+                operations.bind("weight", jax.ShapeDtypeStruct(slot.shape, "f4"), path=path)
+            )
+        elif slot.path not in apart:
+            slot.weight.head_quantizer = nnx.data(None)
+        else:
             slot.weight.head_quantizer = _Reference(path)  # type: ignore[assignment]
     for site in sites(copy).values():
         site.set_format(None)

@@ -215,9 +215,7 @@ class GatedAttention(nnx.Module):
     def new_cache(self, batch: int, capacity: int) -> KVCache:
         return KVCache.empty(batch, capacity, self.config.num_key_value_heads, self.config.head_dim)
 
-    def __call__(
-        self, x: Array, segments: Array | None, cache: Cache | None
-    ) -> tuple[Array, Cache | None]:
+    def __call__(self, x: Array, segments: Array | None, cache: Cache | None) -> tuple[Array, Cache | None]:
         config, (batch, time, _) = self.config, x.shape
         q, gate = jnp.split(self.q_proj(x).reshape(batch, time, -1, 2 * config.head_dim), 2, axis=-1)
         k, v = (layer(x).reshape(batch, time, -1, config.head_dim) for layer in (self.k_proj, self.v_proj))

@@ -119,7 +119,9 @@ class DecoderLayer(Layer):
         self.final_layer_norm = LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, hidden), Linear(hidden, width)
 
-    def forward(self, x: Array, memory: tuple[Array, Array], cache: Cache | None) -> tuple[Array, Cache | None]:
+    def forward(
+        self, x: Array, memory: tuple[Array, Array], cache: Cache | None
+    ) -> tuple[Array, Cache | None]:
         attended, cache = self.self_attn.causal(self.self_attn_layer_norm(x), cache)
         x = x + attended
         x = x + self.encoder_attn(self.encoder_attn_layer_norm(x), *memory)

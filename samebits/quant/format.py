@@ -185,3 +185,7 @@ class Encoded:
         if self.format is None:
             return np.asarray(self.codes, np.float32)
         return np.asarray(decode(self.format, self.codes, self.state))
+
+
+def are_copies(a: Encoded, b: Encoded) -> bool:
+    return a.format == b.format and same_bits((a.codes, a.state), (b.codes, b.state))

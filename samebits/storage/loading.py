@@ -41,7 +41,9 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
     elif into is not None:
         contents = (target := target_of(path)) and target.contents(path)
         if contents is None or contents.record.family is not None:
-            raise InputError(f"{source}: is not a saved or exported model of your own class, which `into` needs")
+            raise InputError(
+                f"{source}: is not a saved or exported model of your own class, which `into` needs"
+            )
         with at(source):
             contents.fill(model := into)
     else:

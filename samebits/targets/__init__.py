@@ -9,7 +9,7 @@ from samebits.errors import InputError, suggest
 from samebits.layers.apply import recipe_of
 from samebits.targets.base import Target
 
-NAMES = ("openvino", "coreml", "onnx", "dmx", "safetensors")
+NAMES = ("openvino", "coreml", "onnx", "onnx-genai", "dmx", "safetensors")
 """In the order in which they are asked to recognize a folder: a d-Matrix folder has safetensors too."""
 
 
@@ -17,7 +17,7 @@ def target(name: str) -> Target:
     """A target's package imports its vendor's packages only when it needs them."""
     if name not in NAMES:
         raise InputError(f"unknown target {name!r}; {suggest(name, NAMES)}")
-    return importlib.import_module(f"samebits.targets.{name}").TARGET
+    return importlib.import_module(f"samebits.targets.{name.replace('-', '_')}").TARGET
 
 
 def all_targets() -> Iterator[Target]:

@@ -105,6 +105,13 @@ class Target(abc.ABC):
     def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:
         """Runs the export and compares its outputs with the model's, fitting the batches to its shapes."""
 
+    def planned_bytes(self, model: Model, out: Path) -> int | None:
+        """Exports into the empty folder `out`, and gives the size that a plan has to meet, if a file has it."""
+        if self.weight_file is None:
+            return None
+        self.write(model, out, ExportOptions())
+        return sum(path.stat().st_size for path in out.rglob(self.weight_file))
+
     def contents(self, path: Path) -> Contents | None:
         """What an export says that it holds, or None if it does not say."""
         return None
@@ -132,7 +139,9 @@ class Target(abc.ABC):
             kind = model.family if isinstance(model, Model) else type(model).__name__
             raise InputError(f"the {self.name} target takes {', '.join(self.families)} models, not {kind}")
         if not isinstance(model, Model) and options.example is None:
-            raise InputError(f"to export a {type(model).__name__}, give example=, the arrays that it is called with")
+            raise InputError(
+                f"to export a {type(model).__name__}, give example=, the arrays that it is called with"
+            )
         for field in dataclasses.fields(options):
             if getattr(options, field.name) is not None and field.name not in self.options:
                 flag = "data" if field.name == "batches" else field.name

@@ -80,7 +80,10 @@ class WhisperRuntime(SpeechRuntime):
 
 
 def nemo_inputs(batch: Batch) -> Batch:
-    return {"audio_signal": batch["features"].swapaxes(1, 2), "length": np.asarray(batch["lengths"], np.int64)}
+    return {
+        "audio_signal": batch["features"].swapaxes(1, 2),
+        "length": np.asarray(batch["lengths"], np.int64),
+    }
 
 
 def whisper_inputs(batch: Batch) -> Batch:
@@ -112,7 +115,11 @@ class Reference:
     """A program's outputs from the training forward pass, to compare a runtime's with."""
 
     def __init__(self, model: nnx.Module, program: Program, inputs: Sequence[Batch]) -> None:
-        self._model, self._function, self.inputs = without_sites(model), compiled_by_layer(program.function), inputs
+        self._model, self._function, self.inputs = (
+            without_sites(model),
+            compiled_by_layer(program.function),
+            inputs,
+        )
         self.outputs = [self._run(batch) for batch in inputs]
 
     def _run(self, inputs: Batch) -> Batch:
@@ -132,15 +139,26 @@ class Reference:
             error = max(relative_l2(found[key], expected[key]) for key in expected)
             limit = LIMIT
             if judged and error > limit:
-                moved = self._run({k: np.nextafter(x, np.inf, dtype=x.dtype) if x.dtype.kind == "f" else x for k, x in inputs.items()})
-                limit = max(limit, _TIMES_NOISE * max(relative_l2(moved[key], expected[key]) for key in expected))
-            check = worst(compare_outputs(name, found[k], expected[k], limit if judged else None) for k in expected)
+                moved = self._run(
+                    {
+                        k: np.nextafter(x, np.inf, dtype=x.dtype) if x.dtype.kind == "f" else x
+                        for k, x in inputs.items()
+                    }
+                )
+                limit = max(
+                    limit, _TIMES_NOISE * max(relative_l2(moved[key], expected[key]) for key in expected)
+                )
+            check = worst(
+                compare_outputs(name, found[k], expected[k], limit if judged else None) for k in expected
+            )
             why = f"; the limit is {_TIMES_NOISE} times this model's own float32 noise" * (limit > LIMIT)
             checks.append(dataclasses.replace(check, detail=check.detail + why))
         return worst(checks)
 
 
-def check_whisper_decoder(name: str, runtime: WhisperRuntime, model: Whisper, states: np.ndarray, limit: float | None) -> Check:
+def check_whisper_decoder(
+    name: str, runtime: WhisperRuntime, model: Whisper, states: np.ndarray, limit: float | None
+) -> Check:
     """Random tokens, first a prefix and then a few at a time, against the model's single pass."""
     shape = len(states), min(16, model.max_tokens)
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=shape, dtype=np.int32)
@@ -149,7 +167,12 @@ def check_whisper_decoder(name: str, runtime: WhisperRuntime, model: Whisper, st
 
 
 def check_language(
-    start: Callable[[], Decoding], model: LanguageModel, rows: Iterable[np.ndarray], limit: float | None, *, cached: bool = True
+    start: Callable[[], Decoding],
+    model: LanguageModel,
+    rows: Iterable[np.ndarray],
+    limit: float | None,
+    *,
+    cached: bool = True,
 ) -> list[Check]:
     """Each row of ids as a whole prompt, and its last tokens through the cache."""
     prompts, steps = [], []
@@ -160,7 +183,10 @@ def check_language(
             pieces = in_steps(start(), row[None])
             found = np.concatenate(pieces[1:] or pieces, axis=1)
             steps.append(compare_outputs("cached steps", found, expected[:, -found.shape[1] :], limit))
-    return [worst(prompts), worst(steps) if cached else Check("cached steps", None, "not run: the graph has no cache")]
+    return [
+        worst(prompts),
+        worst(steps) if cached else Check("cached steps", None, "not run: the graph has no cache"),
+    ]
 
 
 def in_steps(extend: Decoding, ids: np.ndarray) -> list[np.ndarray]:

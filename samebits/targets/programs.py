@@ -32,7 +32,9 @@ def arguments_of(model: nnx.Module, example: Any) -> tuple[Argument, ...]:
         named = (p.name for p in inspect.signature(model).parameters.values() if p.kind < p.VAR_POSITIONAL)
         given = {next(named, f"input_{number}"): value for number, value in enumerate(values)}
     if not given or not all(isinstance(value, np.ndarray | np.generic | Array) for value in given.values()):
-        raise InputError("example has to be an array, or a tuple or a dict of arrays: what the model is called with")
+        raise InputError(
+            "example has to be an array, or a tuple or a dict of arrays: what the model is called with"
+        )
     batch = next((x.shape[0] for x in given.values() if x.ndim), None)
     return tuple(
         Argument(
@@ -64,7 +66,10 @@ def nemo_encoder(model: Conformer) -> Program:
     def function(model: Conformer, inputs: Arrays) -> Arrays:
         states = model.encode(inputs["audio_signal"].swapaxes(1, 2), inputs["length"])
         ctc = {"logprobs": log_softmax(model.ctc_head(states))} if model.config.head == "ctc" else {}
-        return ctc | {"outputs": states.swapaxes(1, 2), "encoded_lengths": model.encoded_lengths(inputs["length"])}
+        return ctc | {
+            "outputs": states.swapaxes(1, 2),
+            "encoded_lengths": model.encoded_lengths(inputs["length"]),
+        }
 
     features = Input(("batch", model.config.num_mel_bins, model.window or "frames"))
     return Program(function, {"audio_signal": features, "length": Input(["batch"], np.int64)})
@@ -97,7 +102,10 @@ class Caches:
                 heads, size = cache.keys.shape[2:]
                 shapes |= {(layer, part): (heads, "past_sequence", size) for part in ("key", "value")}
             else:
-                shapes |= {(layer, "conv"): cache.conv.shape[:0:-1], (layer, "recurrent"): cache.recurrent.shape[1:]}
+                shapes |= {
+                    (layer, "conv"): cache.conv.shape[:0:-1],
+                    (layer, "recurrent"): cache.recurrent.shape[1:],
+                }
         return shapes
 
     @property
@@ -136,7 +144,10 @@ def whisper_decoder(model: Whisper, memory: Callable[[Any, Arrays], Sequence[Arr
     config = model.config
     heads = config.decoder_attention_heads
     empty = jax.eval_shape(lambda: KVCache.empty(1, 1, heads, config.d_model // heads))
-    caches = Caches([empty] * config.decoder_layers, lambda tense, layer, part: optimum_name(tense, layer, f"decoder.{part}"))
+    caches = Caches(
+        [empty] * config.decoder_layers,
+        lambda tense, layer, part: optimum_name(tense, layer, f"decoder.{part}"),
+    )
 
     def function(model: Any, inputs: Arrays) -> Arrays:
         ids, heard = inputs["input_ids"], memory(model.decoder, inputs)
@@ -157,5 +168,5 @@ def audio_memory(decoder: Any, inputs: Arrays) -> list[Array]:
     return [x.swapaxes(1, 2) for pair in decoder.remember(inputs["encoder_hidden_states"]) for x in pair]
 
 
-def optimum_name(tense: str, layer: int, part: str) -> str:
+def optimum_name(tense: str, layer: int | str, part: str) -> str:
     return f"{'past_key_values' if tense == 'past' else tense}.{layer}.{part}"

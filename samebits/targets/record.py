@@ -42,7 +42,9 @@ def floats(tensor: Tensor, stored: np.ndarray) -> Encoded:
     if stored.size != math.prod(tensor.shape):
         raise InputError(f"has {stored.size} values, not shape {list(tensor.shape)}; the file is damaged")
     values = np.ascontiguousarray(stored).reshape(tensor.shape)
-    return Encoded(None, values) if tensor.format is None else Encoded(tensor.format, values.view(np.uint16), {})
+    return (
+        Encoded(None, values) if tensor.format is None else Encoded(tensor.format, values.view(np.uint16), {})
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Record:
         return schema.build(cls, files.parse_json(text, "its metadata"))
 
     def dump(self) -> str:
-        return json.dumps(schema.plain(self), separators=(",", ":"))
+        return json.dumps({key: value for key, value in schema.plain(self).items() if value})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,9 @@ class Contents:
 
     def model(self) -> Model:
         if self.record.family is None:
-            raise InputError("this is a model of your own class; build it, then call load(folder, into=model)")
+            raise InputError(
+                "this is a model of your own class; build it, then call load(folder, into=model)"
+            )
         family = models.family(self.record.family)
         model = declare(family, schema.build(family.config_type, self.record.config))
         adopt(model, self.tensors, self.extras)

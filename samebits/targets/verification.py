@@ -50,13 +50,22 @@ def check_text(stored: Assets, model: Assets) -> list[Check]:
 
 
 def _text_settings(assets: Assets) -> dict[str, Any]:
-    generation = {k: x for k, x in assets.json("generation_config.json").items() if k != "transformers_version"}
-    template = assets.get("chat_template.jinja", b"").decode() or assets.json("tokenizer_config.json").get("chat_template")
+    generation = {
+        k: x for k, x in assets.json("generation_config.json").items() if k != "transformers_version"
+    }
+    template = assets.get("chat_template.jinja", b"").decode() or assets.json("tokenizer_config.json").get(
+        "chat_template"
+    )
     found = {"generation settings": generation, "chat template": template}
     if "tokenizer.json" in assets:
         parts = json.loads(assets.tokenizer.to_str())
         added = {token["id"]: token["content"] for token in parts["added_tokens"]}
-        found["tokenizer"] = added, parts["model"].get("vocab"), parts["model"].get("merges"), parts["normalizer"]
+        found["tokenizer"] = (
+            added,
+            parts["model"].get("vocab"),
+            parts["model"].get("merges"),
+            parts["normalizer"],
+        )
     return {name: value for name, value in found.items() if value}
 
 

@@ -14,7 +14,11 @@ from samebits.quant import Float16, NNCFInt, ORTInt
 from tests.families import SHAPES
 from tests.whispers import SIZES
 
-CONFORMER = SHAPES["conformer"] | {"subsampling_factor": 4, "convolution_bias": True, "decoder_hidden_size": 16}
+CONFORMER = SHAPES["conformer"] | {
+    "subsampling_factor": 4,
+    "convolution_bias": True,
+    "decoder_hidden_size": 16,
+}
 MODELS = {
     "whisper": ("whisper", SIZES),
     "ctc": ("conformer", CONFORMER),
@@ -24,7 +28,11 @@ MODELS = {
     "aria": ("aria", SHAPES["aria"] | {"max_seq_len": 24}),
 }
 FORMATS = {
-    "openvino": {"linear": NNCFInt(group_size=8), "embedding": NNCFInt(group_size=8), "conv": NNCFInt(bits=8)},
+    "openvino": {
+        "linear": NNCFInt(group_size=8),
+        "embedding": NNCFInt(group_size=8),
+        "conv": NNCFInt(bits=8),
+    },
     "onnx": {"linear": ORTInt(block_size=16), "embedding": ORTInt(block_size=16), "conv": Float16()},
 }
 
@@ -46,12 +54,15 @@ class Own(nnx.Module):
 EXAMPLE = np.zeros((2, 6), np.int64), np.ones(2)
 
 
-def tiny(name, to):
+def tiny(name, to, **sizes):
     """Every weight is random, biases and norms too, so that no two tensors can be mixed up unnoticed."""
-    model, generator = Own(0) if name == "own" else samebits.create(*MODELS[name]), np.random.default_rng(0)
+    model = Own(0) if name == "own" else samebits.create(MODELS[name][0], MODELS[name][1] | sizes)
+    generator = np.random.default_rng(0)
     for variable in variables(model).values():
         if variable.dtype == np.float32:
-            variable.set_value(jax.device_put(variable[...] + generator.normal(0, 0.05, variable.shape).astype("f4")))
+            variable.set_value(
+                jax.device_put(variable[...] + generator.normal(0, 0.05, variable.shape).astype("f4"))
+            )
     samebits.quantize(model, Recipe())  # Gives Flax's layers their slots.
     scope = "encoder" if (name, to) == ("tdt", "openvino") else "*"
     kinds = {slot.kind for path, slot in slots(model).items() if scope == "*" or path.startswith(scope)}
@@ -73,7 +84,9 @@ def test_a_pair_verifies_and_reads_back_as_the_same_bytes(name, to, tmp_path):
     checks = samebits.verify(out, against=model).checks
     assert [check.passed for check in checks[:3]] == [True] * 3, checks
     assert all(check.passed is not False for check in checks), checks
-    again = samebits.export(samebits.load(out, into=Own(1) if name == "own" else None), tmp_path / "b", to, **options)
+    again = samebits.export(
+        samebits.load(out, into=Own(1) if name == "own" else None), tmp_path / "b", to, **options
+    )
     weights = [path.name for path in out.iterdir() if path.suffix in (".bin", ".data")]
     assert weights
     assert [name for name in weights if (out / name).read_bytes() != (again / name).read_bytes()] == []

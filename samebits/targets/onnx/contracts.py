@@ -1,8 +1,6 @@
 """The folders that ONNX clients open: NeMo's and optimum's layouts for onnx-asr, and one plain model."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +10,12 @@ from flax import nnx
 from onnx import TensorProto, helper
 
 from samebits import output
-from samebits.graph.nodes import Graph
-from samebits.graph.tracing import Arrays, Input, Program, trace
+from samebits.graph.tracing import Arrays, Input, Program
 from samebits.models.conformer import Conformer
 from samebits.models.whisper import Whisper
 from samebits.targets import programs
 from samebits.targets.onnx import names
-from samebits.targets.onnx.datafile import DataFile
-from samebits.targets.onnx.kernels import RULES
-from samebits.targets.onnx.lowering import Lowering, declare
+from samebits.targets.onnx.lowering import declare, lowering, traced, write
 from samebits.targets.record import Record
 from samebits.targets.safetensors.target import checkpoint
 
@@ -29,17 +24,17 @@ USE_CACHE = "use_cache_branch"
 
 def write_own(model: nnx.Module, out: Path, example: Any) -> None:
     arguments = programs.arguments_of(model, example)
-    _write(model, programs.own_model(arguments), Record(arguments=arguments), out / names.GRAPH)
+    write(model, programs.own_model(arguments), Record(arguments=arguments), out / names.GRAPH)
 
 
 def write_conformer(model: Conformer, out: Path) -> list[str]:
     """Returns what the user should know."""
     config, notes = model.config, []
     if model.head_reads_tokens:
-        _write(model, programs.nemo_encoder(model), Record.of(model, head=None), out / names.NEMO_ENCODER)
-        _write(model, decoder_joint(model), Record.of(model), out / names.NEMO_DECODER)
+        write(model, programs.nemo_encoder(model), Record.of(model, head=None), out / names.NEMO_ENCODER)
+        write(model, decoder_joint(model), Record.of(model), out / names.NEMO_DECODER)
     else:
-        _write(model, programs.nemo_encoder(model), Record.of(model), out / names.GRAPH)
+        write(model, programs.nemo_encoder(model), Record.of(model), out / names.GRAPH)
     model.assets.write(out)
     for_clients = {
         "features_size": config.num_mel_bins,
@@ -50,12 +45,18 @@ def write_conformer(model: Conformer, out: Path) -> list[str]:
     if model.writes_text:
         token = model.assets.tokenizer.id_to_token
         pieces = ("<blk>" if id == config.blank else token(id) or "<unk>" for id in range(config.vocab_size))
-        lines = (f"{''.join('▁' if c.isspace() else c for c in piece)} {id}\n" for id, piece in enumerate(pieces))
+        lines = (
+            f"{''.join('▁' if c.isspace() else c for c in piece)} {id}\n" for id, piece in enumerate(pieces)
+        )
         (out / "vocab.txt").write_bytes("".join(lines).encode())
     if config.head == "tdt" and config.durations != tuple(range(len(config.durations))):
-        notes.append(f"onnx-asr takes durations to be 0, 1, 2 and so on, and this model's are {config.durations}.")
+        notes.append(
+            f"onnx-asr takes durations to be 0, 1, 2 and so on, and this model's are {config.durations}."
+        )
     if config.window is not None:
-        notes.append(f"The graph takes exactly {config.window} frames, so pad each clip's features with zeros.")
+        notes.append(
+            f"The graph takes exactly {config.window} frames, so pad each clip's features with zeros."
+        )
     return notes
 
 
@@ -80,7 +81,7 @@ def decoder_joint(model: Conformer) -> Program:
 
 
 def write_whisper(model: Whisper, out: Path) -> None:
-    _write(model, programs.whisper_encoder(model), Record.of(model, decoder_layers=0), out / names.ENCODER)
+    write(model, programs.whisper_encoder(model), Record.of(model, decoder_layers=0), out / names.ENCODER)
     if not model.has_head:
         return
     _write_merged_decoder(model, out / names.DECODER)
@@ -98,7 +99,9 @@ def _write_merged_decoder(model: Whisper, path: Path) -> None:
     """The first call computes the keys and values of the audio. Later ones take them, and return empty ones."""
     config = model.config
     heads, size = config.decoder_attention_heads, config.d_model // config.decoder_attention_heads
-    parts = [(layer, f"encoder.{part}") for layer in range(config.decoder_layers) for part in ("key", "value")]
+    parts = [
+        (layer, f"encoder.{part}") for layer in range(config.decoder_layers) for part in ("key", "value")
+    ]
     past, present = ([programs.optimum_name(tense, *part) for part in parts] for tense in ("past", "present"))
     later = programs.whisper_decoder(model, lambda _, inputs: [inputs[name] for name in past])
     inputs = _by_layer({**later.inputs, **dict.fromkeys(past, Input(("batch", heads, "audio", size)))})
@@ -107,34 +110,34 @@ def _write_merged_decoder(model: Whisper, path: Path) -> None:
         # Clients fill the cache inputs of the first call with anything, so none of them is read.
         empty = jnp.zeros((given["input_ids"].shape[0], heads, 0, size))
         heard = programs.audio_memory(model.decoder, given)
-        found = later.function(model, {**given, **dict.fromkeys(later.states, empty), **dict(zip(past, heard, strict=True))})
+        found = later.function(
+            model, {**given, **dict.fromkeys(later.states, empty), **dict(zip(past, heard, strict=True))}
+        )
         return _by_layer({**found, **dict(zip(present, heard, strict=True))})
 
     def go_on(model: Whisper, given: Arrays) -> Arrays:
-        return _by_layer({**later.function(model, given), **dict.fromkeys(present, jnp.zeros((0, heads, 1, size)))})
+        return _by_layer(
+            {**later.function(model, given), **dict.fromkeys(present, jnp.zeros((0, heads, 1, size)))}
+        )
 
-    first, rest = (trace(model, Program(function, inputs), RULES) for function in (start, go_on))
-    with _lowering(model, [first, rest], path) as g:
-        branches = {"else_branch": g.body(first, "first", "first/"), "then_branch": g.body(rest, "later", "later/")}
+    first, rest = (traced(model, Program(function, inputs)) for function in (start, go_on))
+    with lowering(model, [first, rest], path) as g:
+        branches = {
+            "else_branch": g.body(first, "first", "first/"),
+            "then_branch": g.body(rest, "later", "later/"),
+        }
         choice = helper.make_node("If", [USE_CACHE], list(first.outputs), "decoder", **branches)
         outputs = [declare(name, x, named_sizes=name == "logits") for name, x in first.outputs.items()]
         flag = helper.make_tensor_value_info(USE_CACHE, TensorProto.BOOL, [1])
         declared = [*(declare(name, x) for name, x in first.inputs.items()), flag]
-        g.save(helper.make_graph([choice], path.stem, [], outputs), declared, Record.of(model), path)
+        g.save(
+            helper.make_graph([choice], path.stem, [], outputs),
+            declared,
+            g.with_tensors(Record.of(model)),
+            path,
+        )
 
 
 def _by_layer(tensors: dict[str, Any]) -> dict[str, Any]:
     """optimum's order, by which clients pair each input of the cache with its output."""
     return dict(sorted(tensors.items(), key=lambda item: int((item[0] + ".-1").split(".")[1])))
-
-
-def _write(model: nnx.Module, program: Program, record: Record, path: Path) -> None:
-    graph = trace(model, program, RULES)
-    with _lowering(model, [graph], path) as g:
-        g.save(g.body(graph, path.stem), [declare(name, x) for name, x in graph.inputs.items()], record, path)
-
-
-@contextlib.contextmanager
-def _lowering(model: nnx.Module, graphs: Sequence[Graph], path: Path) -> Iterator[Lowering]:
-    with path.with_name(name := f"{path.name}.data").open("wb") as file:
-        yield Lowering(model, graphs, DataFile(file, name))

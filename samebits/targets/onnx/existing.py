@@ -1,6 +1,5 @@
 """A graph that exists: reading its model, and putting another's weights in it."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,16 +16,16 @@ from samebits.layers.slots import Slot, sites, slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.quant import format as formats
-from samebits.quant.format import Encoded, Format
+from samebits.quant.format import Encoded, Format, are_copies
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe, Rule, rules_for
-from samebits.targets.onnx.builder import rotary_tables
 from samebits.targets.onnx.datafile import rewrite
 from samebits.targets.onnx.graph import Constant, Graph
-from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, METADATA_KEY
+from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH
+from samebits.targets.onnx.passes import rotary_tables
 from samebits.targets.onnx.presets import input_site
-from samebits.targets.onnx.stored import are_copies
 from samebits.targets.onnx.survey import HEAD, Survey, survey
+from samebits.targets.record import KEY, Record
 from samebits.targets.safetensors.reading import config_from
 from samebits.targets.safetensors.tensors import Tensors
 from samebits.targets.sizes import declare
@@ -112,11 +111,11 @@ def fill(graph: Graph, model: Model, out: Path) -> list[str]:
             weight.check_fits(by_path[path])
         _check_config(found.config, schema.plain(model.config))
     for entry in graph.proto.metadata_props:
-        if entry.key == METADATA_KEY:
+        if entry.key == KEY:
             config = schema.plain(model.config) | {
                 k: v for k, v in found.config.items() if k == "max_seq_len"
             }
-            entry.value = json.dumps({"family": model.family, "config": config})
+            entry.value = Record(model.family, config).dump()
 
     def values() -> Iterator[tuple[Constant, np.ndarray]]:
         yield from _missing_rotary(graph, found.rotary, model.config)

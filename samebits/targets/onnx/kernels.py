@@ -43,11 +43,45 @@ def _conv(g: "Lowering", _: Node, x: Value, weight: Value, *, padding: Any, grou
 
 def _pool(g: "Lowering", _: Node, x: Value, *, kind: str, window: Any, strides: Any, padding: Any) -> str:
     settings = {"kernel_shape": window, "strides": strides, "pads": _pads(padding)}
-    return g.op("MaxPool", x, **settings) if kind == "max" else g.op("AveragePool", x, count_include_pad=1, **settings)
+    return (
+        g.op("MaxPool", x, **settings)
+        if kind == "max"
+        else g.op("AveragePool", x, count_include_pad=1, **settings)
+    )
 
 
-def _cached_attention(g: "Lowering", _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float) -> list[str]:
+def _cached_attention(
+    g: "Lowering", _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float
+) -> list[str]:
     return g.ops(3, "Attention", q, k, v, "", *past, is_causal=1, scale=scale)
+
+
+def _grouped_attention(
+    g: "Lowering",
+    _: Node,
+    *inputs: Value,
+    heads: int,
+    kv_heads: int,
+    scale: float,
+    packed: bool,
+    rotates: bool,
+) -> list[str]:
+    operands = (inputs[0], "", "", *inputs[1:]) if packed else inputs
+    settings = {"num_heads": heads, "kv_num_heads": kv_heads, "scale": scale, "do_rotary": int(rotates)}
+    return g.ops(3, "GroupQueryAttention", *operands, domain=MICROSOFT, **settings)
+
+
+def _skip_layer_norm(g: "Lowering", _: Node, *inputs: Value, eps: float) -> list[str]:
+    return g.ops(4, "SkipLayerNormalization", *inputs, domain=MICROSOFT, epsilon=eps, unused=(1, 2))
+
+
+def _delta_rule(g: "Lowering", _: Node, *inputs: Value, heads: int) -> list[str]:
+    settings = {"update_rule": "gated_delta", "q_num_heads": heads, "kv_num_heads": heads, "scale": 1.0}
+    return g.ops(2, "LinearAttention", *inputs, domain=MICROSOFT, **settings)
+
+
+def _rotary(g: "Lowering", _: Node, *inputs: Value, heads: int, size: int, base: float) -> str:
+    return g.op("RotaryEmbedding", *inputs, num_heads=heads, rotary_embedding_dim=size)
 
 
 RULES: dict[str, Callable[..., str | Sequence[str]]] = {
@@ -56,12 +90,19 @@ RULES: dict[str, Callable[..., str | Sequence[str]]] = {
     "attention": lambda g, _, *inputs, scale: g.op("Attention", *inputs, scale=scale),
     "cached_attention": _cached_attention,
     "cast": lambda g, node, x: g.op("Cast", x, to=element_type(node.outputs[0].dtype)),
+    "causal_conv": lambda g, _, x, taps, past: g.ops(
+        2, "CausalConvWithState", x, taps, "", past, domain=MICROSOFT
+    ),
     "concat": lambda g, _, *parts, axis: g.op("Concat", *parts, axis=axis),
     "constant": lambda g, _, *, array: g.constant(array, array.dtype),
     "conv": _conv,
     "cumsum": lambda g, _, x, *, axis, reverse: g.op("CumSum", x, g.constant(axis), reverse=int(reverse)),
+    "delta_rule": _delta_rule,
     "embed": lambda g, _, table, ids: g.rows(table, ids),
-    "gelu": lambda g, _, x, *, approximate=True: g.op("Gelu", x, approximate="tanh" if approximate else "none"),
+    "gelu": lambda g, _, x, *, approximate=True: g.op(
+        "Gelu", x, approximate="tanh" if approximate else "none"
+    ),
+    "grouped_attention": _grouped_attention,
     "input": lambda g, _, *, name: name,
     "layer_norm": lambda g, _, *inputs, eps: g.op("LayerNormalization", *inputs, epsilon=eps),
     "linear": lambda g, _, x, matrix: g.product(x, matrix),
@@ -73,7 +114,9 @@ RULES: dict[str, Callable[..., str | Sequence[str]]] = {
     "reduce": lambda g, _, x, *, kind, axes: g.op(f"Reduce{kind.title()}", x, g.constant(axes), keepdims=0),
     "rem": lambda g, _, a, b: g.op("Mod", a, b, fmod=1),
     "rms_norm": lambda g, _, *inputs, eps: g.op("RMSNormalization", *inputs, epsilon=eps),
+    "rotary": _rotary,
     "select": _select,
+    "skip_layer_norm": _skip_layer_norm,
     "slice": lambda g, _, *inputs, axes, steps: g.op("Slice", *inputs, g.constant(axes), g.constant(steps)),
     "softmax": lambda g, _, x: g.op("Softmax", x),
     "take": lambda g, _, x, indices, *, axis: g.op("Gather", x, indices, axis=axis),

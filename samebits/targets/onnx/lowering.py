@@ -1,9 +1,10 @@
 """Graphs to an ONNX file. A weight goes to the data file as soon as a node uses it."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from samebits.errors import InputError
 from samebits.graph.nodes import Graph, Node, Value, is_free
+from samebits.graph.tracing import Program, trace
 from samebits.graph.weights import Weights
 from samebits.layers.slots import sites
 from samebits.quant.ort import ORTGatherInt, ORTInt
 from samebits.targets import record
-from samebits.targets.onnx import nbits
+from samebits.targets.onnx import nbits, passes
 from samebits.targets.onnx.datafile import DataFile
 from samebits.targets.onnx.kernels import MICROSOFT, RULES, element_type
 from samebits.targets.onnx.presets import input_site
@@ -27,6 +29,31 @@ _OPSET = 21
 _LATER_OPSETS = {"Attention": 23, "RMSNormalization": 23, "RotaryEmbedding": 23}
 """A graph asks for more than `_OPSET` only if it has one of these, so that older runtimes load the others."""
 _INLINE_BYTES = 1024
+
+
+def write(
+    model: nnx.Module,
+    program: Program,
+    described: record.Record,
+    path: Path,
+    decoder: passes.Decoder | None = None,
+) -> None:
+    """A language model, which has a `decoder`, lists no tensors: the runtime's quantizer may replace them."""
+    graph = traced(model, program, decoder)
+    with lowering(model, [graph], path) as g:
+        body, inputs = g.body(graph, path.stem), [declare(name, x) for name, x in graph.inputs.items()]
+        g.save(body, inputs, described if decoder else g.with_tensors(described), path)
+
+
+def traced(model: nnx.Module, program: Program, decoder: passes.Decoder | None = None) -> Graph:
+    return passes.fuse(trace(model, program, {*RULES, "rope"}), decoder)
+
+
+@contextlib.contextmanager
+def lowering(model: nnx.Module, graphs: Sequence[Graph], path: Path) -> Iterator["Lowering"]:
+    """With its data file open beside `path`."""
+    with path.with_name(name := f"{path.name}.data").open("wb") as file:
+        yield Lowering(model, graphs, DataFile(file, name))
 
 
 class Lowering:
@@ -60,7 +87,9 @@ class Lowering:
         for proto in self._nodes:
             for names in (proto.input, proto.output):
                 names[:] = [renamed.get(name, name) for name in names]
-        return helper.make_graph(self._nodes, name, [], [declare(prefix + n, x) for n, x in graph.outputs.items()])
+        return helper.make_graph(
+            self._nodes, name, [], [declare(prefix + n, x) for n, x in graph.outputs.items()]
+        )
 
     def _lower(self, node: Node) -> None:
         found = RULES[node.op](self, node, *node.inputs, **node.attributes)
@@ -73,13 +102,21 @@ class Lowering:
             self._lower(x.node)
         return self._names[x]
 
-    def ops(self, count: int, kind: str, *inputs: Value | str, name: str = "", **attributes: Any) -> list[str]:
-        """Adds a node with `count` outputs."""
+    def ops(
+        self,
+        count: int,
+        kind: str,
+        *inputs: Value | str,
+        name: str = "",
+        unused: Sequence[int] = (),
+        **attributes: Any,
+    ) -> list[str]:
+        """Adds a node with `count` outputs, and returns all but the `unused` ones."""
         names, name = [self.name(x) for x in inputs], f"{name or kind}_{next(self._numbers)}"
-        outputs = [f"{name}/output_{index}" for index in range(count)]
+        outputs = ["" if index in unused else f"{name}/output_{index}" for index in range(count)]
         self._nodes.append(helper.make_node(kind, names, outputs, name, **attributes))
         self.opset = max(self.opset, _LATER_OPSETS.get(kind, _OPSET))
-        return outputs
+        return list(filter(None, outputs))
 
     def op(self, kind: str, *inputs: Value | str, **attributes: Any) -> str:
         return self.ops(1, kind, *inputs, **attributes)[0]
@@ -89,7 +126,9 @@ class Lowering:
         if (key := (array.dtype, array.shape, array.tobytes())) not in self._constants:
             name = self._constants[key] = f"constant_{len(self._constants)}"
             small = array.nbytes <= _INLINE_BYTES
-            self.initializers.append(numpy_helper.from_array(array, name) if small else self.data.append(name, array))
+            self.initializers.append(
+                numpy_helper.from_array(array, name) if small else self.data.append(name, array)
+            )
         return self._constants[key]
 
     def _stored(self, x: Value) -> tuple[record.Tensor, list[str]]:
@@ -114,7 +153,9 @@ class Lowering:
         tensor = self.tensors[path]
         narrow = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
         return tensor, [
-            name if self._initializer(name).data_type not in narrow else self.op("Cast", name, to=TensorProto.FLOAT)
+            name
+            if self._initializer(name).data_type not in narrow
+            else self.op("Cast", name, to=TensorProto.FLOAT)
             for name in tensor.parts.values()
         ]
 
@@ -125,7 +166,10 @@ class Lowering:
         """A weight's float32 values."""
         tensor, parts = self._stored(x)
         if isinstance(tensor.format, ORTInt):
-            values, shape = self._gather(tensor, parts, self.constant(np.arange(tensor.shape[0]))), tensor.shape[:2]
+            values, shape = (
+                self._gather(tensor, parts, self.constant(np.arange(tensor.shape[0]))),
+                tensor.shape[:2],
+            )
         else:
             values = self.op("Transpose", parts[0]) if tensor.transposed else parts[0]
             shape = tuple(self._initializer(tensor.path).dims)[:: -1 if tensor.transposed else 1]
@@ -140,7 +184,8 @@ class Lowering:
         if self._is_packed(matrix):
             tensor, parts = self._stored(matrix)
             options = _operator(tensor) | {"N": matrix.shape[0], "K": matrix.shape[1]}
-            if (site := self.sites.get(input_site(tensor.path))) is not None and site.format is not None:
+            site = self.sites.get(input_site(self.weights.slots[tensor.path].weight.tied_as or tensor.path))
+            if site is not None and site.format is not None:
                 options["accuracy_level"] = 4
             return self.op("MatMulNBits", x, *parts, **options)
         if matrix.path is not None and self._uses[matrix.path] == {("linear", 1)}:
@@ -165,7 +210,12 @@ class Lowering:
             return self.op("Slice", rows, self.constant([0]), self.constant([width]), self.constant([-1]))
         return rows
 
-    def save(self, body: GraphProto, inputs: Sequence[ValueInfoProto], described: record.Record, path: Path) -> None:
+    def with_tensors(self, described: record.Record) -> record.Record:
+        return dataclasses.replace(described, tensors=tuple(self.tensors.values()))
+
+    def save(
+        self, body: GraphProto, inputs: Sequence[ValueInfoProto], described: record.Record, path: Path
+    ) -> None:
         if clash := {value.name for value in inputs} & {value.name for value in body.output}:
             raise InputError(f"{min(clash)} names both an input and an output; rename one")
         body.input.extend(inputs)
@@ -177,7 +227,6 @@ class Lowering:
             opset_imports=[standard, helper.make_opsetid(MICROSOFT, 1)],
             ir_version=helper.find_min_ir_version_for([standard]),
         )
-        described = dataclasses.replace(described, tensors=tuple(self.tensors.values()))
         helper.set_model_props(proto, {record.KEY: described.dump()})
         path.write_bytes(proto.SerializeToString())
 

@@ -1,4 +1,4 @@
-"""The files of an export, and the key under which its graph describes its model."""
+"""The files of an export, and the inputs of a language model's graph."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ from samebits.errors import InputError, some
 GRAPH, DATA = "model.onnx", "model.onnx.data"
 ADAPTER, ADAPTER_PATH = "embedding_adapter.safetensors", "embedding_adapter.weight"
 """The conditioned Aria has one matrix that no graph uses. It lies in a file beside the graph."""
-METADATA_KEY = "samebits"
+GENAI_CONFIG = "genai_config.json"
+TOKENS, LAST_INDEX, TOTAL_LENGTH = "tokens", "seqlens_k", "total_sequence_length"
 ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
 NEMO_ENCODER, NEMO_DECODER = "encoder-model.onnx", "decoder_joint-model.onnx"
 

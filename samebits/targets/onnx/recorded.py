@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +43,9 @@ def contents(graphs: Sequence[Graph]) -> record.Contents | None:
             with at(f"{graph.path}: {tensor.path}"):
                 tensors[tensor.path] = _read(graph, tensor)
             if isinstance(tensor.format, ORTInt) and tensor.parts["codes"] in rounding:
-                rules.append(Rule(input_site(tensor.path), ORTActivations(block_size=tensor.format.block_size)))
+                rules.append(
+                    Rule(input_site(tensor.path), ORTActivations(block_size=tensor.format.block_size))
+                )
     return record.Contents(records[-1], tensors, Recipe(activations=rules))
 
 
@@ -57,7 +58,9 @@ def _read(graph: Graph, tensor: record.Tensor) -> Encoded:
         return Encoded(tensor.format, matrix.codes.reshape(tensor.shape), matrix.state)
     values = arrays["codes"].T if tensor.transposed else arrays["codes"]
     if values.dtype != HALF_TYPES.get(tensor.format, np.float32):
-        raise InputError(f"is {values.dtype}, not {tensor.format or 'float32'}; give the graph as samebits wrote it")
+        raise InputError(
+            f"is {values.dtype}, not {tensor.format or 'float32'}; give the graph as samebits wrote it"
+        )
     return record.floats(tensor, values)
 
 
@@ -77,7 +80,9 @@ class WhisperSessions(clients.WhisperRuntime):
         def extend(ids: np.ndarray) -> np.ndarray:
             found = dict(decoder(inputs | {"input_ids": ids}))
             logits, inputs[contracts.USE_CACHE] = found.pop("logits"), np.array([True])
-            inputs.update({name.replace("present", "past_key_values"): x for name, x in found.items() if len(x)})
+            inputs.update(
+                {name.replace("present", "past_key_values"): x for name, x in found.items() if len(x)}
+            )
             return logits
 
         return extend
@@ -93,21 +98,35 @@ def check(graphs: Sequence[Graph], model: nnx.Module, batches: Sequence[Batch]) 
     """Int8 activations turn the last bit of a float into a whole step, so they are off."""
     if isinstance(model, Whisper):
         whisper = WhisperSessions(graphs, model, float_inputs=True)
-        reference = clients.Reference(model, programs.whisper_encoder(model), list(map(clients.whisper_inputs, batches)))
+        reference = clients.Reference(
+            model, programs.whisper_encoder(model), list(map(clients.whisper_inputs, batches))
+        )
         checks = [reference.check(f"encoder in {whisper.name}", whisper.run)]
         if whisper.has_decoder and model.has_head:
             states = reference.outputs[0][programs.STATES]
-            checks.append(clients.check_whisper_decoder(f"decoder in {whisper.name}", whisper, model, states, clients.LIMIT))
+            checks.append(
+                clients.check_whisper_decoder(
+                    f"decoder in {whisper.name}", whisper, model, states, clients.LIMIT
+                )
+            )
         return checks
     run = Loaded(graphs[0], float_inputs=True)
     if not isinstance(model, Conformer):
         arguments = (record_of(graphs[0]) or record.Record()).arguments
         inputs = clients.own_inputs(arguments, batches)
-        return [clients.Reference(model, programs.own_model(arguments), inputs).check(f"outputs in {run.name}", run)]
-    reference = clients.Reference(model, programs.nemo_encoder(model), list(map(clients.nemo_inputs, batches)))
+        return [
+            clients.Reference(model, programs.own_model(arguments), inputs).check(
+                f"outputs in {run.name}", run
+            )
+        ]
+    reference = clients.Reference(
+        model, programs.nemo_encoder(model), list(map(clients.nemo_inputs, batches))
+    )
     checks = [reference.check(f"encoder in {run.name}", run)]
     if len(graphs) > 1 and model.head_reads_tokens:
-        step = clients.Reference(model, contracts.decoder_joint(model), [_one_step(model, reference.outputs[0]["outputs"])])
+        step = clients.Reference(
+            model, contracts.decoder_joint(model), [_one_step(model, reference.outputs[0]["outputs"])]
+        )
         checks.append(step.check(f"decoder and joint in {run.name}", Loaded(graphs[1], float_inputs=True)))
     return checks
 
@@ -115,7 +134,9 @@ def check(graphs: Sequence[Graph], model: nnx.Module, batches: Sequence[Batch]) 
 def _one_step(model: Conformer, states: np.ndarray) -> Batch:
     """Random tokens and memory, beside the encoder's first frames."""
     config, generator, batch = model.config, np.random.default_rng(0), len(states)
-    memory = generator.uniform(-1, 1, (2, config.num_decoder_layers, batch, config.decoder_hidden_size)).astype("f4")
+    memory = generator.uniform(
+        -1, 1, (2, config.num_decoder_layers, batch, config.decoder_hidden_size)
+    ).astype("f4")
     return {
         "encoder_outputs": states[..., :16],
         "targets": generator.integers(config.vocab_size, size=(batch, 1), dtype=np.int32),

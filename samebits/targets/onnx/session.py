@@ -11,8 +11,8 @@ from onnx import ValueInfoProto, helper
 from samebits.errors import InputError, RunError, require
 from samebits.models.runtime import LanguageRuntime
 from samebits.targets.clients import Decoding
-from samebits.targets.onnx.builder import LAST_INDEX, TOTAL_LENGTH
 from samebits.targets.onnx.graph import Graph, attribute, nodes_at_any_depth
+from samebits.targets.onnx.names import LAST_INDEX, TOTAL_LENGTH
 from samebits.targets.onnx.survey import token_input
 
 _ERRORS_ONLY = 3

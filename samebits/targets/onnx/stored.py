@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto
 from samebits.errors import InputError, at
 from samebits.layers.apply import check_finite
 from samebits.layers.slots import Slot
-from samebits.quant.format import Encoded, Format, Shape, same_bits
+from samebits.quant.format import Encoded, Format, Shape
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTGatherInt, ORTInt
 from samebits.targets.onnx import nbits
@@ -38,10 +38,6 @@ def check_format(path: str, format: Format | None) -> None:
             f"{path}: ONNX Runtime does not have the format {format}; use the recipe "
             "onnx-int4 or onnx-int8, or rules with ORTInt, ORTGatherInt or Float16"
         )
-
-
-def are_copies(a: Encoded, b: Encoded) -> bool:
-    return a.format == b.format and same_bits((a.codes, a.state), (b.codes, b.state))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

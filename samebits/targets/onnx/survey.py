@@ -1,9 +1,11 @@
 """Which model a graph holds, and which of its tensors is which weight.
 
 An exporter's names are not to be relied on, so Aria and GPT-2 are recognized by the order in which data
-flows through their lookups, norms and products. The hybrid is read from graphs that samebits built.
+flows through their lookups, norms and products. Other families are read from graphs that samebits built,
+by the names of their tensors, which ONNX Runtime's quantizer keeps.
 """
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
@@ -17,8 +19,8 @@ from samebits.errors import InputError, at
 from samebits.layers.slots import slots
 from samebits.targets.onnx import stored
 from samebits.targets.onnx.graph import Constant, Graph, attribute
-from samebits.targets.onnx.names import METADATA_KEY
 from samebits.targets.onnx.stored import Stored
+from samebits.targets.record import KEY
 from samebits.targets.sizes import declare
 
 HEAD = "lm_head.weight"
@@ -47,29 +49,35 @@ class _Norm(NamedTuple):
 
 
 def survey(graph: Graph) -> Survey:
-    described = {entry.key: entry.value for entry in graph.proto.metadata_props}.get(METADATA_KEY)
+    described = {entry.key: entry.value for entry in graph.proto.metadata_props}.get(KEY)
     with at(graph.path):
         own = files.parse_json(described, "its metadata") if described else {}
         if not isinstance(config := own.get("config", {}), dict):
             raise InputError("its metadata has no config; the file is damaged")
-        if own.get("family") == "deltanet":
-            return Survey("deltanet", config, dict(_by_name(graph, config)))
+        if (family := own.get("family")) not in (None, "aria", "gpt2"):
+            return Survey(family, config, dict(_by_name(graph, family, config)))
         found = _by_flow(graph)
         return dataclasses.replace(found, config=found.config | config)
 
 
-def _by_name(graph: Graph, config: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
-    # ONNX Runtime's quantizer adds a suffix to the nodes that it replaces.
-    nodes = {re.sub(r"_Q\d$", "", node.name): node for node in graph.nodes}
-    family = models.family("deltanet")
-    sizes: Any = schema.build(family.config_type, config)
-    for path, slot in slots(declare(family, sizes)).items():
-        node = nodes.get(path, NodeProto())
+def _by_name(graph: Graph, name: str, config: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
+    users = collections.defaultdict(list)
+    for node in graph.nodes:
+        if constant := graph.constant(node, 0 if node.op_type.startswith("Gather") else 1):
+            users[re.sub(r"_Q\d$", "", constant.name)].append(node)
+    family = models.family(name)
+    by_path = slots(declare(family, schema.build(family.config_type, config)))
+    owners = {slot.weight: path for path, slot in by_path.items() if not slot.is_head}
+    for path, slot in by_path.items():
+        nodes = users[path] or users[owners[slot.weight]]
         if slot.kind == "embedding":
-            weight = stored.table(graph, node, sizes.hidden_size)
+            found = (stored.table(graph, node, slot.shape[1]) for node in nodes)
         else:
-            weight = stored.matrix(graph, node) if slot.kind == "linear" else stored.floats(graph, node, 1)
-        if weight is None:
+            found = (
+                stored.matrix(graph, n) if slot.kind == "linear" else stored.floats(graph, n, 1)
+                for n in nodes
+            )
+        if (weight := next(filter(None, found), None)) is None:
             raise InputError(f"no node holds {path}; give the graph as samebits wrote it")
         yield path, weight
 

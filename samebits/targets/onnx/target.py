@@ -70,7 +70,7 @@ class OnnxTarget(Target):
 
     def write(self, model: nnx.Module, out: Path, options: ExportOptions) -> Written:
         require("onnx", "onnx")
-        from samebits.targets.onnx import contracts, existing, fused
+        from samebits.targets.onnx import contracts, existing
 
         _check_sites(model)
         notes = []
@@ -85,7 +85,7 @@ class OnnxTarget(Target):
                 contracts.write_own(model, out, options.example)
             return Written(notes=tuple(notes))
         if options.like is None:
-            fused.build(model, out)
+            self.write_language_graph(model, out)
         else:
             notes = existing.fill(_open(options.like), model, out)
         model.assets.write(out)
@@ -94,6 +94,11 @@ class OnnxTarget(Target):
             write_tensors(out / ADAPTER, {ADAPTER_PATH: adapter.value()})
             notes.append(f"The graph runs unconditioned; the conditioning matrix is beside it in {ADAPTER}.")
         return Written(notes=tuple(notes))
+
+    def write_language_graph(self, model: LanguageModel, out: Path) -> None:
+        from samebits.targets.onnx import language
+
+        language.write_plain(model, out)
 
     def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
         graphs = _open_all(path)

@@ -25,17 +25,27 @@ from samebits.targets.safetensors.target import checkpoint
 
 
 def write(model: nnx.Module, out: Path, example: Any) -> Written:
-    require("openvino", "openvino")
-    from samebits.targets.openvino import lowering
-
-    for name, (program, record) in _graphs(model, example).items():
-        lowering.write(model, program, record, out / name)
+    for name, graph in _graphs(model, example).items():
+        _write_graph(model, *graph, out / name)
     if not isinstance(model, Model) or not model.has_head:
         return Written()
     model.assets.write(out)
     output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
     needs_tokenizer = "tokenizer.json" in model.assets and not isinstance(model, Conformer)
     return Written(notes=_write_tokenizer(out) if needs_tokenizer else ())
+
+
+def write_first_graph(model: Model, out: Path) -> Path:
+    name, graph = next(iter(_graphs(model, None).items()))
+    return _write_graph(model, *graph, out / name)
+
+
+def _write_graph(model: nnx.Module, program: Program, record: Record, xml: Path) -> Path:
+    require("openvino", "openvino")
+    from samebits.targets.openvino import lowering
+
+    lowering.write(model, program, record, xml)
+    return xml
 
 
 def _graphs(model: nnx.Module, example: Any) -> Mapping[str, tuple[Program, Record]]:
@@ -71,7 +81,11 @@ def _language_model(model: LanguageModel) -> Program:
     ids = Input(("batch", "sequence"), np.int64)
     # Without attention layers, nothing else would give the length of the past.
     total = "past_sequence + sequence" if caches.grow else "total_sequence"
-    inputs = {"input_ids": ids, "attention_mask": dataclasses.replace(ids, shape=("batch", total)), "position_ids": ids}
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": dataclasses.replace(ids, shape=("batch", total)),
+        "position_ids": ids,
+    }
     return Program(function, inputs | caches.inputs("batch"), caches.states())
 
 
@@ -86,11 +100,16 @@ def _remembered(decoder: Any, inputs: Arrays) -> list[Array]:
 def _write_tokenizer(out: Path) -> tuple[str, ...]:
     """The pipelines run the tokenizer as two more graphs. Returns a note if they could not be made."""
     try:
-        transformers, converter = require("transformers", "openvino"), require("openvino_tokenizers", "openvino")
+        transformers, converter = (
+            require("transformers", "openvino"),
+            require("openvino_tokenizers", "openvino"),
+        )
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out, local_files_only=True)
         graphs = converter.convert_tokenizer(tokenizer, with_detokenizer=True)
     except Exception as error:  # The converter raises many kinds for a tokenizer that it does not know.
-        return (f"OpenVINO's pipelines will not open the export, since its tokenizer was not converted: {error}",)
+        return (
+            f"OpenVINO's pipelines will not open the export, since its tokenizer was not converted: {error}",
+        )
     for name, graph in zip(("tokenizer", "detokenizer"), graphs, strict=True):
         require("openvino", "openvino").save_model(graph, out / f"openvino_{name}.xml")
     return ()

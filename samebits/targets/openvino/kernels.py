@@ -32,12 +32,16 @@ def _divide(_: "Lowering", node: Node, a: Any, b: Any) -> Any:
     return ops.divide(a if node.outputs[0].dtype.kind == "f" else ops.subtract(a, ops.mod(a, b)), b)
 
 
-def _conv(g: "Lowering", node: Node, x: Any, weight: Any, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Any:
+def _conv(
+    g: "Lowering", node: Node, x: Any, weight: Any, *, strides: Any, padding: Any, dilations: Any, groups: int
+) -> Any:
     settings = list(strides), *map(list, zip(*padding, strict=True)), list(dilations)
     if groups == 1:
         return g.named_by(node.inputs[1], ops.convolution(x, weight, *settings))
     outputs, *rest = node.inputs[1].shape
-    return ops.group_convolution(x, ops.reshape(weight, integers([groups, outputs // groups, *rest]), False), *settings)
+    return ops.group_convolution(
+        x, ops.reshape(weight, integers([groups, outputs // groups, *rest]), False), *settings
+    )
 
 
 def _pool(_: "Lowering", node: Node, x: Any, *, kind: str, window: Any, strides: Any, padding: Any) -> Any:
@@ -55,7 +59,9 @@ def _layer_norm(g: "Lowering", node: Node, x: Any, weight: Any, bias: Any, *, ep
 def _rms_norm(_: "Lowering", node: Node, x: Any, weight: Any, *, eps: float) -> Any:
     """The pattern that the plugins fuse."""
     mean = ops.reduce_mean(ops.power(x, np.float32(2)), integers([-1]), True)
-    return ops.multiply(ops.multiply(x, ops.divide(np.float32(1), ops.sqrt(ops.add(mean, np.float32(eps))))), weight)
+    return ops.multiply(
+        ops.multiply(x, ops.divide(np.float32(1), ops.sqrt(ops.add(mean, np.float32(eps))))), weight
+    )
 
 
 def _attention(_: "Lowering", node: Node, q: Any, k: Any, v: Any, bias: Any = None, *, scale: float) -> Any:
@@ -68,12 +74,16 @@ def _argmax(_: "Lowering", node: Node, x: Any, *, axis: int) -> Any:
     return ops.squeeze(ops.topk(x, 1, axis, "max", "value", "i64", stable=True).output(1), integers([axis]))
 
 
-def _delta_rule(_: "Lowering", node: Node, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> list[Any]:
+def _delta_rule(
+    _: "Lowering", node: Node, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any
+) -> list[Any]:
     """A loop over the tokens, each as `[batch, 1, heads, size]`."""
     _, _, heads, value_size = node.inputs[2].shape
     _, _, key_heads, key_size = node.inputs[0].shape
     if heads > key_heads:
-        q, k = (ops.gather(x, integers(np.arange(heads) // (heads // key_heads)), integers(2)) for x in (q, k))
+        q, k = (
+            ops.gather(x, integers(np.arange(heads) // (heads // key_heads)), integers(2)) for x in (q, k)
+        )
     tails = [key_size], [key_size], [value_size], [], []
     tokens = [ops.parameter([-1, 1, heads, *tail], np.float32) for tail in tails]
     before = ops.parameter([-1, heads, key_size, value_size], np.float32)
@@ -93,7 +103,10 @@ def _delta_rule(_: "Lowering", node: Node, q: Any, k: Any, v: Any, g: Any, beta:
     for token, x in zip(tokens, (q, k, v, g, beta), strict=True):
         loop.set_sliced_input(token, as_output(x), 0, 1, 1, -1, 1)
     loop.set_merged_input(before, as_output(state), results[1].output(0))
-    outputs = [loop.get_concatenated_slices(results[2].output(0), 0, 1, 1, -1, 1), loop.get_iter_value(results[1].output(0), -1)]
+    outputs = [
+        loop.get_concatenated_slices(results[2].output(0), 0, 1, 1, -1, 1),
+        loop.get_iter_value(results[1].output(0), -1),
+    ]
     loop.validate_and_infer_types()
     return outputs
 

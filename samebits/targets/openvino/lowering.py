@@ -38,7 +38,9 @@ def write(model: nnx.Module, program: Program, described: record.Record, xml: Pa
     values: dict[Value, Any] = {}
     for node in graph.nodes:
         found = RULES[node.op](g, node, *(values[x] for x in node.inputs), **node.attributes)
-        values.update(zip(node.outputs, map(as_output, found if isinstance(found, list) else [found]), strict=True))
+        values.update(
+            zip(node.outputs, map(as_output, found if isinstance(found, list) else [found]), strict=True)
+        )
     outputs = {name: values[x] for name, x in graph.outputs.items()}
     for past, present in program.states.items():
         g.assign(past, outputs.pop(present))
@@ -114,7 +116,9 @@ class Lowering:
             encoded = self.weights[path]
             integer = isinstance(encoded.format, NNCFInt)
             parts: dict[str, str] = {}
-            self._values[path] = (self._decompressed if integer else self._floats)(path, encoded, shape, parts)
+            self._values[path] = (self._decompressed if integer else self._floats)(
+                path, encoded, shape, parts
+            )
             self.tensors[path] = record.Tensor(path, encoded.codes.shape, encoded.format, parts)
         found = self._values[path]
         return found if tuple(found.shape) == shape else ops.reshape(found, integers(shape), False)
@@ -128,7 +132,9 @@ class Lowering:
     def _floats(self, path: str, encoded: Encoded, shape: Shape, parts: dict[str, str]) -> Any:
         kind = next((kind for kind, format in FLOATS.items() if format == encoded.format), None)
         if kind is None:
-            raise InputError(f"{path}: OpenVINO cannot hold it as {encoded.format}; use an `openvino-*` recipe")
+            raise InputError(
+                f"{path}: OpenVINO cannot hold it as {encoded.format}; use an `openvino-*` recipe"
+            )
         node = self._constant(path, "codes", encoded.decode().reshape(shape), kind, parts)
         if encoded.format is not None:
             node = ops.convert(node, "f32")
@@ -142,10 +148,14 @@ class Lowering:
             codes = codes.reshape(shape)
         kind = f"{'i' if format.symmetric else 'u'}{format.bits}"
         stored = codes.reshape(len(codes), -1, format.group_size) if format.group_size else codes
-        state = {part: x.reshape(len(codes), -1, *[1] * (stored.ndim - 2)) for part, x in encoded.state.items()}
+        state = {
+            part: x.reshape(len(codes), -1, *[1] * (stored.ndim - 2)) for part, x in encoded.state.items()
+        }
         x = ops.convert(self._constant(path, "codes", stored, kind, parts), "f16")
         if not format.symmetric:
-            x = ops.subtract(x, ops.convert(self._constant(path, "zero_point", state["zero_point"], kind, parts), "f16"))
+            x = ops.subtract(
+                x, ops.convert(self._constant(path, "zero_point", state["zero_point"], kind, parts), "f16")
+            )
         x = ops.multiply(x, self._constant(path, "scale", state["scale"], "f16", parts))
         return ops.convert(ops.reshape(x, integers(codes.shape), False) if format.group_size else x, "f32")
 

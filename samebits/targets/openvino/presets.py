@@ -42,7 +42,9 @@ def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
         "vector": [Float16(), None],
     }
     scope = "encoder." if isinstance(model, SpeechModel) else ""
-    planned = {path: slot for path, slot in slots(model).items() if path.startswith(scope) and not slot.is_head}
+    planned = {
+        path: slot for path, slot in slots(model).items() if path.startswith(scope) and not slot.is_head
+    }
     return {path: by_kind[slot.kind] for path, slot in planned.items() if len(slot.shape) > 1}
 
 

@@ -44,10 +44,13 @@ class OpenVinoTarget(Target):
     formats = (NNCFInt,)
     options = ("like", "example")
     presets = PRESETS
-    weight_file = "*.bin"
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         return PRESETS["openvino-int4"](model), choices(model)
+
+    def planned_bytes(self, model: Model, out: Path) -> int:
+        """Of the first graph: a speech model's plan is for its encoder."""
+        return contracts.write_first_graph(model, out).with_suffix(".bin").stat().st_size
 
     def recognizes(self, path: Path) -> bool:
         if path.is_file():
@@ -127,13 +130,23 @@ class OpenVinoTarget(Target):
             for limit in (clients.LIMIT, None):
                 graph = Compiled(xml, exact=limit is not None)
                 found = clients.check_language(graph.decoding, model, rows if limit else rows[:1], limit)
-                checks += [dataclasses.replace(check, name=f"{check.name} in {graph.label}") for check in found]
+                checks += [
+                    dataclasses.replace(check, name=f"{check.name} in {graph.label}") for check in found
+                ]
             return checks
         if isinstance(model, Conformer):
-            part, program, inputs = "encoder", programs.nemo_encoder(model), list(map(clients.nemo_inputs, batches))
+            part, program, inputs = (
+                "encoder",
+                programs.nemo_encoder(model),
+                list(map(clients.nemo_inputs, batches)),
+            )
         else:
             arguments = (recorded.record_of(Ir(xml)) or Record()).arguments
-            part, program, inputs = "outputs", programs.own_model(arguments), clients.own_inputs(arguments, batches)
+            part, program, inputs = (
+                "outputs",
+                programs.own_model(arguments),
+                clients.own_inputs(arguments, batches),
+            )
         reference = clients.Reference(model, program, inputs)
         for exact in (True, False):
             graph = Compiled(xml, exact=exact)
@@ -151,7 +164,9 @@ class OpenVinoTarget(Target):
             label = runtime.encoder.label
             checks.append(reference.check(f"encoder in {label}", runtime.run, judged=limit is not None))
             if with_decoder:
-                checks.append(clients.check_whisper_decoder(f"decoder in {label}", runtime, model, states, limit))
+                checks.append(
+                    clients.check_whisper_decoder(f"decoder in {label}", runtime, model, states, limit)
+                )
         return checks
 
 
