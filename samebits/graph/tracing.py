@@ -55,8 +55,15 @@ class Program:
     """For each input that is carried from one call to the next, the output that has its next value."""
 
 
-def trace(model: nnx.Module, program: Program, kernels: Collection[str]) -> Graph:
-    """`kernels` names the operations to keep as single nodes. Activation formats are left out.
+def trace(
+    model: nnx.Module,
+    program: Program,
+    kernels: Collection[str],
+    substitutes: Mapping[str, Callable[..., Any]] | None = None,
+) -> Graph:
+    """`kernels` names the operations to keep as single nodes, and `substitutes` has other forms of some.
+
+    Activation formats are left out.
 
     Raises:
         InputError: If the model does something that no graph can, with the line that does it.
@@ -78,7 +85,10 @@ def trace(model: nnx.Module, program: Program, kernels: Collection[str]) -> Grap
         return list(outputs.values())
 
     # Without jit, inner functions are inlined, and loops of a fixed length are unrolled.
-    with operations.keeping(frozenset(kernels)), jax.disable_jit():
+    with (
+        operations.keeping(tuple((dict.fromkeys(kernels) | dict(substitutes or {})).items())),
+        jax.disable_jit(),
+    ):
         jaxpr = jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
     outputs = (b.cast(x, np.int64) if x.dtype.kind == "i" else x for x in _inline(b, jaxpr, inputs))
     graph = b.finish(dict(zip(names, outputs, strict=True)))

@@ -162,19 +162,30 @@ def _cached_attention(
     """Causal `_attention` over the cached `keys` and `values` and the new ones, and both of them joined."""
     new = keys.shape[2] + jnp.arange(q.shape[2])[:, None]
     keys, values = jnp.concatenate([keys, k], axis=2), jnp.concatenate([values, v], axis=2)
-    batch, kv_heads, total, size = keys.shape
-    visible = (jnp.arange(total) <= new)[None]
+    visible = (jnp.arange(keys.shape[2]) <= new)[None]
     if real is not None:
         visible &= real[:, None]
+    return attend_to_cache(q, keys, values, visible, scale), keys, values
+
+
+def attend_to_cache(q: Array, keys: Array, values: Array, visible: Array, scale: float) -> Array:
+    """For export, with the heads before the time. `visible` is `[batch or 1, time, keys]`."""
+    batch, kv_heads, total, size = keys.shape
     shape = batch, kv_heads, q.shape[1] // kv_heads, total, size
     k, v = (jnp.broadcast_to(x[:, :, None], shape).reshape(batch, -1, total, size) for x in (keys, values))
-    return _attention(q, k, v, _as_bias(visible), scale=scale), keys, values
+    return _attention(q, k, v, _as_bias(visible), scale=scale)
 
 
 def rotary_frequencies(size: int, base: float) -> np.ndarray:
     """`base ** (-2i / size)` as float32 `[size / 2]`, rounded step by step as PyTorch rounds it."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     return 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def rotary_tables(size: int, base: float, positions: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and sines `[positions, size / 2]` of the float32 angles that `rotate` uses."""
+    angles = (np.arange(positions, dtype=np.float32)[:, None] * rotary_frequencies(size, base)).astype("f8")
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 
 @operation("rope")
@@ -184,6 +195,10 @@ def rotate(x: Array, positions: Array, *, size: int, base: float) -> Array:
     positions: `[batch or 1, time]`.
     """
     angles = positions[..., None, None].astype(jnp.float32) * rotary_frequencies(size, base)
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    return rotate_by(x, jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype))
+
+
+def rotate_by(x: Array, cos: Array, sin: Array) -> Array:
+    size = 2 * cos.shape[-1]
     first, second, rest = x[..., : size // 2], x[..., size // 2 : size], x[..., size:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -65,6 +65,13 @@ def rms_norm(x: Array, weight: Array, *, eps: float) -> Array:
     return (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype)
 
 
+@operation("l2_norm")
+def l2_norm(x: Array, *, eps: float) -> Array:
+    """In float32."""
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.square(wide).sum(-1, keepdims=True) + eps)
+
+
 class Linear(nnx.Module):
     """`output(input(x) @ weight.T + bias)`, with `weight: [out, in]` and two sites."""
 

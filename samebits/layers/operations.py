@@ -1,6 +1,6 @@
 """Named operations: functions that stay one node when a model is traced for export.
 
-In training, an operation is a plain function call. Under `keeping(names)`, those with one of the names become
+In training, an operation is a plain function call. Under `keeping`, those that a target names become
 a single equation of the jaxpr, which a target turns into its runtime's own kernel. Any other is traced like
 the rest of the model, so a target needs only those that it has a kernel for.
 """
@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 F = TypeVar("F", bound=Callable[..., Any])
 
 keeping = jax.make_user_context(None)
-"""`with keeping(frozenset(names)):` traces for export."""
+"""`with keeping(pairs):` traces for export. A pair has a name, and None or a function to trace in its place."""
 
 operation_p = Primitive("samebits_operation")
 operation_p.multiple_results = True
@@ -50,8 +50,8 @@ def operation(name: str) -> Callable[[F], F]:
     def decorate(function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
         def call(*arrays: Any, **attributes: Any) -> Any:
-            if name not in (keeping.value or ()):
-                return function(*arrays, **attributes)
+            if (traced := dict(keeping.value or ()).get(name, function)) is not None:
+                return traced(*arrays, **attributes)
             with jax.disable_jit(False):
                 results = jax.eval_shape(functools.partial(function, **attributes), *arrays)
             return bind(name, results, *(x for x in arrays if x is not None), **attributes)

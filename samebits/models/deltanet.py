@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError
 from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in, rotate
-from samebits.layers.basic import Embedding, Linear, RMSNorm
+from samebits.layers.basic import Embedding, Linear, RMSNorm, l2_norm
 from samebits.layers.delta_rule import causal_convolution, delta_rule
 from samebits.layers.operations import softplus
 from samebits.layers.stack import Layer, run_layers
@@ -126,11 +126,6 @@ def _norm(config: DeltaNetConfig, width: int) -> RMSNorm:
     return RMSNorm(width, config.rms_norm_eps, zero_centred=True)
 
 
-def _unit(x: Array) -> Array:
-    wide = x.astype(jnp.float32)
-    return wide * lax.rsqrt(jnp.square(wide).sum(-1, keepdims=True) + 1e-6)
-
-
 @jax.checkpoint  # Computing the sigmoid again is cheaper than keeping it.
 def _gated(x: Array, gate: Array) -> Array:
     return x * jax.nn.silu(gate)
@@ -189,7 +184,7 @@ class GatedDelta(nnx.Module):
             self.in_proj_qkv(x), self.conv1d.weight()[:, 0], earlier, segments
         )
         q, k, v = jnp.split(jax.nn.silu(mixed), [config.key_dim, 2 * config.key_dim], axis=-1)
-        q, k = (_unit(y.reshape(batch, time, config.linear_num_key_heads, -1)) for y in (q, k))
+        q, k = (l2_norm(y.reshape(batch, time, config.linear_num_key_heads, -1), eps=1e-6) for y in (q, k))
         v = v.reshape(batch, time, config.linear_num_value_heads, -1)
         beta = jax.nn.sigmoid(self.in_proj_b(x))
         g = self.A_log() * softplus(self.in_proj_a(x).astype(jnp.float32) + self.dt_bias())

@@ -1,6 +1,7 @@
 """Number formats, their straight-through gradients, and recipes."""
 
 from samebits.quant.block import BlockFloat, MXFloat, MXInt, ScaledBlock
+from samebits.quant.coreml import CoreMLInt
 from samebits.quant.exact import divide, round_fp16, straight_through
 from samebits.quant.format import Format
 from samebits.quant.half import BFloat16, Float16
@@ -16,6 +17,7 @@ from samebits.quant.sliced import Sliced
 __all__ = [
     "BFloat16",
     "BlockFloat",
+    "CoreMLInt",
     "FixedPoint",
     "Float16",
     "Format",

@@ -107,7 +107,10 @@ def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Ba
         for x in arguments:
             if x.name not in batch or np.shape(batch[x.name])[1:] != x.shape[1:]:
                 raise InputError(f"the data has no {x.name} of shape {list(x.shape)}, which the export takes")
-        found.append({x.name: np.asarray(batch[x.name], x.dtype) for x in arguments})
+        arrays = ((x, np.asarray(batch[x.name], x.dtype)) for x in arguments)
+        found.append(
+            {x.name: values if "batch" in x.shape else np.resize(values, x.shape) for x, values in arrays}
+        )
     return found
 
 

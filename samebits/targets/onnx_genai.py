@@ -1,9 +1,11 @@
 """The `onnx-genai` target: a language model's ONNX graph, in a folder that `onnxruntime_genai.Model` opens."""
 
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from samebits import output
 from samebits.models.base import LanguageModel
+from samebits.targets.base import ExportOptions, Written
 from samebits.targets.onnx.target import OnnxTarget
 
 
@@ -19,6 +21,13 @@ class GenAiTarget(OnnxTarget):
         from samebits.targets.onnx import language
 
         language.write_genai(model, out)
+
+    def write(self, model: Any, out: Path, options: ExportOptions) -> Written:
+        written, settings = super().write(model, out, options), model.assets.json("tokenizer_config.json")
+        if "tokenizer.json" in model.assets and "tokenizer_class" not in settings:
+            # The client picks its algorithm by this name, and older checkpoints have none.
+            output.write_json(out / "tokenizer_config.json", settings | {"tokenizer_class": "GPT2Tokenizer"})
+        return written
 
 
 TARGET = GenAiTarget()

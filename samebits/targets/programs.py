@@ -23,7 +23,7 @@ from samebits.targets.record import Argument
 FEATURES, STATES = "input_features", "last_hidden_state"
 
 
-def arguments_of(model: nnx.Module, example: Any) -> tuple[Argument, ...]:
+def arguments_of(model: nnx.Module, example: Any, *, free: bool = True) -> tuple[Argument, ...]:
     """The inputs of a user's own model, from one array, a tuple of arrays or a dict of them."""
     if isinstance(example, Mapping):
         given = dict(example)
@@ -39,7 +39,7 @@ def arguments_of(model: nnx.Module, example: Any) -> tuple[Argument, ...]:
     return tuple(
         Argument(
             name,
-            ("batch", *x.shape[1:]) if x.shape[:1] == (batch,) else x.shape,
+            ("batch", *x.shape[1:]) if free and x.shape[:1] == (batch,) else x.shape,
             "float32" if x.dtype == np.float64 else x.dtype.name,
             isinstance(example, Mapping),
         )
@@ -90,17 +90,19 @@ class Caches:
     """Each layer's cache, by its shapes alone."""
     name: Callable[[str, int, str], str]
     """Of a tensor, from `past` or `present`, its layer, and its part: `key`, `value`, `conv` or `recurrent`."""
+    attention: Any = GrowingCache
+    """The class of an attention layer's cache in the graph."""
 
     @classmethod
     def of(cls, model: LanguageModel, name: Callable[[str, int, str], str]) -> "Caches":
         return cls(jax.eval_shape(lambda: model.new_cache(1, 1)), name)
 
-    def _shapes(self) -> dict[tuple[int, str], tuple[int | str, ...]]:
+    def _shapes(self, past: int | str = "") -> dict[tuple[int, str], tuple[int | str, ...]]:
         shapes: dict[tuple[int, str], tuple[int | str, ...]] = {}
         for layer, cache in enumerate(self.empty):
             if isinstance(cache, KVCache):
                 heads, size = cache.keys.shape[2:]
-                shapes |= {(layer, part): (heads, "past_sequence", size) for part in ("key", "value")}
+                shapes |= {(layer, part): (heads, past, size) for part in ("key", "value")}
             else:
                 shapes |= {
                     (layer, "conv"): cache.conv.shape[:0:-1],
@@ -112,8 +114,8 @@ class Caches:
     def grow(self) -> bool:
         return any(isinstance(cache, KVCache) for cache in self.empty)
 
-    def inputs(self, batch: int | str) -> dict[str, Input]:
-        return {self.name("past", *key): Input((batch, *shape)) for key, shape in self._shapes().items()}
+    def inputs(self, batch: int | str, past: int | str = "past_sequence") -> dict[str, Input]:
+        return {self.name("past", *key): Input((batch, *shape)) for key, shape in self._shapes(past).items()}
 
     def states(self) -> dict[str, str]:
         return {self.name("past", *key): self.name("present", *key) for key in self._shapes()}
@@ -123,7 +125,7 @@ class Caches:
         past = {key: inputs[self.name("past", *key)] for key in self._shapes()}
         new = None if real is None else real[:, real.shape[1] - positions.shape[1] :]
         return [
-            GrowingCache(past[layer, "key"], past[layer, "value"], positions, real)
+            self.attention(past[layer, "key"], past[layer, "value"], positions, real)
             if isinstance(cache, KVCache)
             else type(cache)(past[layer, "conv"].swapaxes(1, 2), past[layer, "recurrent"], new)
             for layer, cache in enumerate(self.empty)
@@ -132,7 +134,7 @@ class Caches:
     def write(self, caches: Sequence[Any]) -> dict[str, Array]:
         found = {}
         for layer, cache in enumerate(caches):
-            if isinstance(cache, GrowingCache):
+            if isinstance(cache, self.attention):
                 found |= {(layer, "key"): cache.keys, (layer, "value"): cache.values}
             else:
                 found |= {(layer, "conv"): cache.conv.swapaxes(1, 2), (layer, "recurrent"): cache.recurrent}

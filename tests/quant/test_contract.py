@@ -16,6 +16,7 @@ FORMATS = [
     quant.NNCFInt(bits=8, symmetric=False),
     quant.ORTInt(bits=4, block_size=32, symmetric=False),
     quant.ORTGatherInt(block_size=32),
+    quant.CoreMLInt(block_size=16),
     quant.Palette(bits=4),
     quant.Outliers(quant.Palette(bits=6, group_size=4), fraction=0.05),
     quant.Sliced(quant.Outliers(quant.Palette(bits=3), fraction=0.01), parts=2),

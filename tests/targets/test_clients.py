@@ -36,8 +36,10 @@ def test_whisper_base_in_whisper_pipeline(tmp_path):
     model = quantized("openai/whisper-base", "openvino-int4-full")
     out = samebits.export(model, tmp_path / "out")
     assert samebits.verify(out, against=model)
-    heard = openvino_genai.WhisperPipeline(out, "CPU", **EXACT).generate(read_audio(AUDIO).tolist(), language="<|en|>")
-    assert "ferry" in heard.texts[0].lower()
+    heard = openvino_genai.WhisperPipeline(out, "CPU", **EXACT).generate(
+        read_audio(AUDIO).tolist(), language="<|en|>"
+    )
+    assert "before sunrise" in heard.texts[0].lower()
     assert heard.texts[0].strip() == samebits.transcribe(model, AUDIO) == samebits.transcribe(out, AUDIO)
 
 
@@ -48,7 +50,7 @@ def test_whisper_base_in_onnx_asr(tmp_path):
     out = samebits.export(model, tmp_path / "out")
     assert samebits.verify(out, against=model)
     heard = onnx_asr.load_model("whisper", out).recognize(read_audio(AUDIO), language="en")
-    assert "ferry" in heard.lower()
+    assert "before sunrise" in heard.lower()
     assert heard == samebits.transcribe(model, AUDIO) == samebits.transcribe(out, AUDIO)
 
 
@@ -59,11 +61,17 @@ def test_a_conformer_in_onnx_asr(head, tmp_path):
     model = tiny_model(head, "onnx", num_mel_bins=80)
     model.assets = model.assets.updated({"tokenizer.json": model.new_tokenizer(["a bad cab", "a deaf bee"])})
     out = samebits.export(model, tmp_path / "out")
-    result = onnx_asr.load_model(f"nemo-conformer-{head}", out).with_timestamps().recognize(audio := read_audio(AUDIO))
+    result = (
+        onnx_asr.load_model(f"nemo-conformer-{head}", out)
+        .with_timestamps()
+        .recognize(audio := read_audio(AUDIO))
+    )
     features = model.features(audio)[None]
     (ids,) = model.greedy(model.encode(features), model.encoded_lengths(np.int32([features.shape[1]])))
     assert len(ids) > 5
-    assert result.tokens == [(model.assets.tokenizer.id_to_token(id) or "<unk>").replace("▁", " ") for id in ids]
+    assert result.tokens == [
+        (model.assets.tokenizer.id_to_token(id) or "<unk>").replace("▁", " ") for id in ids
+    ]
 
 
 def test_distilgpt2_generates_in_llm_pipeline(tmp_path):

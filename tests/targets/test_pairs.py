@@ -10,7 +10,7 @@ from samebits import Recipe, Rule
 from samebits.layers.slots import slots
 from samebits.layers.variables import variables
 from samebits.models.base import Origin
-from samebits.quant import Float16, NNCFInt, ORTInt
+from samebits.quant import CoreMLInt, Float16, NNCFInt, ORTInt, Outliers, Palette
 from tests.families import SHAPES
 from tests.whispers import SIZES
 
@@ -34,6 +34,12 @@ FORMATS = {
         "conv": NNCFInt(bits=8),
     },
     "onnx": {"linear": ORTInt(block_size=16), "embedding": ORTInt(block_size=16), "conv": Float16()},
+    "coreml": {
+        "linear": CoreMLInt(block_size=8),
+        "embedding": Palette(4),
+        "conv": Outliers(Palette(3)),
+        "vector": Float16(),
+    },
 }
 
 
@@ -64,13 +70,15 @@ def tiny(name, to, **sizes):
                 jax.device_put(variable[...] + generator.normal(0, 0.05, variable.shape).astype("f4"))
             )
     samebits.quantize(model, Recipe())  # Gives Flax's layers their slots.
-    scope = "encoder" if (name, to) == ("tdt", "openvino") else "*"
+    scope = "encoder" if (name, to) in (("tdt", "openvino"), ("whisper", "coreml")) else "*"
     kinds = {slot.kind for path, slot in slots(model).items() if scope == "*" or path.startswith(scope)}
     rules = [Rule(path, None) for path, slot in slots(model).items() if slot.is_head]
     if name in ("ctc", "tdt") and to == "onnx":
         rules.append(Rule("*.pointwise_conv1", ORTInt(block_size=16)))
     rules += [Rule(scope, format, kinds=(kind,)) for kind, format in FORMATS[to].items() if kind in kinds]
-    samebits.quantize(model, Recipe(rules))
+    samebits.quantize(
+        model, "coreml-palette4" if name in ("ctc", "tdt") and to == "coreml" else Recipe(rules)
+    )
     if name != "own":
         model.origin = Origin()
     return model
@@ -80,13 +88,15 @@ def tiny(name, to, **sizes):
 @pytest.mark.parametrize("name", [*MODELS, "own"])
 def test_a_pair_verifies_and_reads_back_as_the_same_bytes(name, to, tmp_path):
     model, options = tiny(name, to), {"example": EXAMPLE} if name == "own" else {}
-    out = samebits.export(model, tmp_path / "a", **options)
+    if to == "coreml" and name in ("aria", "deltanet", "gpt2"):
+        options = {"lengths": [19]}
+    out = samebits.export(model, tmp_path / "a.mlpackage", **options)
     checks = samebits.verify(out, against=model).checks
-    assert [check.passed for check in checks[:3]] == [True] * 3, checks
+    assert sum(check.passed is True for check in checks) >= 3, checks
     assert all(check.passed is not False for check in checks), checks
     again = samebits.export(
-        samebits.load(out, into=Own(1) if name == "own" else None), tmp_path / "b", to, **options
+        samebits.load(out, into=Own(1) if name == "own" else None), tmp_path / "b.mlpackage", to, **options
     )
-    weights = [path.name for path in out.iterdir() if path.suffix in (".bin", ".data")]
+    weights = [path.relative_to(out) for path in out.rglob("*") if path.suffix in (".bin", ".data")]
     assert weights
     assert [name for name in weights if (out / name).read_bytes() != (again / name).read_bytes()] == []

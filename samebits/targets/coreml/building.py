@@ -1,5 +1,6 @@
 """New packages, from functions written with coremltools' MIL Builder."""
 
+import importlib.util
 import json
 import tempfile
 import uuid
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from samebits import files
+from samebits.errors import InputError
 from samebits.progress import without_other_output
 from samebits.targets.coreml.container import PACKAGE, PACKAGE_MANIFEST, Container
 from samebits.targets.coreml.program import Var
@@ -29,20 +31,29 @@ def shared_const(mb: Any, name: str, values: np.ndarray) -> Any:
 
 
 @contextmanager
-def built(functions: Mapping[str, tuple[Sequence[Var], Body]]) -> Iterator[Container]:
+def built(
+    functions: Mapping[str, tuple[Sequence[Var], Body]], metadata: Callable[[], Mapping[str, str]] = dict
+) -> Iterator[Container]:
     """An iOS 18 package with these inputs and bodies, to edit and `save` inside the block.
 
     The first function is the default; a single one has to be called `main`. No graph pass runs, since they
     merge constants that are nearly equal and delete multiplications by ones. So names have to be unique
-    identifiers. The same functions always give the same bytes.
+    identifiers. The same functions always give the same bytes. `metadata` is called once the bodies have run.
     """
     ct = coremltools()
+    if importlib.util.find_spec("coremltools.libmilstoragepython") is None:
+        raise InputError(
+            "coremltools was installed without its compiled part, as happens where it has no wheel (Windows, "
+            "Python 3.14); build new packages on Linux or macOS, with Python 3.13 or older"
+        )
     mil = ct.converters.mil.mil
     mil.Builder.name_count.clear()  # Generated names count from wherever an earlier program left off.
     program = mil.Program()
     for name, (inputs, body) in functions.items():
         placeholders = {
-            var.name: mil.Builder.placeholder(var.shape, mil.types.string_to_builtin(var.dtype))
+            var.name: (mil.Builder.state_tensor_placeholder if var.is_state else mil.Builder.placeholder)(
+                var.shape, mil.types.string_to_builtin(var.dtype)
+            )
             for var in inputs
         }
         with mil.Function(placeholders, opset_version=ct.target.iOS18) as function:
@@ -65,7 +76,8 @@ def built(functions: Mapping[str, tuple[Sequence[Var], Body]]) -> Iterator[Conta
                 skip_model_load=True,
             )
         (file,) = path.rglob("*.mlmodel")
-        file.write_bytes(model.get_spec().SerializeToString(deterministic=True))
+        (spec := model.get_spec()).description.metadata.userDefined.update(metadata())
+        file.write_bytes(spec.SerializeToString(deterministic=True))
         del model, program, function
         _fix_identifiers(path / PACKAGE_MANIFEST)
         yield Container(path)

@@ -45,6 +45,7 @@ class Container:
         with at(self.file):
             self._source = ProgramProto(data) if self.is_package else ProgramText(_decode(data))
         self.program: Program = self._source.program
+        self.metadata: dict[str, str] = getattr(self._source, "metadata", {})
         self._weights = self.file.parent / _WEIGHTS
         self.has_weights = self._weights.exists()
         if self.has_weights:

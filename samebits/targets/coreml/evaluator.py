@@ -38,13 +38,21 @@ class Evaluator:
         fp16: bool = False,
         outputs: Sequence[str] | None = None,
         observe: Observer | None = None,
+        state: dict[str, np.ndarray] | None = None,
     ) -> dict[str, np.ndarray]:
-        """The function's results by name, or those of any variables in `outputs`. Floats are float32."""
+        """The function's results by name, or those of any variables in `outputs`. Floats are float32.
+
+        `state` is changed in place. What it lacks starts as zeros.
+        """
+        state = {} if state is None else state
         function = self.program.functions[name]
         wanted = function.outputs if outputs is None else outputs
         values = {}
         with np.errstate(all="ignore"):
             for var in function.inputs:
+                if var.is_state:
+                    values[var.name] = state.get(var.name, np.zeros(var.shape, np.float32))
+                    continue
                 if np.shape(inputs[var.name]) != var.shape:
                     found = list(np.shape(inputs[var.name]))
                     raise InputError(f"{name} takes {var.name} of shape {list(var.shape)}, not {found}")
@@ -53,6 +61,10 @@ class Evaluator:
                     np.asarray(inputs[var.name], "f4" if wide else numpy_dtype(var.dtype))
                 )
             for op, last_uses in _schedule(function, wanted):
+                if op.kind == "write_state":
+                    target = str(op.inputs["input"][0])
+                    values[target] = state[target] = self._value(function, op.inputs["data"][0], values)
+                    continue
                 for var, result in zip(op.outputs, self._apply(function, op, values), strict=True):
                     if observe is not None:
                         observe(function, op, result)
@@ -128,7 +140,8 @@ def _schedule(function: Function, outputs: Sequence[str]) -> list[tuple[Op, list
     """The ops that the outputs need, without constants, each with the variables that it is last to read."""
     needed, steps = set(outputs), []
     for op in reversed(function.ops):
-        if not op.kind.startswith("const") and any(var.name in needed for var in op.outputs):
+        is_needed = op.kind == "write_state" or any(var.name in needed for var in op.outputs)
+        if is_needed and not op.kind.startswith("const"):
             last_uses = [name for name in op.variables() if name not in needed]
             needed.update(last_uses)
             steps.append((op, last_uses))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from samebits.targets.coreml.blobs import numpy_dtype
 
@@ -171,6 +171,55 @@ def _lut_to_dense(indices: Array, lut: Array) -> Array:
     return lut[(*blocks, indices, 0)]
 
 
+def _shift_scale(data: Array, scale: Array, offset: Any = 0) -> Array:
+    """Each scale serves one block of `data`. The product is in float16, as the scales are."""
+    blocks = [n for size, count in zip(data.shape, scale.shape, strict=True) for n in (count, size // count)]
+    thin = [n for count in scale.shape for n in (count, 1)]
+    steps = data.reshape(blocks).astype(np.float32) - np.broadcast_to(offset, scale.shape).reshape(thin)
+    return (steps * scale.reshape(thin)).astype(np.float16).astype(np.float32).reshape(data.shape)
+
+
+def _gelu(x: Array, mode: Any = "EXACT") -> Array:
+    if str(mode) == "EXACT":
+        return 0.5 * x * (1 + special.erf(x * 2**-0.5))
+    if str(mode) != "TANH_APPROXIMATION":
+        raise ValueError(f"{mode} is not supported")
+    return 0.5 * x * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
+
+
+def _pool(
+    function: Any,
+    edge: float,
+    x: Array,
+    kernel_sizes: Array,
+    strides: Array,
+    pad_type: Any,
+    pad: Array,
+    **flags: Any,
+) -> Array:
+    if str(pad_type) != "custom" or any(flags.values()):
+        raise ValueError("only explicit padding is supported")
+    x = np.pad(x, [(0, 0), (0, 0), *pad.reshape(-1, 2)], constant_values=edge)
+    windows = np.lib.stride_tricks.sliding_window_view(x, tuple(kernel_sizes), tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    kept = windows[:, :, *(slice(None, None, step) for step in strides)]
+    return function(kept, axis=tuple(range(x.ndim, kept.ndim)))
+
+
+def _cumsum(x: Array, axis: Any = 0, exclusive: Any = False, reverse: Any = False) -> Array:
+    flipped = (int(axis),) if reverse else ()
+    return np.flip(np.cumsum(np.flip(x, flipped), int(axis), x.dtype), flipped) - (x if exclusive else 0)
+
+
+def _gather_nd(x: Array, indices: Array, batch_dims: Any = 0, validate_indices: Any = False) -> Array:
+    if batch_dims:
+        raise ValueError("batch_dims is not supported")
+    return x[tuple(np.moveaxis(indices, -1, 0))]
+
+
+def _argmax(x: Array, axis: Any = -1, keep_dims: Any = False, output_dtype: Any = "int32") -> Array:
+    return x.argmax(int(axis), keepdims=bool(keep_dims)).astype(np.int32)
+
+
 def _set_bits(mask: Array, nonzero_data: Array) -> Array:
     places = np.flatnonzero(mask.view(bool))
     if places.size != nonzero_data.size:
@@ -186,12 +235,15 @@ def _sparse_to_dense(mask: Array, nonzero_data: Array) -> Array:
 
 MOVES: dict[str, Callable[..., Any]] = {
     "concat": _concat,
+    "constexpr_blockwise_shift_scale": _shift_scale,
     "constexpr_lut_to_dense": _lut_to_dense,
     "constexpr_sparse_to_dense": _sparse_to_dense,
     "expand_dims": lambda x, axes: np.expand_dims(x, _axes(axes) or ()),
     "gather": _gather,
+    "gather_nd": _gather_nd,
     "identity": lambda x: x,
     "pad": _pad,
+    "read_state": lambda input: input,
     "reshape": _reshape,
     "select": lambda cond, a, b: np.where(cond, a, b),
     "slice_by_index": _slice_by_index,
@@ -202,31 +254,69 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 """Ops that compute no new values, and so cannot round or overflow."""
 
+_UFUNCS = [
+    "abs",
+    "add",
+    "ceil",
+    "cos",
+    "equal",
+    "exp",
+    "floor",
+    "greater",
+    "greater_equal",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "maximum",
+    "minimum",
+    "mod",
+    "not_equal",
+    "round",
+    "sign",
+    "sin",
+    "sqrt",
+    "tanh",
+]
+"""MIL has NumPy's names for these."""
+
+
+def _ufunc(function: Callable[..., Array], x: Array, y: Array | None = None) -> Array:
+    return function(x) if y is None else function(x, y)
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     **MOVES,
-    "abs": lambda x: np.abs(x),
-    "add": lambda x, y: x + y,
+    **{name: functools.partial(_ufunc, getattr(np, name)) for name in _UFUNCS},
+    "avg_pool": functools.partial(_pool, np.mean, 0),
     "batch_norm": _batch_norm,
     "cast": _cast,
     "conv": _conv,
-    "equal": lambda x, y: x == y,
-    "exp": lambda x: np.exp(x),
+    "cumsum": _cumsum,
+    "erf": lambda x: special.erf(x),
     "floor_div": lambda x, y: x // y,
-    "greater_equal": lambda x, y: x >= y,
+    "gelu": _gelu,
     "layer_norm": _layer_norm,
-    "less": lambda x, y: x < y,
     "linear": _linear,
     "log": lambda x, epsilon=1e-45: np.log(x + epsilon),
     "matmul": _matmul,
+    "max_pool": functools.partial(_pool, np.max, -np.inf),
     "mul": lambda x, y: x * y,
     "pow": lambda x, y: x * x if y.shape == () and y == 2 else x**y,
+    "real_div": lambda x, y: x / y,
+    "reduce_argmax": _argmax,
     "reduce_max": functools.partial(_reduce, np.max),
     "reduce_mean": functools.partial(_reduce, np.mean),
+    "reduce_min": functools.partial(_reduce, np.min),
+    "reduce_prod": functools.partial(_reduce, np.prod),
     "reduce_sum": functools.partial(_reduce, np.sum),
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x, epsilon=1e-12: 1 / np.sqrt(x + epsilon),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "softmax": _softmax,
+    "softplus": lambda x: np.logaddexp(x, 0),
     "sub": lambda x, y: x - y,
 }

@@ -19,6 +19,8 @@ class Var(NamedTuple):
     dtype: str
     """As the program spells it: `fp16`, `int32`, `uint4`, `bool`, `string`."""
     shape: Shape
+    is_state: bool = False
+    """An input that the function reads with `read_state`, and changes with `write_state`."""
 
 
 @dataclasses.dataclass(eq=False)

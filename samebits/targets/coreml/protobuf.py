@@ -53,6 +53,7 @@ class ProgramProto:
         functions = self._model.mlProgram.functions
         if not functions:
             raise InputError(f"holds a {self._model.WhichOneof('Type')} model, not an ML Program")
+        self.metadata = dict(self._model.description.metadata.userDefined)
         self.program = Program({name: self._read_function(name) for name in sorted(functions)})
 
     def render(self) -> bytes:
@@ -72,26 +73,29 @@ class ProgramProto:
         return Function(name, inputs, [self._read_op(op) for op in block.operations], list(block.outputs))
 
     def _read_op(self, message: Any) -> Op:
-        if message.blocks or not message.outputs:
-            raise InputError(f"has a {message.type} op; no supported model has state or control flow")
+        if message.blocks or not (message.outputs or message.type == "write_state"):
+            raise InputError(f"has a {message.type} op; no supported model has control flow")
         inputs = {
             key: tuple(a.name or self._read_value(a.value) for a in message.inputs[key].arguments)
             for key in sorted(message.inputs)
         }
         attributes = {key: self._read_value(message.attributes[key]) for key in sorted(message.attributes)}
         outputs = tuple(map(self._read_var, message.outputs))
+        name = outputs[0].name if outputs else message.type
         if not all(inputs.values()) or (message.type == "const" and "val" not in attributes):
-            raise InputError(f"{outputs[0].name} lacks an argument; the file is damaged")
-        name = str(attributes.pop("name").array()) if "name" in attributes else outputs[0].name
+            raise InputError(f"{name} lacks an argument; the file is damaged")
+        name = str(attributes.pop("name").array()) if "name" in attributes else name
         return Op(message.type, name, outputs, inputs, attributes, message)
 
     def _read_var(self, message: Any) -> Var:
+        if message.type.HasField("stateType"):
+            return Var(message.name, *self._read_type(message.type.stateType.wrappedType), is_state=True)
         return Var(message.name, *self._read_type(message.type))
 
     def _read_type(self, message: Any) -> tuple[str, Shape]:
         tensor = message.tensorType
         if tensor.dataType not in self._dtypes or not all(d.HasField("constant") for d in tensor.dimensions):
-            raise InputError("has flexible shapes, state or a data type that no supported model has")
+            raise InputError("has flexible shapes or a data type that no supported model has")
         return self._dtypes[tensor.dataType], tuple(d.constant.size for d in tensor.dimensions)
 
     def _read_value(self, message: Any) -> Constant:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -31,13 +32,20 @@ class Runner:
         self.is_core_ml = use_core_ml and self.obstacle is None
         self.name = "Core ML" if self.is_core_ml else "samebits' op-by-op evaluator in float32, not Core ML"
 
-    def run(self, function: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The function's first output, as float32."""
-        output = self.container.program.functions[function].outputs[0]
+    def new_state(self, function: str) -> Any:
+        """All zeros. Functions that declare the same state can share it."""
+        return self._model(function).make_state() if self.is_core_ml else {}
+
+    def run(
+        self, function: str, inputs: Mapping[str, np.ndarray], state: Any = None, output: str | None = None
+    ) -> np.ndarray:
+        """That output, or else the function's first, as float32."""
+        output = output or self.container.program.functions[function].outputs[0]
         if not self.is_core_ml:
-            return self.evaluator.run(function, inputs)[output]
+            return self.evaluator.run(function, inputs, state=state)[output]
         try:
-            return np.asarray(self._model(function).predict(dict(inputs))[output], np.float32)
+            found = self._model(function).predict(dict(inputs), **{} if state is None else {"state": state})
+            return np.asarray(found[output], np.float32)
         except Exception as error:  # coremltools raises nothing narrower.
             raise RunError(f"{self.container.path}: Core ML cannot run {function} ({error})") from None
 
@@ -57,6 +65,8 @@ def _on_macos() -> bool:
 def _obstacle(container: Container) -> str | None:
     if not _on_macos():
         return "it needs macOS"
+    if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 15:
+        return "it needs macOS 15, since the program is for iOS 18"
     if importlib.util.find_spec("coremltools") is None:
         return "it needs coremltools: pip install 'samebits[coreml]'"
     if container.path.suffix != container.suffix:
@@ -74,7 +84,11 @@ class Case:
     inputs: Mapping[str, np.ndarray]
     expected: np.ndarray
     view: Callable[[np.ndarray], np.ndarray] = np.asarray
-    """From the function's first output to what `expected` is."""
+    """From the function's output to what `expected` is."""
+    output: str | None = None
+    """The default is the function's first."""
+    sequence: object = None
+    """Cases with the same sequence run in their order, on one state."""
 
 
 Judge = Callable[[str, np.ndarray, np.ndarray], Check]
@@ -91,22 +105,28 @@ def check_cases(container: Container, cases: Sequence[Case], judge: Judge, remed
     if not runner.is_core_ml:
         ran = f"samebits' op-by-op evaluator; Core ML did not run ({runner.obstacle})"
     checks = [Check("runtime", None, ran)]
+    states: dict[tuple[object, bool | None], Any] = {}
+
+    def result(case: Case, fp16: bool | None) -> np.ndarray:
+        """In the evaluator, or with None in Core ML."""
+        if case.sequence is not None and (case.sequence, fp16) not in states:
+            states[case.sequence, fp16] = runner.new_state(case.function) if fp16 is None else {}
+        state = states.get((case.sequence, fp16))
+        if fp16 is None:
+            return case.view(runner.run(case.function, case.inputs, state, case.output))
+        found = runner.evaluator.run(case.function, case.inputs, fp16=fp16, observe=watch, state=state)
+        return case.view(found[case.output] if case.output else next(iter(found.values())))
+
     for name in dict.fromkeys(case.function for case in cases):
         own = [case for case in cases if case.function == name]
-        output = container.program.functions[name].outputs[0]
         expected = np.concatenate([case.expected for case in own])
         exact, rounded = (
-            np.concatenate(
-                [
-                    case.view(runner.evaluator.run(name, case.inputs, fp16=fp16, observe=watch)[output])
-                    for case in track(own, f"Running {name} in {'fp16' if fp16 else 'float32'}")
-                ]
-            )
-            for fp16 in (False, True)
+            np.concatenate([result(case, fp16) for case in track(own, f"Running {name} in {label}")])
+            for fp16, label in ((False, "float32"), (True, "fp16"))
         )
         checks.append(judge(f"{name}, float32", exact, expected))
         checks.append(compare_outputs(f"{name}, fp16 rounding", rounded, expected, None))
         if runner.is_core_ml:
-            found = np.concatenate([case.view(runner.run(name, case.inputs)) for case in own])
+            found = np.concatenate([result(case, None) for case in own])
             checks.append(compare_outputs(f"{name}, Core ML", found, expected, _CORE_ML_LIMIT))
     return [*checks, watch.check(remedy)]

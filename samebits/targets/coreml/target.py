@@ -1,39 +1,39 @@
-"""The Core ML target, which hands each family to the module of this package that has its name."""
+"""The `coreml` target.
 
-import functools
+Two deployed programs have code of their own, which reads, fills and builds their very layout: the Conformer's,
+and the float16 hybrid's. Every other package is traced from the model.
+"""
+
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Protocol, cast
+from typing import Any, Protocol, cast
 
 from flax import nnx
 
 from samebits.errors import InputError, at
 from samebits.layers.apply import recipe_of
+from samebits.layers.slots import slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model
+from samebits.models.conformer import Conformer
+from samebits.models.deltanet import DeltaNet
 from samebits.models.runtime import Runtime
-from samebits.quant import Outliers, Palette, Sliced
+from samebits.quant import CoreMLInt, Float16, Outliers, Palette, Sliced
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
+from samebits.targets.coreml import conformer, presets, traced
 from samebits.targets.coreml import container as containers
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.program import Program
+from samebits.targets.record import Contents
 
-_FAMILIES = ("conformer", "deltanet")
-_PRESETS = ("coreml-fp16", *(f"coreml-palette{bits}" for bits in (8, 6, 4, 3, 2)))
+_NEURAL_ENGINE_BYTES = 1e9
+"""iOS does not load a larger model on the Neural Engine. On macOS the limit is twice that."""
 
 
 class Family(Protocol):
-    def check_options(self, options: ExportOptions) -> None:
-        """Refuses the options that this family's programs have no use for."""
-
-    def choices(self, model: nnx.Module) -> dict[str, list[Format | None]]:
-        """The formats that a plan may give each weight."""
-
-    def recipe(self, preset: str, model: nnx.Module) -> Recipe: ...
-
     def read(self, container: Container) -> Model:
         """The container has its weights. The caller adds the tokenizer files that lie in it."""
 
@@ -63,77 +63,92 @@ def _family_of(program: Program) -> str:
     )
 
 
-def _recipe(preset: str, model: nnx.Module) -> Recipe:
-    """The Conformer's recipes go by the kinds of weights, so they also suit any other model."""
-    name = getattr(model, "family", None)
-    return _family(str(name) if name in _FAMILIES else "conformer").recipe(preset, model)
-
-
-def _open(path: Path) -> tuple[Container, str]:
-    container = Container(path)
+def _matched(container: Container) -> Family:
     with at(container.path):
-        return container, _family_of(container.program)
+        return _family(_family_of(container.program))
+
+
+def _has_own_builder(model: nnx.Module, options: ExportOptions) -> bool:
+    if isinstance(model, DeltaNet) and options.window is None:
+        return all(isinstance(slot.format, Float16 | None) for slot in slots(model).values())
+    return isinstance(model, Conformer)
 
 
 class CoreMLTarget(Target):
     name = "coreml"
-    families = _FAMILIES
-    formats = (Outliers, Palette, Sliced)
-    options = ("like", "batches", "lengths", "window", "contract")
-    presets: ClassVar[Mapping[str, Callable[[nnx.Module], Recipe]]] = {
-        preset: functools.partial(_recipe, preset) for preset in _PRESETS
-    }
-
+    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
+    formats = (CoreMLInt, Outliers, Palette, Sliced)
+    options = ("like", "batches", "lengths", "window", "contract", "example")
+    presets = presets.PRESETS
     weight_file = "*.bin"
     suffix = containers.PACKAGE
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
-        choices = _family(model.family).choices(model)
-        return _recipe("coreml-palette4", model), choices
+        return self.presets["coreml-palette4"](model), presets.choices(model)
 
     def recognizes(self, path: Path) -> bool:
         return containers.recognizes(path)
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
         super().check_request(model, options)
-        assert isinstance(model, Model)
-        _family(model.family).check_options(options)
+        if isinstance(model, Conformer):
+            conformer.check_options(options)
+        elif options.contract is not None:
+            raise InputError(f"--contract is {options.contract!r}; only a Conformer has one, `fluidaudio`")
         for name in ("lengths", "window", "contract"):
             if options.like is not None and getattr(options, name) is not None:
                 raise InputError(f"--{name} is for a new program, and --like keeps its own; leave one out")
         if recipe_of(model).activations:
             raise InputError("the program has no place for the recipe's activation formats; leave them out")
 
+    def contents(self, path: Path) -> Contents | None:
+        described = traced.record_of(container := Container(path))
+        return None if described is None else traced.contents(container, described)
+
     def read(self, path: Path) -> Model:
-        return self._read(path, lambda family: family.read)
+        return self._read(Container(path), for_runtime=False)
 
     def read_for_runtime(self, path: Path) -> Model:
-        return self._read(path, lambda family: family.read_for_runtime)
+        return self._read(Container(path), for_runtime=True)
 
-    def _read(self, path: Path, reader: Callable[[Family], Callable[[Container], Model]]) -> Model:
-        container, family = _open(path)
+    def _read(self, container: Container, *, for_runtime: bool) -> Model:
+        if (described := traced.record_of(container)) is not None:
+            read: Any = lambda container: traced.contents(container, described).model()  # noqa: E731
+        else:
+            read = _matched(container).read_for_runtime if for_runtime else _matched(container).read
         container.require_weights()
         with at(container.path):
-            model = reader(_family(family))(container)
+            model = read(container)
         if container.folder is not None:
             model.assets = model.assets.updated(Assets.read(container.folder))
         return model
 
-    def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
-        like = None
-        if options.like is not None:
-            like, family = _open(options.like)
-            if family != model.family:
-                raise InputError(
-                    f"{like.path}: is a program of another architecture ({family}, not {model.family})"
-                )
+    def write(self, model: Any, out: Path, options: ExportOptions) -> Written:
+        like = None if options.like is None else Container(options.like)
+        if like is not None:
+            with at(like.path):
+                if traced.record_of(like) is not None:
+                    raise InputError("samebits traced this package, and does so again; leave out --like")
+                if (family := _family_of(like.program)) != (ours := getattr(model, "family", "your own")):
+                    raise InputError(f"is a program of another architecture ({family}, not {ours})")
         containers.check_name(out, containers.PACKAGE if like is None else like.suffix)
-        written = _family(model.family).write(model, like, out, options)
-        model.assets.write(out)
-        return written
+        if like is not None or _has_own_builder(model, options):
+            written = _family(model.family).write(model, like, out, options)
+        else:
+            written = traced.write(model, out, options)
+        if isinstance(model, Model):
+            model.assets.write(out)
+        if (size := sum(path.stat().st_size for path in out.rglob("weight.bin"))) <= _NEURAL_ENGINE_BYTES:
+            return written
+        note = f"The weights take {size / 1e9:.1f} GB; the Neural Engine takes about 1 GB on iOS and 2 GB on macOS."
+        return Written(written.untouched, (*written.notes, note))
 
-    def check(self, path: Path, model: Model, batches: Sequence[Batch]) -> list[Check]:
-        return _family(model.family).check(Container(path), model, batches)
+    def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:
+        if (described := traced.record_of(container := Container(path))) is not None:
+            return traced.check(container, described, model, batches)
+        return _matched(container).check(container, model, batches)
 
     def runtime(self, path: Path, model: Model) -> Runtime:
-        return _family(model.family).runtime(Container(path), model)
+        if traced.record_of(container := Container(path)) is not None:
+            return traced.runtime(container, model)
+        return _matched(container).runtime(container, model)

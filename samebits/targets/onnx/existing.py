@@ -11,7 +11,7 @@ from flax import nnx
 from samebits import models, schema
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import adopt
-from samebits.layers.attention import rotary_frequencies
+from samebits.layers.attention import rotary_frequencies, rotary_tables
 from samebits.layers.slots import Slot, sites, slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model
@@ -22,7 +22,6 @@ from samebits.quant.recipe import Recipe, Rule, rules_for
 from samebits.targets.onnx.datafile import rewrite
 from samebits.targets.onnx.graph import Constant, Graph
 from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH
-from samebits.targets.onnx.passes import rotary_tables
 from samebits.targets.onnx.presets import input_site
 from samebits.targets.onnx.survey import HEAD, Survey, survey
 from samebits.targets.record import KEY, Record

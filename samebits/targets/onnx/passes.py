@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from samebits.graph.nodes import Builder, Graph, Node, Value, rewrite
-from samebits.layers.attention import rotary_frequencies
+from samebits.layers.attention import rotary_frequencies, rotary_tables
 
 Replaced = Mapping[Value, Value] | None
 
@@ -33,12 +33,6 @@ def fuse(graph: Graph, decoder: Decoder | None = None) -> Graph:
         return _RULES[node.op](b, node, *inputs) if node.op in _RULES else None
 
     return rewrite(graph, rule)
-
-
-def rotary_tables(size: int, base: float, positions: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cosines and sines `[positions, size / 2]` of the float32 angles that the models use."""
-    angles = (np.arange(positions, dtype=np.float32)[:, None] * rotary_frequencies(size, base)).astype("f8")
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 
 def _flat(b: Builder, x: Value) -> Value:

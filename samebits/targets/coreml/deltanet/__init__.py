@@ -2,8 +2,8 @@
 
 from samebits.targets.coreml.deltanet.checking import check, runtime
 from samebits.targets.coreml.deltanet.reading import read
-from samebits.targets.coreml.deltanet.writing import check_options, choices, recipe, write
+from samebits.targets.coreml.deltanet.writing import write
 
 read_for_runtime = read
 
-__all__ = ["check", "check_options", "choices", "read", "read_for_runtime", "recipe", "runtime", "write"]
+__all__ = ["check", "read", "read_for_runtime", "runtime", "write"]

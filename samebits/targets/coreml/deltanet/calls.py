@@ -7,6 +7,8 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.targets.coreml.deltanet.graph import Graph
 
+_LENGTHS = (16, 32, 64, 96)
+
 
 def windows(batches: Sequence[np.ndarray], length: int, vocab_size: int) -> np.ndarray:
     """All the ids, as rows of `length`. The last row is filled up from the start."""
@@ -25,3 +27,12 @@ def call(graph: Graph, ids: np.ndarray, last: int | None = None) -> dict[str, np
     if graph.last is not None:
         inputs[graph.last] = np.full(graph.batch, time - 1 if last is None else last)
     return {name: values.astype(np.int32) for name, values in inputs.items()}
+
+
+def checked_lengths(lengths: Sequence[int] | None, limit: int) -> list[int]:
+    """The token counts of a new program's functions."""
+    if lengths is None:
+        return sorted({min(length, limit) for length in _LENGTHS})
+    if not lengths or min(lengths) < 2 or max(lengths) > limit:
+        raise InputError(f"--lengths is {sorted(lengths)}; give token counts from 2 to {limit}")
+    return sorted(set(lengths))

@@ -6,7 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from samebits.errors import InputError
+from samebits.targets.coreml.compressed import LINEAR, PALETTE
 from samebits.targets.coreml.kernels import KERNELS, MOVES
 from samebits.targets.coreml.program import Constant, Function, Op, Program
 
@@ -71,10 +74,21 @@ class Graph:
         self._read_model()
 
     def constant(self, use: Use) -> Constant:
-        constant = self.function.constant(*use)
-        if constant is None:
-            raise self._foreign(f"computes the {use.parameter} of {use.op.name}, or holds it compressed")
-        return constant
+        """For a quantized matrix, its values, under the offset of its codes."""
+        if (constant := self.function.constant(*use)) is not None:
+            return constant
+        if (source := self._quantized(use)) is None:
+            raise self._foreign(f"computes the {use.parameter} of {use.op.name}")
+        parts = {key: self.constant(Use(source, key)) for key in source.inputs}
+
+        def values() -> np.ndarray:
+            return KERNELS[source.kind](**{key: x.array() for key, x in parts.items()}).astype(np.float16)
+
+        return Constant(*source.output[1:3], values, (parts.get("data") or parts["indices"]).offset)
+
+    def _quantized(self, use: Use) -> Op | None:
+        source = self.function.producer(use.op.inputs[use.parameter][0])
+        return source if source is not None and source.kind in (LINEAR, PALETTE) else None
 
     def number(self, use: Use | None) -> float:
         """A scalar's value. A multiplier that is absent is 1."""
@@ -104,7 +118,7 @@ class Graph:
     def _before(self, op: Op | None, kinds: Iterable[str]) -> Op | None:
         """The producer of the op's first variable that is not a constant, if it is of one of these kinds."""
         sources = [] if op is None else [self.function.producer(name) for name in op.variables()]
-        source = next((s for s in sources if s is None or s.kind != "const"), None)
+        source = next((s for s in sources if s is None or not s.kind.startswith("const")), None)
         return source if source is not None and source.kind in kinds else None
 
     def _with_constant(self, op: Op | None, kind: str, rank: int) -> Use | None:
@@ -167,7 +181,9 @@ class Graph:
     def _read_model(self) -> None:
         function = self.function
         lookups = [
-            op for op in function.ops if op.kind == "gather" and function.constant(op, "x") is not None
+            op
+            for op in function.ops
+            if op.kind == "gather" and (function.constant(op, "x") or self._quantized(Use(op, "x")))
         ]
         embedding = self._one(lookups[:1], "the embedding")
         self._claim("emb", Use(embedding, "x"))

@@ -15,7 +15,7 @@ from samebits.quant.format import Encoded, same_bits
 from samebits.quant.half import Float16
 from samebits.quant.recipe import Recipe
 from samebits.targets.coreml.container import Container
-from samebits.targets.coreml.deltanet import layout, tables
+from samebits.targets.coreml.deltanet import compressing, layout, tables
 from samebits.targets.coreml.deltanet.graph import Graph, graphs_of
 from samebits.targets.coreml.deltanet.scales import recover_eps
 from samebits.targets.layout import Layout
@@ -41,6 +41,9 @@ def read(container: Container) -> DeltaNet:
         path: Encoded(Float16(), values.view(np.uint16), {})
         for path, values in Layout(rows).read(stored, shapes)
     }
+    for row in rows:
+        for use in graphs[0].tensors.get(row.theirs, [])[:1]:
+            tensors |= compressing.read(graphs[0], use, row, by_path)
     # A norm weight that the program lacks has to stay at ones, unless a matrix can absorb it.
     frozen = {row.paths[0] for row in absent}
     gated = {path for path in by_path if path.endswith("linear_attn.norm.weight")}

@@ -5,56 +5,28 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from flax import nnx
 
 from samebits.errors import InputError, at
 from samebits.layers.apply import check_finite
 from samebits.layers.slots import Slot, slots
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
-from samebits.quant.format import Format, same_bits
+from samebits.quant import CoreMLInt, Palette
+from samebits.quant.format import same_bits
 from samebits.quant.half import Float16
-from samebits.quant.recipe import ALL_KINDS, Recipe, Rule
 from samebits.targets.base import ExportOptions, Written
 from samebits.targets.coreml.blobs import numpy_dtype
 from samebits.targets.coreml.building import built
 from samebits.targets.coreml.container import Container
-from samebits.targets.coreml.deltanet import builder, layout, reading, scales, tables
-from samebits.targets.coreml.deltanet.calls import call, windows
+from samebits.targets.coreml.deltanet import builder, compressing, layout, reading, scales, tables
+from samebits.targets.coreml.deltanet.calls import call, checked_lengths, windows
 from samebits.targets.coreml.deltanet.graph import Graph, Use, graphs_of
 from samebits.targets.layout import Layout
-
-LENGTHS = (16, 32, 64, 96)
 
 _REMEDY = "use the recipe coreml-fp16 (--recipe coreml-fp16)"
 
 
-def recipe(preset: str, model: DeltaNet) -> Recipe:
-    """Every weight in fp16, after the folds, and the gated norm's weight inside `out_proj`."""
-    if preset != "coreml-fp16":
-        raise InputError(
-            f"{preset} is for conformer models; the hybrid's program is in fp16, so use coreml-fp16"
-        )
-    head = [Rule("lm_head.weight", None)] if model.config.tie_word_embeddings else []
-    return Recipe([*head, Rule("*", Float16(), kinds=ALL_KINDS)], folds=["gated_norm"])
-
-
-def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
-    raise InputError("the hybrid's Core ML program is all float16, so there is nothing to plan")
-
-
-def check_options(options: ExportOptions) -> None:
-    if options.window is not None:
-        raise InputError("--window means nothing for a deltanet model; its size is --lengths")
-    if options.contract is not None:
-        raise InputError(f"--contract is {options.contract!r}; only a Conformer has one, `fluidaudio`")
-
-
 def write(model: DeltaNet, like: Container | None, out: Path, options: ExportOptions) -> Written:
     notes = _write_new(model, out, options) if like is None else _write_like(model, like, out, options)
-    if any(slot.format not in (None, Float16()) for slot in slots(model).values()):
-        notes.append(
-            "The hybrid's program holds every weight in plain fp16, whatever its format in training."
-        )
     return Written(notes=tuple(notes))
 
 
@@ -67,9 +39,14 @@ def _write_like(model: DeltaNet, like: Container, out: Path, options: ExportOpti
     tensors = _tensors(model)
     _check_placed(config, tensors, graphs[0])
     notes = _fill_tables(like, graphs, config)
-    for graph in graphs:
-        for name, uses in graph.tensors.items():
-            _assign(graph, uses, tensors[name])
+    quantized = compressing.terms_by_tensor(layout.rows(config), slots(model))
+    for name in graphs[0].tensors:
+        if name in quantized:
+            compressing.store(graphs, name, quantized[name])
+            continue
+        compressing.expand(graphs, name)
+        for graph in graphs:
+            _assign(graph, graph.tensors[name], tensors[name])
     if not math.isclose(scales.recover_eps(graphs[0]), config.rms_norm_eps, rel_tol=2e-3):
         for graph in graphs:
             for norm in graph.norms.values():
@@ -83,9 +60,7 @@ def _write_like(model: DeltaNet, like: Container, out: Path, options: ExportOpti
 
 def _write_new(model: DeltaNet, out: Path, options: ExportOptions) -> list[str]:
     config = model.config
-    lengths = sorted(set(LENGTHS if options.lengths is None else options.lengths))
-    if not lengths or lengths[0] < 2 or (options.lengths and lengths[-1] > model.max_positions):
-        raise InputError(f"--lengths is {lengths}; give token counts from 2 to {model.max_positions}")
+    lengths = checked_lengths(options.lengths, model.max_positions)
     tensors, notes = _tensors(model), []
     if options.batches is None:
         shape = (2 * builder.CANDIDATES, lengths[-1])
@@ -102,6 +77,10 @@ def _write_new(model: DeltaNet, out: Path, options: ExportOptions) -> list[str]:
 
 def _half(slot: Slot) -> np.ndarray:
     values = check_finite(slot, slot.value())
+    if not isinstance(slot.format, Float16 | CoreMLInt | Palette | None):
+        raise InputError(
+            f"{slot.path}: this program cannot hold it as {slot.format}; use a `coreml-*` recipe"
+        )
     with np.errstate(over="ignore"):
         half = values.astype(np.float16)
     if not np.isfinite(half).all():

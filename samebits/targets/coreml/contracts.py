@@ -1,0 +1,95 @@
+"""The functions of a traced package: a language model's, whisper.cpp's encoder, or a user's own model."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from samebits.graph.tracing import Arrays, Input, Program
+from samebits.layers.attention import attend_to_cache
+from samebits.layers.operations import log_softmax
+from samebits.models.base import LanguageModel
+from samebits.models.whisper import Whisper
+from samebits.targets import programs
+from samebits.targets.coreml.substitutes import CHUNK
+
+CANDIDATES = 3
+"""The rows that a scoring function takes."""
+PREFILL, DECODE = "prefill", "decode"
+FEATURES, STATES = "logmel_data", "output"
+
+
+def whisper_encoder(model: Whisper) -> Program:
+    def function(model: Whisper, inputs: Arrays) -> Arrays:
+        return {STATES: model.encode(inputs[FEATURES].swapaxes(1, 2))}
+
+    return Program(function, {FEATURES: Input((1, model.config.num_mel_bins, model.window))})
+
+
+def language_model(model: LanguageModel, lengths: Sequence[int], capacity: int) -> dict[str, Program]:
+    """`nL` and `tL` for each length, and two functions that share one state with room for `capacity` tokens."""
+    found = {}
+    for length in lengths:
+        found[f"n{length}"] = Program(
+            _next_token, {"ids": Input((1, length), np.int32), "last": Input([1], np.int32)}
+        )
+        found[f"t{length}"] = Program(_scores, {"ids": Input((CANDIDATES, length), np.int32)})
+    return found | {
+        PREFILL: _stateful(model, min(CHUNK, capacity), capacity),
+        DECODE: _stateful(model, 1, capacity),
+    }
+
+
+def _next_token(model: LanguageModel, inputs: Arrays) -> Arrays:
+    hidden = jnp.take(model.hidden(inputs["ids"])[0], inputs["last"], axis=0, mode="clip")
+    return {"lp": log_softmax(model.project(hidden, model.head_matrix()))}
+
+
+def _scores(model: LanguageModel, inputs: Arrays) -> Arrays:
+    ids = inputs["ids"]
+    return {
+        "lp": jnp.take_along_axis(log_softmax(model(ids[:, :-1])), ids[:, 1:, None], -1, mode="clip")[..., 0]
+    }
+
+
+class FixedCache(NamedTuple):
+    """Keys and values `[1, kv_heads, capacity, size]`. No op in it has a size or an index that varies."""
+
+    keys: Array
+    values: Array
+    position_ids: Array
+    real: None = None
+
+    def positions(self, time: int) -> Array:
+        return self.position_ids
+
+    def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "FixedCache"]:
+        places = jnp.arange(self.keys.shape[2])
+        chosen = (places[:, None] == self.position_ids).astype(k.dtype)
+        kept = 1 - chosen.sum(1, keepdims=True)
+        keys, values = (
+            old * kept + jnp.einsum("ct,bthd->bhcd", chosen, new)
+            for old, new in ((self.keys, k), (self.values, v))
+        )
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        y = attend_to_cache(q.swapaxes(1, 2), keys, values, places <= self.position_ids[..., None], scale)
+        return y.swapaxes(1, 2), self._replace(keys=keys, values=values)
+
+
+def _stateful(model: LanguageModel, time: int, capacity: int) -> Program:
+    """`position` counts the tokens that the state has seen."""
+    caches = programs.Caches.of(
+        model, lambda tense, layer, part: f"{tense}_{part}_{layer}".removeprefix("past_")
+    )
+    caches = dataclasses.replace(caches, attention=FixedCache)
+
+    def function(model: Any, inputs: Arrays) -> Arrays:
+        positions = inputs["position"][None] + jnp.arange(time)
+        logits, longer = model.extend(inputs["ids"], caches.read(inputs, positions))
+        return {"logits": logits, **caches.write(longer)}
+
+    inputs = {"ids": Input((1, time), np.int32), "position": Input([1], np.int32)}
+    return Program(function, inputs | caches.inputs(1, capacity), caches.states())

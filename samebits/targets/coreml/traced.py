@@ -1,0 +1,205 @@
+"""Packages that are traced from a model's forward pass: writing, reading, running and checking them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from samebits.errors import InputError, at
+from samebits.graph.tracing import Program, trace
+from samebits.graph.weights import Weights
+from samebits.layers.compiled import compiled
+from samebits.layers.slots import slots
+from samebits.models.base import LanguageModel, Model
+from samebits.models.runtime import LanguageRuntime, Runtime, SpeechRuntime
+from samebits.models.whisper import Whisper
+from samebits.quant.format import Encoded
+from samebits.targets import clients, programs, record
+from samebits.targets.base import Batch, Check, ExportOptions, Written, compare_outputs
+from samebits.targets.coreml import compressed, contracts, lowering
+from samebits.targets.coreml.building import built
+from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.deltanet.calls import checked_lengths, windows
+from samebits.targets.coreml.running import Case, Runner, check_cases
+from samebits.targets.coreml.substitutes import substitutes
+
+_CAPACITY = 1024
+_LIMIT = 1e-3
+"""Relative L2, in float32. A layer norm's epsilon is stored in float16, where 1e-5 has only 8 bits."""
+
+_log_probabilities = compiled(lambda model, ids: jax.nn.log_softmax(model(ids)))
+_logits = compiled(lambda model, ids: model(ids))
+
+
+def write(model: nnx.Module, out: Path, options: ExportOptions) -> Written:
+    functions, described, positions = _functions(model, options)
+    package = lowering.Package(Weights(model))
+    bodies = {
+        name: package.function(
+            trace(model, program, lowering.KERNELS, substitutes(positions)), program.states
+        )
+        for name, program in functions.items()
+    }
+
+    def metadata() -> dict[str, str]:
+        return {record.KEY: dataclasses.replace(described, tensors=tuple(package.tensors.values())).dump()}
+
+    with built(bodies, metadata) as container:
+        return Written(notes=container.save(out))
+
+
+def _functions(model: nnx.Module, options: ExportOptions) -> tuple[Mapping[str, Program], record.Record, int]:
+    """The programs by name, the record, and how many positions they reach."""
+    if isinstance(model, LanguageModel):
+        lengths = checked_lengths(options.lengths, model.max_positions)
+        capacity = min(_CAPACITY, model.max_positions) if options.window is None else options.window
+        if not 2 <= capacity <= model.max_positions:
+            raise InputError(
+                f"--window is {capacity}; give a number of tokens from 2 to {model.max_positions}"
+            )
+        return (
+            contracts.language_model(model, lengths, capacity),
+            record.Record.of(model),
+            max(capacity, *lengths),
+        )
+    if options.window is not None or options.lengths is not None:
+        raise InputError("this model's sizes are fixed; leave out --window and --lengths")
+    if isinstance(model, Whisper):
+        if model.head_has_changed() or any(slots(model)[path].format for path in model.head_paths()):
+            raise InputError(
+                "the model's decoder is trained or quantized, and Core ML gets only the encoder; "
+                "keep the decoder frozen, as the `coreml-*` recipes do"
+            )
+        return {"main": contracts.whisper_encoder(model)}, record.Record.of(model, decoder_layers=0), 0
+    arguments = programs.arguments_of(model, options.example, free=False)
+    return {"main": programs.own_model(arguments)}, record.Record(arguments=arguments), _CAPACITY
+
+
+def record_of(container: Container) -> record.Record | None:
+    with at(container.path):
+        return record.Record.parse(text) if (text := container.metadata.get(record.KEY)) else None
+
+
+def contents(container: Container, described: record.Record) -> record.Contents:
+    container.require_weights()
+    found: dict[str, list[Any]] = {}
+    for op, constant in container.program.constants():
+        found.setdefault(op.name, []).append(constant)
+        for key, arguments in op.inputs.items():  # coremltools moves the arguments of a constexpr into it.
+            if constant in arguments:
+                found.setdefault(f"{op.name.rpartition('_')[0]}_{key}", []).append(constant)
+    tensors = {}
+    for tensor in described.tensors:
+        with at(f"{container.path}: {tensor.path}"):
+            tensors[tensor.path] = _read(
+                tensor, {part: found.get(name, []) for part, name in tensor.parts.items()}
+            )
+    return record.Contents(described, tensors)
+
+
+def _read(tensor: record.Tensor, parts: Mapping[str, Sequence[Any]]) -> Encoded:
+    arrays = {}
+    for part, (first, *others) in ((part, constants or [None]) for part, constants in parts.items()):
+        if first is None:
+            raise InputError("is not in the program; give the package as samebits wrote it")
+        arrays[part] = compressed.Array(first.dtype, values := first.array())
+        apart = (other for other in others if first.offset is None or other.offset != first.offset)
+        if any(other.array().tobytes() != values.tobytes() for other in apart):
+            raise InputError("differs between the functions; they have to be one model")
+    if "codes" in arrays:
+        return record.floats(tensor, arrays["codes"].values)
+    return compressed.encoded_of(arrays, tensor.shape)
+
+
+class _Encoder(SpeechRuntime):
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.name = runner, runner.name
+
+    def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return np.concatenate(
+            [self.runner.run("main", {contracts.FEATURES: row.T[None]}) for row in features]
+        )
+
+
+class _Decoder(LanguageRuntime):
+    """Whole chunks go through `prefill`, and the other tokens through `decode`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.name = runner, runner.name
+        inputs = runner.container.program.functions[contracts.PREFILL].inputs
+        self.chunk = inputs[0].shape[1]
+        self.max_length = min((x.shape[2] for x in inputs if x.name.startswith("key_")), default=_CAPACITY)
+
+    def calls(self, ids: np.ndarray) -> list[tuple[str, Batch]]:
+        whole = (len(ids) - 1) // self.chunk * self.chunk
+        spans = [(contracts.PREFILL, start, self.chunk) for start in range(0, whole, self.chunk)]
+        spans += [(contracts.DECODE, start, 1) for start in range(whole, len(ids))]
+        ids = np.asarray(ids, np.int32)
+        return [
+            (name, {"ids": ids[None, at : at + n], "position": np.array([at], np.int32)})
+            for name, at, n in spans
+        ]
+
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        rows = []
+        for row in ids:
+            state = self.runner.new_state(contracts.PREFILL)
+            rows.append(np.concatenate([self.runner.run(*call, state) for call in self.calls(row)], axis=1))
+        return np.concatenate(rows)
+
+
+def runtime(container: Container, model: Model) -> Runtime:
+    return (_Decoder if isinstance(model, LanguageModel) else _Encoder)(Runner(container))
+
+
+def check(
+    container: Container, described: record.Record, model: nnx.Module, batches: Sequence[Batch]
+) -> list[Check]:
+    if isinstance(model, LanguageModel):
+        cases = _language_cases(container, model, [batch["ids"] for batch in batches])
+    else:
+        if isinstance(model, Whisper):
+            program = contracts.whisper_encoder(model)
+            inputs: Any = [
+                {contracts.FEATURES: row.T[None]} for batch in batches for row in batch["features"]
+            ]
+        else:
+            program, inputs = (
+                programs.own_model(described.arguments),
+                clients.own_inputs(described.arguments, batches),
+            )
+        pairs = zip(inputs, clients.Reference(model, program, inputs).outputs, strict=True)
+        cases = [
+            Case(
+                "main", {k: np.atleast_1d(x) for k, x in given.items()}, np.ravel(expected), np.ravel, output
+            )
+            for given, outputs in pairs
+            for output, expected in outputs.items()
+        ]
+    return check_cases(container, cases, lambda *arguments: compare_outputs(*arguments, _LIMIT))
+
+
+def _language_cases(container: Container, model: LanguageModel, batches: Sequence[np.ndarray]) -> list[Case]:
+    """Each function once, and the state through up to three chunks and some single tokens."""
+    lengths = sorted(int(name[1:]) for name in container.program.functions if name.startswith("t"))
+    ids = np.resize(windows(batches, lengths[-1], model.vocab_size), (contracts.CANDIDATES, lengths[-1]))
+    ids, cases = ids.astype(np.int32), []
+    expected = np.asarray(_log_probabilities(model, ids))
+    for length in lengths:
+        last = np.array([length * 2 // 3], np.int32)
+        cases.append(Case(f"n{length}", {"ids": ids[:1, :length], "last": last}, expected[0, last]))
+        scores = np.take_along_axis(expected[:, : length - 1], ids[:, 1:length, None], -1)[..., 0]
+        cases.append(Case(f"t{length}", {"ids": ids[:, :length]}, scores))
+    decoder = _Decoder(Runner(container))
+    row = windows(
+        batches, min(3 * decoder.chunk + 5, decoder.max_length or 0, model.max_positions), model.vocab_size
+    )[0]
+    logits, sequence = np.asarray(_logits(model, row[None].astype(np.int32)))[0], object()
+    for name, inputs in decoder.calls(row):
+        part = logits[inputs["position"][0] :][: inputs["ids"].shape[1]]
+        cases.append(Case(name, inputs, part, lambda x: x[0], sequence=sequence))
+    return cases
