@@ -71,7 +71,8 @@ class Row:
         self.command(
             "verify", out, "--against", run, "--data", SPEECH, "--batch-size", 1, "--max-examples", 1
         )
-        self.once("megabytes", lambda: sum(path.stat().st_size for path in out.rglob("*.bin")) / 1e6)
+        encoder = [*out.rglob("weight.bin"), *out.glob("openvino_encoder_model.bin")]
+        self.once("megabytes", lambda: sum(path.stat().st_size for path in encoder) / 1e6)
         return out
 
 

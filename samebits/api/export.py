@@ -29,7 +29,7 @@ def export(
     data: DataLike | Sequence[Batch] | None = None,
     lengths: Sequence[int] | None = None,
     window: int | None = None,
-    contract: Literal["fluidaudio"] | None = None,
+    contract: Literal["fluidaudio", "cuda"] | None = None,
     options: DataOptions | None = None,
     example: Any = None,
 ) -> Path:
@@ -38,14 +38,15 @@ def export(
     Args:
         model: A module, a hub id, a checkpoint, a run or an export.
         out: A new folder, or an earlier export, which is replaced. It appears whole or not at all.
-        to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `dmx` or `safetensors`. The default is the one that stores the
-            recipe's formats, or else `openvino`.
+        to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `dmx` or `safetensors`. The default is the one that
+            stores the recipe's formats, or else `openvino`.
         like: An existing graph, of which only the constants change. Without it, a graph is built.
         data: For Core ML, which measures the activations' ranges: rows, a path or batches.
         lengths: The token counts of a new Core ML program, or the longest sequence of a new ONNX graph.
         window: The feature frames of a new Core ML speech encoder.
         contract: `"fluidaudio"` gives a Core ML Conformer the inputs and outputs of FluidAudio's, so that it
-            takes a clip's length and masks its padding.
+            takes a clip's length and masks its padding. `"cuda"` gives an ONNX language model float16
+            attention, which is all that ONNX Runtime has a CUDA kernel for.
         options: How `data` is read.
         example: For a model of your own, what it is called with: an array, or a tuple or a dict of arrays.
             Their first axis stays free.
@@ -54,14 +55,15 @@ def export(
         The path of the folder.
 
     Raises:
-        InputError: If the target cannot hold the model or one of its formats or operations, or `out` holds anything else.
+        InputError: If the target cannot hold the model or one of its formats or operations, or `out` holds
+            anything else.
     """
     out, options = files.as_path(out, "out"), as_options(options)
     target = None if to is None else targets.target(to)
     check_type("lengths", lengths, Sequence | None, "a list of token counts")
     check_type("window", window, int | None, "a number of frames")
     model = as_module(model)
-    target = target or targets.target_for(model)
+    target = target or targets.target_for(model) or targets.target("openvino")
     request = ExportOptions(
         like=None if like is None else hub.locate(files.as_path(like, "like")),
         batches=None if data is None else [],

@@ -17,8 +17,8 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
     Args:
         source: A hub id, a checkpoint, a saved model, a run (its last step) or any export. An export keeps
             its codes, scales and tables. `new:FAMILY` is short for `create(FAMILY)`.
-        into: For a saved model, a run or an export of your own class: a model built as that one was. It is filled in
-            place.
+        into: For a saved model, a run or an export of your own class: a model built as that one was. It is
+            filled in place.
 
     Returns:
         The model, which is `into` if that is given.

@@ -101,8 +101,9 @@ class Export(DataOptions):
     """The token counts of a new Core ML program, or the longest sequence of a new ONNX graph."""
     window: int | None = None
     """The feature frames of a new Core ML speech encoder."""
-    contract: Literal["fluidaudio"] | None = None
-    """Give a new Core ML speech encoder FluidAudio's inputs, so that it takes a length and masks padding."""
+    contract: Literal["fluidaudio", "cuda"] | None = None
+    """`fluidaudio` gives a new Core ML Conformer FluidAudio's inputs, so that it takes a length and masks
+    padding. `cuda` gives a new ONNX language model attention in float16."""
 
     def run(self) -> int:
         model, options = as_model(self.model), schema.select(DataOptions, self)

@@ -4,7 +4,7 @@ A node is a named operation of `samebits.layers`, or one of these. Operands of t
 do scalars. Sizes, such as a reshape's `shape`, are int64 vectors in the graph.
 
     input(name)   constant(array)   weight(path)   shape(x)   range(count)   cast(x)   select(where, yes, no)
-    add sub mul div rem pow max min   eq ne lt le gt ge   and or xor not      `div` and `rem` round toward zero
+    add sub mul div rem pow max min   eq ne lt le gt ge   and or xor not      `div` and `rem` round toward 0
     neg abs sign floor ceil round exp log sqrt tanh logistic erf sin cos      `round` takes ties to even
     reshape(x, shape)                 where 0 keeps an axis's size, and -1 stands for the rest
     broadcast(x, shape)   transpose(x; order)   concat(*xs; axis)   pad(x, before, after, value)
@@ -81,7 +81,7 @@ class Builder:
         return list(self._nodes[key].outputs)
 
     def op(self, op: str, *inputs: Value, shape: Any = None, dtype: Any = None, **attributes: Any) -> Value:
-        """A node with one output, which by default has the inputs' broadcast shape and the last one's dtype."""
+        """A node with one output, by default with the inputs' broadcast shape and the last one's dtype."""
         shape = jax.lax.broadcast_shapes(*(x.shape for x in inputs)) if shape is None else shape
         return self.node(op, inputs, [(shape, inputs[-1].dtype if dtype is None else dtype)], **attributes)[0]
 
@@ -89,6 +89,8 @@ class Builder:
         """A node of another graph, on other inputs."""
         if node.op == "reshape":
             return [self.reshape(next(iter(inputs)), node.outputs[0].shape)]
+        if node.op == "cast":
+            return [self.cast(next(iter(inputs)), node.outputs[0].dtype)]
         if node.op == "transpose":
             return [self.transpose(next(iter(inputs)), node.attributes["order"])]
         return self.node(node.op, inputs, [(x.shape, x.dtype) for x in node.outputs], **node.attributes)
@@ -109,6 +111,8 @@ class Builder:
         return self.op("constant", shape=array.shape, dtype=array.dtype, array=array)
 
     def cast(self, x: Value, dtype: Any) -> Value:
+        if x.node.op == "cast" and x.dtype == np.float32 and x.node.inputs[0].dtype == np.float16:
+            x = x.node.inputs[0]  # Widening changed no value.
         if x.dtype == dtype:
             return x
         return self.op("cast", x, dtype=dtype) if x.array is None else self.constant(x.array.astype(dtype))

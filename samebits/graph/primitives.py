@@ -14,7 +14,10 @@ from samebits.graph.nodes import Builder, Value
 
 Rule = Callable[..., Value | Sequence[Value]]
 
-_SAME = ["add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "sign", "floor", "ceil", "exp", "log", "sqrt", "tanh", "logistic", "erf", "sin", "cos"]  # fmt: skip
+_SAME = (
+    "add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "sign", "floor", "ceil", "exp", "log",
+    "sqrt", "tanh", "logistic", "erf", "sin", "cos",
+)  # fmt: skip
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IDENTITIES = (
     "copy",

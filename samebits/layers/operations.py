@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 F = TypeVar("F", bound=Callable[..., Any])
 
 keeping = jax.make_user_context(None)
-"""`with keeping(pairs):` traces for export. A pair has a name, and None or a function to trace in its place."""
+"""`with keeping(pairs):` traces for export. A pair has a name, and None or a function to trace instead."""
 
 operation_p = Primitive("samebits_operation")
 operation_p.multiple_results = True

@@ -24,9 +24,10 @@ def all_targets() -> Iterator[Target]:
     return map(target, NAMES)
 
 
-def target_for(model: nnx.Module) -> Target:
-    """The one that stores the formats of the model's recipe, or else OpenVINO."""
+def target_for(model: nnx.Module) -> Target | None:
+    """The one that stores the formats of the model's recipe, if they are any target's own."""
     recipe = recipe_of(model)
     formats = [rule.format for rule in recipe.rules + recipe.activations]
-    fitting = (found for found in all_targets() if any(isinstance(x, found.formats) for x in formats))
-    return next(fitting, target("openvino"))
+    return next(
+        (found for found in all_targets() if any(isinstance(x, found.formats) for x in formats)), None
+    )

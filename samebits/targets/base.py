@@ -10,6 +10,9 @@ import numpy as np
 from flax import nnx
 
 from samebits.errors import InputError
+from samebits.layers.apply import recipe_of
+from samebits.layers.slots import Slot, slots
+from samebits.layers.variables import variables
 from samebits.models.base import Model
 from samebits.models.runtime import Runtime
 from samebits.quant.format import Format
@@ -106,7 +109,7 @@ class Target(abc.ABC):
         """Runs the export and compares its outputs with the model's, fitting the batches to its shapes."""
 
     def planned_bytes(self, model: Model, out: Path) -> int | None:
-        """Exports into the empty folder `out`, and gives the size that a plan has to meet, if a file has it."""
+        """Exports into the empty folder `out`, and gives the size that a plan has to meet, if any."""
         if self.weight_file is None:
             return None
         self.write(model, out, ExportOptions())
@@ -132,12 +135,49 @@ class Target(abc.ABC):
         """A uniform recipe, and the formats that a plan may give some weights instead."""
         raise InputError(f"{self.name} has no narrow formats to choose from; plan for another target")
 
-    def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
-        if isinstance(model, Model) and options.example is not None:
-            raise InputError(f"example is for a model of your own; a {model.family} model needs none")
+    def holds(self, model: nnx.Module, slot: Slot) -> bool:
+        """Whether a file can store this weight in its format."""
+        return True
+
+    def leaves_head(self, model: Model) -> bool:
+        """Whether the app gets only this model's encoder, and brings a head of its own."""
+        return False
+
+    def check_activations(self, model: nnx.Module) -> None:
+        if self.stores_codes and recipe_of(model).activations:
+            raise InputError(
+                f"the recipe quantizes activations, which the {self.name} target cannot store; "
+                "leave those rules out"
+            )
+
+    def check_recipe(self, model: nnx.Module) -> None:
+        """Raises, before any training, what the recipe shows that `write` would refuse afterwards."""
+        self._check_family(model)
+        self.check_activations(model)
+        by_path = slots(model)
+        if isinstance(model, Model) and self.leaves_head(model):
+            for path in model.head_paths():
+                if by_path[path].format or variables(by_path[path].weight, nnx.Param):
+                    raise InputError(
+                        f"{path} trains or is quantized, and the {self.name} target takes only the encoder; "
+                        f"freeze {', '.join(model.head_modules())}"
+                    )
+        for path, slot in by_path.items():
+            if not slot.is_alias and not self.holds(model, slot):
+                raise InputError(
+                    f"{path}: the {self.name} target cannot hold it as {slot.format or 'float32'}"
+                )
+
+    def _check_family(self, model: nnx.Module) -> None:
         if not (model.family in self.families if isinstance(model, Model) else "example" in self.options):
             kind = model.family if isinstance(model, Model) else type(model).__name__
             raise InputError(f"the {self.name} target takes {', '.join(self.families)} models, not {kind}")
+
+    def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
+        if isinstance(model, Model) and options.example is not None:
+            raise InputError(f"example is for a model of your own; a {model.family} model needs none")
+        self._check_family(model)
+        self.check_activations(model)
         if not isinstance(model, Model) and options.example is None:
             raise InputError(
                 f"to export a {type(model).__name__}, give example=, the arrays that it is called with"

@@ -91,7 +91,7 @@ def whisper_inputs(batch: Batch) -> Batch:
 
 
 def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Batch]:
-    """Each batch's arrays by name. Without batches, three examples of normal floats, and of zeros and ones."""
+    """Each batch's arrays by name. Without batches, three random examples, whose integers are 0 or 1."""
     if not batches:
         generator, made = np.random.default_rng(0), {}
         for x in arguments:

@@ -1,7 +1,9 @@
-"""The `onnx-genai` target: a language model's ONNX graph, in a folder that `onnxruntime_genai.Model` opens."""
+"""The `onnx-genai` target: a language model's ONNX graph, in a folder for `onnxruntime_genai.Model`."""
 
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from samebits import output
 from samebits.models.base import LanguageModel
@@ -14,13 +16,13 @@ class GenAiTarget(OnnxTarget):
 
     name = "onnx-genai"
     families = ("aria", "deltanet", "gpt2")
-    formats, options = (), ()
+    formats, options = (), ("contract",)
     presets: ClassVar = {}
 
-    def write_language_graph(self, model: LanguageModel, out: Path) -> None:
+    def write_language_graph(self, model: LanguageModel, out: Path, dtype: type[np.floating]) -> None:
         from samebits.targets.onnx import language
 
-        language.write_genai(model, out)
+        language.write_genai(model, out, dtype)
 
     def write(self, model: Any, out: Path, options: ExportOptions) -> Written:
         written, settings = super().write(model, out, options), model.assets.json("tokenizer_config.json")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -48,16 +49,33 @@ def arguments_of(model: nnx.Module, example: Any, *, free: bool = True) -> tuple
 
 
 def own_model(arguments: Sequence[Argument]) -> Program:
-    """The result is `output`. The parts of a tuple are `output_0` and so on, and a dict's keep their names."""
+    """The result is `output`. A tuple's parts are `output_0` and so on, and a dict's keep their names."""
 
     def function(model: Any, inputs: Arrays) -> Arrays:
-        result = model(**inputs) if arguments[0].keyword else model(*(inputs[x.name] for x in arguments))
+        try:
+            result = model(**inputs) if arguments[0].keyword else model(*(inputs[x.name] for x in arguments))
+        except (TypeError, ValueError, IndexError) as error:
+            shapes = ", ".join(f"{x.name} {list(x.shape)}" for x in arguments)
+            raise InputError(
+                f"{_users_line(error)}the model cannot be called with {shapes} under a trace, where arrays "
+                f"have no values and the batch has no fixed size: {str(error).splitlines()[0]}"
+            ) from error
         parts = jax.tree.leaves_with_path(result)
         names = (jax.tree_util.keystr(path, simple=True, separator="_") for path, _ in parts)
         prefix = [] if isinstance(result, Mapping) else ["output"]
         return {"_".join(filter(None, [*prefix, name])): x for name, (_, x) in zip(names, parts, strict=True)}
 
     return Program(function, {x.name: Input(x.shape, x.dtype) for x in arguments})
+
+
+def _users_line(error: Exception) -> str:
+    ours = ("flax", "jax", "numpy", "samebits")
+    lines = [
+        f"{frame.f_code.co_filename}:{line}: "
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ours
+    ]
+    return lines[-1] if lines else ""
 
 
 def nemo_encoder(model: Conformer) -> Program:
@@ -89,9 +107,11 @@ class Caches:
     empty: Sequence[Any]
     """Each layer's cache, by its shapes alone."""
     name: Callable[[str, int, str], str]
-    """Of a tensor, from `past` or `present`, its layer, and its part: `key`, `value`, `conv` or `recurrent`."""
+    """From `past` or `present`, a tensor's layer, and its part: `key`, `value`, `conv` or `recurrent`."""
     attention: Any = GrowingCache
     """The class of an attention layer's cache in the graph."""
+    key_dtype: Any = np.float32
+    """Of the graph's keys and values."""
 
     @classmethod
     def of(cls, model: LanguageModel, name: Callable[[str, int, str], str]) -> "Caches":
@@ -115,14 +135,18 @@ class Caches:
         return any(isinstance(cache, KVCache) for cache in self.empty)
 
     def inputs(self, batch: int | str, past: int | str = "past_sequence") -> dict[str, Input]:
-        return {self.name("past", *key): Input((batch, *shape)) for key, shape in self._shapes(past).items()}
+        shapes = self._shapes(past).items()
+        return {self.name("past", *key): Input((batch, *shape), self._dtype(*key)) for key, shape in shapes}
+
+    def _dtype(self, layer: int, part: str) -> Any:
+        return self.key_dtype if part in ("key", "value") else np.float32
 
     def states(self) -> dict[str, str]:
         return {self.name("past", *key): self.name("present", *key) for key in self._shapes()}
 
     def read(self, inputs: Arrays, positions: Array, real: Array | None = None) -> list[Any]:
         """`positions` are those of the new tokens, and `real` covers the past ones too."""
-        past = {key: inputs[self.name("past", *key)] for key in self._shapes()}
+        past = {key: inputs[self.name("past", *key)].astype(np.float32) for key in self._shapes()}
         new = None if real is None else real[:, real.shape[1] - positions.shape[1] :]
         return [
             self.attention(past[layer, "key"], past[layer, "value"], positions, real)
@@ -138,7 +162,7 @@ class Caches:
                 found |= {(layer, "key"): cache.keys, (layer, "value"): cache.values}
             else:
                 found |= {(layer, "conv"): cache.conv.swapaxes(1, 2), (layer, "recurrent"): cache.recurrent}
-        return {self.name("present", *key): x for key, x in found.items()}
+        return {self.name("present", *key): x.astype(self._dtype(*key)) for key, x in found.items()}
 
 
 def whisper_decoder(model: Whisper, memory: Callable[[Any, Arrays], Sequence[Array]]) -> Program:

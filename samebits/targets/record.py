@@ -100,7 +100,7 @@ class Contents:
         return model
 
     def fill(self, model: nnx.Module) -> None:
-        """Puts the tensors into a user's own model. Those that its forward pass never used stay as they are."""
+        """Puts the tensors into a user's own model. Those that its forward pass never used are kept."""
         add_slots(model)
         by_path, plain = slots(model), plain_parameters(model)
         shapes = {path: x.shape for path, x in (by_path | plain).items()}

@@ -20,6 +20,8 @@ class TrainConfig(DataOptions):
     """For `new:FAMILY`, the fields of the family's config that differ from its defaults."""
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
+    to: str | None = None
+    """The target that the model is for. A recipe that it cannot hold is refused before any training."""
     state: StateMode | None = None
     """What training does to scales and tables, in place of every rule's own setting."""
     freeze: tuple[str, ...] = ()

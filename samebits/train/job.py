@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Collection
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from samebits import schema
+from samebits import schema, targets
 from samebits.calibration import sequential
 from samebits.calibration.passes import forward_for
 from samebits.errors import InputError
@@ -37,6 +38,8 @@ from samebits.train.batches import Batches, BatchOptions
 from samebits.train.config import TrainConfig
 from samebits.train.optimizer import OptimizerOptions, schedule_of
 from samebits.train.stepper import Stepper, make_stepper
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -120,6 +123,7 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     apply_recipe(model, _recipe(model, config, inputs, refines), state="keep")
     if config.steps and not variables(model, nnx.Param):
         raise InputError("every weight is frozen, so there is nothing to train")
+    _check_target(model, config.to)
     if current_device().is_accelerator:
         device_check.check_formats(model, jax.local_devices()[0])
     newly_quantized = _newly_quantized(as_loaded, model)
@@ -159,6 +163,17 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     )
     job.contents |= _contents(job)
     return job
+
+
+def _check_target(model: nnx.Module, to: str | None) -> None:
+    """Any model may train through any format, so a target that was only inferred gets a warning."""
+    if to is not None:
+        targets.target(to).check_recipe(model)
+    elif (inferred := targets.target_for(model)) is not None:
+        try:
+            inferred.check_recipe(model)
+        except InputError as error:
+            _log.warning("This run will not export to %s: %s", inferred.name, error)
 
 
 def _contents(job: Job) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from samebits.train.progress import Progress
 
 _BY_CONTENT = ("model", "teacher", "recipe", "data", "eval_data", "head_from", "tokenizer")
 """Settings that name files. What the files hold has to stay the same, and their place may change."""
-_FREE = ("out", "steps", "eval_every", "save_every", "remat", "workers", "distributed")
+_FREE = ("out", "to", "steps", "eval_every", "save_every", "remat", "workers", "distributed")
 
 
 class RunRecord:

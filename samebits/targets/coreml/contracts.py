@@ -30,7 +30,7 @@ def whisper_encoder(model: Whisper) -> Program:
 
 
 def language_model(model: LanguageModel, lengths: Sequence[int], capacity: int) -> dict[str, Program]:
-    """`nL` and `tL` for each length, and two functions that share one state with room for `capacity` tokens."""
+    """`nL` and `tL` for each length, and two functions that share a state with room for `capacity` tokens."""
     found = {}
     for length in lengths:
         found[f"n{length}"] = Program(

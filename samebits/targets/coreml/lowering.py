@@ -21,9 +21,9 @@ from samebits.targets.coreml.protobuf import coremltools
 KERNELS = ("embed", "gelu", "layer_norm", "linear", "log_softmax", "softmax")
 
 _BINARY = {
-    "add": "add", "and": "logical_and", "eq": "equal", "ge": "greater_equal", "gt": "greater", "le": "less_equal",
-    "lt": "less", "matmul": "matmul", "max": "maximum", "min": "minimum", "mul": "mul", "ne": "not_equal",
-    "or": "logical_or", "pow": "pow", "sub": "sub", "xor": "logical_xor",
+    "add": "add", "and": "logical_and", "eq": "equal", "ge": "greater_equal", "gt": "greater",
+    "le": "less_equal", "lt": "less", "matmul": "matmul", "max": "maximum", "min": "minimum", "mul": "mul",
+    "ne": "not_equal", "or": "logical_or", "pow": "pow", "sub": "sub", "xor": "logical_xor",
 }  # fmt: skip
 _UNARY = {
     **{
@@ -107,7 +107,7 @@ class _Function:
         return self._constants[name]
 
     def _constant(self, _: Value, *, array: np.ndarray) -> Any:
-        """One that float16 cannot hold is stored in float32, so that the program says what the model means."""
+        """One that float16 cannot hold stays in float32, so that the program says what the model means."""
         if array.dtype.kind == "f":
             array = np.asarray(np.clip(array, -_LARGEST, _LARGEST), np.float32)
             array = half if np.array_equal(half := array.astype(np.float16), array) else array
@@ -147,8 +147,8 @@ class _Function:
                 found = [self.mb.cast(x=self._const(name, values), dtype="fp16")]
             else:
                 raise InputError(
-                    f"{path}: Core ML cannot hold it as {encoded.format or 'float32'}, and export rounds nothing; "
-                    "use a `coreml-*` recipe"
+                    f"{path}: Core ML cannot hold it as {encoded.format or 'float32'}, and export rounds "
+                    "nothing; use a `coreml-*` recipe"
                 )
         self.package.tensors[path] = record.Tensor(path, shape, encoded.format, parts)
         return found
@@ -238,7 +238,9 @@ class _Function:
         yes, no = self._alike(*cases)
         if np.broadcast_shapes(yes.shape, no.shape) != result.shape:
             thin = (1,) * (len(result.shape) - len(no.shape)) + no.shape
-            no = self.mb.tile(x=self._shaped(no, thin), reps=np.floor_divide(result.shape, thin).astype(np.int32))
+            no = self.mb.tile(
+                x=self._shaped(no, thin), reps=np.floor_divide(result.shape, thin).astype(np.int32)
+            )
         return self.mb.select(cond=self[where], a=yes, b=no)
 
     def _cast(self, result: Value, x: Value) -> Any:

@@ -17,7 +17,7 @@ _ROWS_FOR_A_TABLE, _BLOCK = 16, 32
 
 
 def _recipe(preset: str, model: nnx.Module) -> Recipe:
-    """A model with folds, as the hybrid, gets them and no outliers, so that it also fits its reference program."""
+    """The hybrid gets its folds and no outliers, so that it also fits its reference program."""
     folds = list(model.folds()) if isinstance(model, LanguageModel) else []
     if "int" not in preset and not folds:
         return conformer.recipe(preset, model)

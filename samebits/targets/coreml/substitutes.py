@@ -1,4 +1,4 @@
-"""Named operations in forms that stay inside float16's range and precision, whatever the activations' scale."""
+"""Named operations in forms that stay inside float16's range and precision, at any scale of activations."""
 
 import functools
 from collections.abc import Callable

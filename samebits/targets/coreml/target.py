@@ -1,7 +1,7 @@
 """The `coreml` target.
 
-Two deployed programs have code of their own, which reads, fills and builds their very layout: the Conformer's,
-and the float16 hybrid's. Every other package is traced from the model.
+Two deployed programs have code of their own, which reads, fills and builds their very layout: the
+Conformer's, and the float16 hybrid's. Every other package is traced from the model.
 """
 
 import importlib
@@ -12,14 +12,14 @@ from typing import Any, Protocol, cast
 from flax import nnx
 
 from samebits.errors import InputError, at
-from samebits.layers.apply import recipe_of
-from samebits.layers.slots import slots
+from samebits.layers.slots import Slot, slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.models.conformer import Conformer
 from samebits.models.deltanet import DeltaNet
 from samebits.models.runtime import Runtime
-from samebits.quant import CoreMLInt, Float16, Outliers, Palette, Sliced
+from samebits.models.whisper import Whisper
+from samebits.quant import BFloat16, CoreMLInt, Float16, Outliers, Palette, Sliced
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
@@ -86,6 +86,15 @@ class CoreMLTarget(Target):
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         return self.presets["coreml-palette4"](model), presets.choices(model)
 
+    def holds(self, model: nnx.Module, slot: Slot) -> bool:
+        if isinstance(model, Conformer) and isinstance(slot.format, CoreMLInt):
+            return False
+        is_head = isinstance(model, Model) and slot.path in model.head_paths()
+        return is_head or (isinstance(slot.format, (*self.formats, Float16)) and slot.format != BFloat16())
+
+    def leaves_head(self, model: Model) -> bool:
+        return isinstance(model, Whisper)
+
     def recognizes(self, path: Path) -> bool:
         return containers.recognizes(path)
 
@@ -98,8 +107,6 @@ class CoreMLTarget(Target):
         for name in ("lengths", "window", "contract"):
             if options.like is not None and getattr(options, name) is not None:
                 raise InputError(f"--{name} is for a new program, and --like keeps its own; leave one out")
-        if recipe_of(model).activations:
-            raise InputError("the program has no place for the recipe's activation formats; leave them out")
 
     def contents(self, path: Path) -> Contents | None:
         described = traced.record_of(container := Container(path))
@@ -140,7 +147,7 @@ class CoreMLTarget(Target):
             model.assets.write(out)
         if (size := sum(path.stat().st_size for path in out.rglob("weight.bin"))) <= _NEURAL_ENGINE_BYTES:
             return written
-        note = f"The weights take {size / 1e9:.1f} GB; the Neural Engine takes about 1 GB on iOS and 2 GB on macOS."
+        note = f"The weights take {size / 1e9:.1f} GB; the Neural Engine takes 1 GB on iOS and 2 GB on macOS."
         return Written(written.untouched, (*written.notes, note))
 
     def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:

@@ -37,6 +37,9 @@ class DmxTarget(Target):
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         return presets.block_float(model, 4), presets.choices(model)
 
+    def check_activations(self, model: nnx.Module) -> None:
+        casts_of(model)  # It refuses any format that is not d-Matrix's, on weights too.
+
     def recognizes(self, path: Path) -> bool:
         # Other trainers leave a config.yaml beside their checkpoints too, so the name is not enough.
         return (path / CONFIG).is_file() and document.is_config(path / CONFIG)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from samebits.layers.slots import slots
 from samebits.models.base import LanguageModel
-from samebits.quant.half import Float16
 from samebits.targets import clients
 from samebits.targets.base import Batch, Check
 from samebits.targets.onnx.graph import Graph, attribute
+from samebits.targets.onnx.presets import is_float16
 from samebits.targets.onnx.session import Session
 from samebits.targets.onnx.survey import survey
 
@@ -26,18 +25,13 @@ def check(graph: Graph, model: LanguageModel, batches: Sequence[Batch]) -> list[
     max_length = min(model.max_positions, survey(graph).config.get("max_seq_len", model.max_positions))
     session = Session(graph, max_length, float_inputs=rounds)
     rows = [row[: session.max_length] for batch in batches for row in np.asarray(batch["ids"])]
-    limit = _HALF_LIMIT if _is_float16(model) and _narrows(graph) else _LIMIT
+    limit = _HALF_LIMIT if is_float16(model) and _narrows(graph) else _LIMIT
     plain = clients.without_sites(model)
     checks = clients.check_language(session.decoding, plain, rows, limit, cached=session.has_cache)
     if rounds:
         rounded = clients.check_language(Session(graph, max_length).decoding, model, rows, None, cached=False)
         checks.append(dataclasses.replace(rounded[0], name="prompt with int8 activations"))
     return [dataclasses.replace(c, detail=f"{c.detail}, in {session.name}") if c.error else c for c in checks]
-
-
-def _is_float16(model: LanguageModel) -> bool:
-    """Whether its recipe is that of a float16 graph, with norms and biases in float16 too."""
-    return all(isinstance(slot.format, Float16) for slot in slots(model).values() if slot.kind == "vector")
 
 
 def _narrows(graph: Graph) -> bool:

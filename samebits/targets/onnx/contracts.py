@@ -96,7 +96,7 @@ def write_whisper(model: Whisper, out: Path) -> None:
 
 
 def _write_merged_decoder(model: Whisper, path: Path) -> None:
-    """The first call computes the keys and values of the audio. Later ones take them, and return empty ones."""
+    """The first call computes the audio's keys and values. Later ones take them, and return empty ones."""
     config = model.config
     heads, size = config.decoder_attention_heads, config.d_model // config.decoder_attention_heads
     parts = [

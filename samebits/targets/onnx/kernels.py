@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 MICROSOFT = "com.microsoft"
 
 _PLAIN = {
-    "abs": "Abs", "add": "Add", "and": "And", "broadcast": "Expand", "ceil": "Ceil", "cos": "Cos", "div": "Div",
-    "eq": "Equal", "erf": "Erf", "exp": "Exp", "floor": "Floor", "gather_nd": "GatherND", "ge": "GreaterOrEqual",
-    "gt": "Greater", "le": "LessOrEqual", "log": "Log", "logistic": "Sigmoid", "lt": "Less", "matmul": "MatMul",
-    "max": "Max", "min": "Min", "mul": "Mul", "neg": "Neg", "not": "Not", "or": "Or", "pow": "Pow",
-    "reshape": "Reshape", "round": "Round", "shape": "Shape", "sign": "Sign", "sin": "Sin", "softplus": "Softplus",
-    "sqrt": "Sqrt", "sub": "Sub", "tanh": "Tanh", "xor": "Xor",
+    "abs": "Abs", "add": "Add", "and": "And", "broadcast": "Expand", "ceil": "Ceil", "cos": "Cos",
+    "div": "Div", "eq": "Equal", "erf": "Erf", "exp": "Exp", "floor": "Floor", "gather_nd": "GatherND",
+    "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "log": "Log", "logistic": "Sigmoid",
+    "lt": "Less", "matmul": "MatMul", "max": "Max", "min": "Min", "mul": "Mul", "neg": "Neg", "not": "Not",
+    "or": "Or", "pow": "Pow", "reshape": "Reshape", "round": "Round", "shape": "Shape", "sign": "Sign",
+    "sin": "Sin", "softplus": "Softplus", "sqrt": "Sqrt", "sub": "Sub", "tanh": "Tanh", "xor": "Xor",
 }  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """A language model's graph with its cache, under our own names or onnxruntime-genai's."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,13 @@ from samebits.targets.onnx.names import GENAI_CONFIG, GRAPH, LAST_INDEX, TOKENS,
 from samebits.targets.record import Record
 
 
-def write_plain(model: LanguageModel, out: Path) -> None:
-    """One sequence at a time. The lengths are inputs, since WebGPU would compute them from shapes on the CPU."""
+def write_plain(model: LanguageModel, out: Path, dtype: type[np.floating]) -> None:
+    """One sequence at a time. The lengths are inputs, since WebGPU would compute them on the CPU.
+
+    `dtype` is that of attention and its cache.
+    """
     caches = programs.Caches.of(model, lambda tense, layer, part: f"{tense}_{part}_{layer}")
+    caches = dataclasses.replace(caches, key_dtype=dtype)
 
     def function(model: LanguageModel, inputs: Arrays) -> Arrays:
         time = inputs[TOKENS].shape[1]
@@ -29,13 +34,15 @@ def write_plain(model: LanguageModel, out: Path) -> None:
 
     lengths = {LAST_INDEX: Input([1], np.int32), TOTAL_LENGTH: Input([], np.int32)}
     program = Program(function, {TOKENS: Input((1, "sequence"), np.int64), **caches.inputs(1), **lengths})
-    decoder = passes.Decoder(lambda b: (b.inputs[LAST_INDEX], b.inputs[TOTAL_LENGTH]), model.max_positions)
+    decoder = passes.Decoder(
+        lambda b: (b.inputs[LAST_INDEX], b.inputs[TOTAL_LENGTH]), model.max_positions, dtype
+    )
     lowering.write(model, program, Record.of(model), out / GRAPH, decoder)
 
 
-def write_genai(model: LanguageModel, out: Path) -> None:
+def write_genai(model: LanguageModel, out: Path, dtype: type[np.floating]) -> None:
     """That client pads the prompts of a batch on the right."""
-    caches = programs.Caches.of(model, _genai_name)
+    caches = dataclasses.replace(programs.Caches.of(model, _genai_name), key_dtype=dtype)
 
     def function(model: LanguageModel, inputs: Arrays) -> Arrays:
         logits, longer = model.extend(inputs["input_ids"], caches.read(inputs, inputs["position_ids"]))
@@ -45,9 +52,8 @@ def write_genai(model: LanguageModel, out: Path) -> None:
     program = Program(
         function, {"input_ids": ids, "attention_mask": mask, "position_ids": ids, **caches.inputs("batch")}
     )
-    lowering.write(
-        model, program, Record.of(model), out / GRAPH, passes.Decoder(_lengths_of_mask, model.max_positions)
-    )
+    decoder = passes.Decoder(_lengths_of_mask, model.max_positions, dtype)
+    lowering.write(model, program, Record.of(model), out / GRAPH, decoder)
     output.write_json(out / GENAI_CONFIG, _genai_config(model, caches))
 
 
@@ -67,9 +73,10 @@ def _genai_config(model: LanguageModel, caches: programs.Caches) -> dict[str, An
     attention = [cache.keys.shape[2:] for cache in caches.empty if isinstance(cache, KVCache)]
     parts = ("key", "value", "conv", "recurrent")[: 2 if len(attention) == len(caches.empty) else 4]
     kv_heads, size = attention[0] if attention else (1, 8)
+    source = model.assets.json("config.json")
     settings = {
         **vars(model.config),
-        **model.assets.json("config.json"),
+        **(source.get("text_config") or source),
         **model.assets.json("generation_config.json"),
     }
     end = settings.get("eos_token_id")

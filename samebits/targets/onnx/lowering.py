@@ -237,5 +237,6 @@ def declare(name: str, x: Value, *, named_sizes: bool = True) -> ValueInfoProto:
 
 
 def _operator(tensor: record.Tensor) -> dict[str, Any]:
-    assert isinstance(format := tensor.format, ORTInt)
+    format = tensor.format
+    assert isinstance(format, ORTInt)
     return {"name": tensor.path, "domain": MICROSOFT, "bits": format.bits, "block_size": format.block_size}

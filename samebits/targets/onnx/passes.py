@@ -22,6 +22,8 @@ class Decoder:
     lengths: Callable[[Builder], tuple[Value, Value]]
     """int32: the index of each row's last token, and the length of the past and the new tokens together."""
     max_positions: int
+    dtype: type[np.floating] = np.float32
+    """What attention computes in."""
 
 
 def fuse(graph: Graph, decoder: Decoder | None = None) -> Graph:
@@ -88,16 +90,18 @@ def _grouped_attention(b: Builder, node: Node, inputs: Sequence[Value], decoder:
         tables = list(map(b.constant, rotary_tables(size, q.node.attributes["base"], decoder.max_positions)))
         q, k = q.node.inputs[0], k.node.inputs[0]
     qkv = [q, k, v] if (whole := _side_by_side([q, k, v])) is None else [_flat(b, whole)]
-    y, *present = b.node(
+    floats, tables = ([b.cast(x, decoder.dtype) for x in part] for part in ([*qkv, *inputs[3:5]], tables))
+    found = b.node(
         "grouped_attention",
-        [*qkv, *inputs[3:5], *decoder.lengths(b), *tables],
-        [(shape, q.dtype), *((x.shape, x.dtype) for x in node.outputs[1:])],
+        [*floats, *decoder.lengths(b), *tables],
+        [(x, decoder.dtype) for x in (shape, *(x.shape for x in node.outputs[1:]))],
         heads=heads,
         kv_heads=kv_heads,
         scale=node.attributes["scale"],
         packed=whole is not None,
         rotates=bool(tables),
     )
+    y, *present = (b.cast(x, np.float32) for x in found)
     return _replace(node, b.transpose(b.reshape(y, (*shape[:2], heads, size)), _SWAP), *present)
 
 

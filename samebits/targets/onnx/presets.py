@@ -17,6 +17,11 @@ def input_site(weight_path: str) -> str:
     return f"{weight_path.removesuffix('.weight')}.input"
 
 
+def is_float16(model: nnx.Module) -> bool:
+    """Whether its recipe is that of a float16 graph, with norms and biases in float16 too."""
+    return all(isinstance(slot.format, Float16) for slot in slots(model).values() if slot.kind == "vector")
+
+
 def _recipe(model: nnx.Module, format: ORTInt, *, level4: bool = False) -> Recipe:
     """Every matrix product gets the format. So does a tied table, whose one set of codes serves the head."""
     by_path, rules = slots(model), []
@@ -26,6 +31,8 @@ def _recipe(model: nnx.Module, format: ORTInt, *, level4: bool = False) -> Recip
     rules.append(Rule("*", format, kinds=("linear",)))
     if any(".pointwise_conv1." in path for path in by_path):
         rules += [Rule(f"*.pointwise_conv{number}", format, kinds=("conv",)) for number in (1, 2)]
+    if format.scale_dtype == "float16":
+        rules.append(Rule("*", Float16(), kinds=("conv", "embedding", "vector")))
     by_site: dict[str, Format | None] = dict.fromkeys(sites(model))
     for path, slot in by_path.items():
         if level4 and slot.kind == "linear" and input_site(path) in by_site:
@@ -49,5 +56,6 @@ PRESETS = {
     "onnx-int2": functools.partial(_recipe, format=ORTInt(bits=2)),
     "onnx-int4": functools.partial(_recipe, format=ORTInt(bits=4)),
     "onnx-int8": functools.partial(_recipe, format=ORTInt(bits=8)),
+    "onnx-int4-fp16": functools.partial(_recipe, format=ORTInt(bits=4, scale_dtype="float16")),
     "onnx-int4-level4": functools.partial(_recipe, format=ORTInt(bits=4), level4=True),
 }

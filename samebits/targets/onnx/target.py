@@ -4,22 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from flax import nnx
 
 from samebits import output
 from samebits.errors import InputError, at, require
-from samebits.layers.slots import sites, slots
+from samebits.layers.slots import Slot, sites, slots
 from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
 from samebits.models.runtime import Runtime
 from samebits.models.whisper import Whisper
 from samebits.quant.format import Format
+from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, graph_file, graph_files
-from samebits.targets.onnx.presets import PRESETS, choices, input_site
+from samebits.targets.onnx.presets import PRESETS, choices, input_site, is_float16
 from samebits.targets.record import Contents
 from samebits.targets.safetensors.target import checkpoint
 from samebits.targets.safetensors.tensors import SINGLE, write_tensors
@@ -32,12 +34,38 @@ class OnnxTarget(Target):
     name = "onnx"
     families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
     formats = (ORTInt,)
-    options = ("like", "example")
+    options = ("like", "contract", "example")
     presets = PRESETS
     weight_file = "*.data"
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         return PRESETS["onnx-int4"](model), choices(model)
+
+    def holds(self, model: nnx.Module, slot: Slot) -> bool:
+        return isinstance(slot.format, ORTInt) or slot.format in (None, Float16(), BFloat16())
+
+    def check_activations(self, model: nnx.Module) -> None:
+        """A graph can round activations only where MatMulNBits does."""
+        possible = {}
+        for path, slot in slots(model).items():
+            quantizer = slot.weight.quantizer if slot.is_alias else slot.quantizer
+            if quantizer is not None and isinstance(quantizer.format, ORTInt) and slot.kind != "embedding":
+                possible[input_site(path)] = ORTActivations(block_size=quantizer.format.block_size)
+        for path, site in sites(model).items():
+            if site.format not in (None, possible.get(path)):
+                raise InputError(
+                    f"{path}: ONNX Runtime cannot round this activation to {site.format}. It rounds only the "
+                    "inputs of ORTInt matrices, as ORTActivations with their block size; change the rule"
+                )
+
+    def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
+        super().check_request(model, options)
+        if options.contract is None:
+            return
+        if options.contract != "cuda" or options.like is not None or not isinstance(model, LanguageModel):
+            raise InputError(f"--contract is {options.contract!r}; only a new language graph has one, `cuda`")
+        if not is_float16(model):
+            raise InputError("CUDA's attention takes only float16; use a float16 recipe, as onnx-int4-fp16")
 
     def recognizes(self, path: Path) -> bool:
         if path.is_file():
@@ -72,7 +100,6 @@ class OnnxTarget(Target):
         require("onnx", "onnx")
         from samebits.targets.onnx import contracts, existing
 
-        _check_sites(model)
         notes = []
         if not isinstance(model, LanguageModel):
             if options.like is not None:
@@ -85,7 +112,7 @@ class OnnxTarget(Target):
                 contracts.write_own(model, out, options.example)
             return Written(notes=tuple(notes))
         if options.like is None:
-            self.write_language_graph(model, out)
+            self.write_language_graph(model, out, np.float16 if options.contract else np.float32)
         else:
             notes = existing.fill(_open(options.like), model, out)
         model.assets.write(out)
@@ -95,10 +122,10 @@ class OnnxTarget(Target):
             notes.append(f"The graph runs unconditioned; the conditioning matrix is beside it in {ADAPTER}.")
         return Written(notes=tuple(notes))
 
-    def write_language_graph(self, model: LanguageModel, out: Path) -> None:
+    def write_language_graph(self, model: LanguageModel, out: Path, dtype: type[np.floating]) -> None:
         from samebits.targets.onnx import language
 
-        language.write_plain(model, out)
+        language.write_plain(model, out, dtype)
 
     def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
         graphs = _open_all(path)
@@ -127,18 +154,3 @@ def _open(path: Path) -> "Graph":
 
 def _open_all(path: Path) -> list["Graph"]:
     return [_open(file) for file in graph_files(path)]
-
-
-def _check_sites(model: nnx.Module) -> None:
-    """A graph can round activations only where MatMulNBits does."""
-    possible = {}
-    for path, slot in slots(model).items():
-        quantizer = slot.weight.quantizer if slot.is_alias else slot.quantizer
-        if quantizer is not None and isinstance(quantizer.format, ORTInt) and slot.kind != "embedding":
-            possible[input_site(path)] = ORTActivations(block_size=quantizer.format.block_size)
-    for path, site in sites(model).items():
-        if site.format not in (None, possible.get(path)):
-            raise InputError(
-                f"{path}: ONNX Runtime cannot round this activation to {site.format}. It rounds only the "
-                "inputs of ORTInt matrices, as ORTActivations with their block size; change the rule"
-            )

@@ -1,4 +1,4 @@
-"""Each operation of a graph as OpenVINO's nodes. A rule takes the lowering, the node and its lowered inputs."""
+"""Each operation of a graph as OpenVINO's nodes. A rule takes the lowering, the node and its new inputs."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from samebits.targets.openvino.lowering import Lowering
 
 _PLAIN = {
-    "abs": ops.abs, "add": ops.add, "and": ops.logical_and, "ceil": ops.ceiling, "cos": ops.cos, "eq": ops.equal,
-    "erf": ops.erf, "exp": ops.exp, "floor": ops.floor, "gather_nd": ops.gather_nd, "ge": ops.greater_equal,
-    "gt": ops.greater, "le": ops.less_equal, "log": ops.log, "logistic": ops.sigmoid, "lt": ops.less,
-    "max": ops.maximum, "min": ops.minimum, "mul": ops.multiply, "ne": ops.not_equal, "neg": ops.negative,
-    "not": ops.logical_not, "or": ops.logical_or, "pow": ops.power, "rem": ops.mod, "round": ops.round,
-    "select": ops.select, "shape": ops.shape_of, "sign": ops.sign, "sin": ops.sin, "softplus": ops.softplus,
-    "sqrt": ops.sqrt, "sub": ops.subtract, "tanh": ops.tanh, "xor": ops.logical_xor,
+    "abs": ops.abs, "add": ops.add, "and": ops.logical_and, "ceil": ops.ceiling, "cos": ops.cos,
+    "eq": ops.equal, "erf": ops.erf, "exp": ops.exp, "floor": ops.floor, "gather_nd": ops.gather_nd,
+    "ge": ops.greater_equal, "gt": ops.greater, "le": ops.less_equal, "log": ops.log, "logistic": ops.sigmoid,
+    "lt": ops.less, "max": ops.maximum, "min": ops.minimum, "mul": ops.multiply, "ne": ops.not_equal,
+    "neg": ops.negative, "not": ops.logical_not, "or": ops.logical_or, "pow": ops.power, "rem": ops.mod,
+    "round": ops.round, "select": ops.select, "shape": ops.shape_of, "sign": ops.sign, "sin": ops.sin,
+    "softplus": ops.softplus, "sqrt": ops.sqrt, "sub": ops.subtract, "tanh": ops.tanh, "xor": ops.logical_xor,
 }  # fmt: skip
 
 

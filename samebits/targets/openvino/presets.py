@@ -33,7 +33,7 @@ def _preset(model: nnx.Module, *, matrices: Format, with_head: bool) -> Recipe:
 
 
 def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
-    """For a speech model's encoder, or all of a language model: what NNCF writes for each kind of weight, and float16."""
+    """What NNCF writes for each kind of weight, and float16. A speech model's decoder is left out."""
     narrow = [NNCFInt(symmetric=s, group_size=size) for s in (True, False) for size in (32, 64, 128, None)]
     by_kind: dict[Kind, list[Format | None]] = {
         "linear": [*narrow, _INT8, Float16()],

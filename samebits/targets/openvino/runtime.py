@@ -42,7 +42,7 @@ class Compiled:
         return {name: x for port, x in found.items() for name in port.get_names()}
 
     def decoding(self, **constant: np.ndarray) -> Decoding:
-        """`constant` has the inputs that are the same at each step. A graph without state gets all the ids."""
+        """`constant` has the inputs that never change. A graph without state gets all the ids."""
         request, seen = self.model.create_infer_request(), []
         stateful = bool(request.query_state())
 

@@ -10,8 +10,8 @@ from flax import nnx
 
 from samebits import files, schema
 from samebits.errors import InputError, at
-from samebits.layers.apply import adopt, recipe_of
-from samebits.layers.slots import slots
+from samebits.layers.apply import adopt
+from samebits.layers.slots import Slot, slots
 from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
@@ -23,6 +23,7 @@ from samebits.quant.recipe import Recipe, rules_for
 from samebits.targets import clients, programs
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.openvino import contracts, recorded
+from samebits.targets.openvino.bindings import FLOATS
 from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL, Graph, graph_files
 from samebits.targets.openvino.ir import Ir
 from samebits.targets.openvino.presets import PRESETS, choices
@@ -51,6 +52,12 @@ class OpenVinoTarget(Target):
     def planned_bytes(self, model: Model, out: Path) -> int:
         """Of the first graph: a speech model's plan is for its encoder."""
         return contracts.write_first_graph(model, out).with_suffix(".bin").stat().st_size
+
+    def holds(self, model: nnx.Module, slot: Slot) -> bool:
+        return isinstance(slot.format, NNCFInt) or slot.format in FLOATS.values()
+
+    def leaves_head(self, model: Model) -> bool:
+        return isinstance(model, Conformer) and model.head_reads_tokens
 
     def recognizes(self, path: Path) -> bool:
         if path.is_file():
@@ -86,10 +93,6 @@ class OpenVinoTarget(Target):
         return Recipe(rules_for(formats), frozen=() if len(graphs) == 2 else model.head_modules())
 
     def write(self, model: nnx.Module, out: Path, options: ExportOptions) -> Written:
-        if recipe_of(model).activations:
-            raise InputError(
-                "the recipe quantizes activations, which this target cannot store; use an `openvino-*` recipe"
-            )
         if (like := options.like) is None:
             return contracts.write(model, out, options.example)
         if not isinstance(model, Whisper):

@@ -90,7 +90,10 @@ def _refuse_experts(model_type: str, experts: _Experts, layers: int) -> None:
 
 
 def write_config(model: DeltaNet) -> dict[str, Any]:
-    """A model from Qwen3-Next goes back as one. Any other is written as a Qwen3.5 text model."""
+    """A model from Qwen3-Next goes back as one. Any other is a Qwen3.5 without its vision tower.
+
+    mlx-lm and onnxruntime-genai's builder know Qwen3.5 only under the names of its released checkpoints.
+    """
     source = model.assets.json("config.json")
     text = source.get("text_config") or source
     data = {key: value for key, value in text.items() if key.endswith("_token_id")}
@@ -106,14 +109,20 @@ def write_config(model: DeltaNet) -> dict[str, Any]:
     if _is_next(source):
         dense = {"num_experts": 0, "mlp_only_layers": list(range(model.config.num_hidden_layers))}
         return {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", **data, **dense}
-    return {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", **data}
+    return {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": {"model_type": "qwen3_5_text", **data},
+        "tie_word_embeddings": data["tie_word_embeddings"],
+    }
 
 
 def layout(model: DeltaNet, names: Collection[str] | None) -> Layout:
     by_path, config = slots(model), model.config
-    prefix = next((prefix for prefix in _PREFIXES if prefix + _TABLE in (names or ())), "model.")
-    rows = []
-    if _is_next(model.assets.json("config.json")):
+    is_next, rows = _is_next(model.assets.json("config.json")), []
+    written = "model." if is_next else "model.language_model."
+    prefix = next((prefix for prefix in _PREFIXES if prefix + _TABLE in (names or ())), written)
+    if is_next:
         for number, kind in enumerate(config.layer_types):
             if kind == "linear_attention":
                 rows += _fused_rows(config, prefix, f"layers.{number}.linear_attn.in_proj_")

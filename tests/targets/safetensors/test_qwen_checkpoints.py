@@ -45,7 +45,11 @@ def test_a_sharded_bfloat16_multimodal_checkpoint_loads_as_its_text_model(tied, 
     upstream = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
     assert (model.config.rope_theta, model.config.tie_word_embeddings) == (1e7, tied)
     assert relative_l2(forward(model), qwen.logits_of(upstream, IDS)) < 1e-4
-    assert_loads_in_transformers(model, tmp_path / "out", "Qwen3_5ForCausalLM")
+    assert_loads_in_transformers(model, out := tmp_path / "out", "Qwen3_5ForCausalLM")
+    theirs, ours = (json.loads((folder / "config.json").read_text()) for folder in (source, out))
+    assert all(ours[key] == theirs[key] for key in ("architectures", "model_type"))
+    text = {name for name in places if not name.startswith("model.visual.")}
+    assert load_file(out / "model.safetensors").keys() == text
 
 
 @pytest.mark.parametrize("dense", [{"num_experts": 0}, {"num_experts": 4, "mlp_only_layers": [0, 1]}])
@@ -118,7 +122,8 @@ def test_rotary_settings_of_older_configs_are_read():
 )
 def test_what_cannot_be_loaded_is_named(changes, message, tmp_path):
     samebits.export(samebits.create("deltanet", qwen.SHAPE), out := tmp_path / "out", to="safetensors")
-    edit_json(out / "config.json", **changes)
+    text = json.loads((out / "config.json").read_text())["text_config"]
+    (out / "config.json").write_text(json.dumps(text | changes))
     with pytest.raises(samebits.InputError, match=message):
         samebits.load(out)
 
