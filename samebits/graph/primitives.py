@@ -44,6 +44,11 @@ def _elementwise(b: Builder, op: str, *inputs: Value, dtype: Any = None) -> Valu
     return b.broadcast(b.op(op, *map(_unbroadcast, inputs), dtype=dtype), shape)
 
 
+def _compare(b: Builder, equation: Any, *inputs: Value) -> Value:
+    numbers = (b.cast(x, np.int32) if x.dtype == bool else x for x in inputs)
+    return _elementwise(b, equation.primitive.name, *numbers, dtype=bool)
+
+
 def _logical(b: Builder, equation: Any, *inputs: Value) -> Value:
     if inputs[0].dtype != bool:
         raise InputError(f"bitwise {equation.primitive.name} cannot be exported")
@@ -183,7 +188,7 @@ def _gather(
             "gather_nd", x, _stack(b, None, *by_axis.values(), axis=len(batch)), shape=found, dtype=x.dtype
         )
     else:
-        x = _take(b, x, *by_axis.values(), axis=0) if picked else b.broadcast(x, found)
+        x = _take(b, x, by_axis[picked[0]], 0) if picked else b.broadcast(x, found)
     places = [axis for axis in range(len(found)) if axis not in numbers.offset_dims] + list(
         numbers.offset_dims
     )
@@ -277,7 +282,7 @@ def _from_one(b: Builder, op: str, x: Value) -> Value:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SAME, lambda b, e, *inputs, **_: _elementwise(b, e.primitive.name, *inputs)),
-    **dict.fromkeys(_COMPARISONS, lambda b, e, *xs: _elementwise(b, e.primitive.name, *xs, dtype=bool)),
+    **dict.fromkeys(_COMPARISONS, _compare),
     **dict.fromkeys(("and", "or", "xor", "not"), _logical),
     **dict.fromkeys(_IDENTITIES, lambda b, e, *inputs, **_: inputs),
     **dict.fromkeys(("reshape", "squeeze"), _reshape),

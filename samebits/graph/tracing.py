@@ -150,7 +150,7 @@ def _inline(b: Builder, closed: Any, inputs: Sequence[Value]) -> list[Value]:
         values[variable] = _refused(b, [variable], "random numbers")[0] if is_key else b.constant(array)
 
     def read(x: Any) -> Value:
-        return b.constant(x.val, x.aval.dtype) if isinstance(x, core.Literal) else values[x]
+        return values[x] if isinstance(x, core.Var) else b.constant(x.val, x.aval.dtype)
 
     for equation in jaxpr.eqns:
         b.line = source_info_util.summarize(equation.source_info)

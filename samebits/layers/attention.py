@@ -42,8 +42,8 @@ def attend(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if exporting():
         visible = mask.dense(q.shape[1]) if isinstance(mask, Causal) else mask
-        heads_first = (x.swapaxes(1, 2) for x in (q, k, v))
-        return _attention(*heads_first, _as_bias(visible), scale=scale).swapaxes(1, 2)
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        return _attention(q, k, v, _as_bias(visible), scale=scale).swapaxes(1, 2)
     q = q * scale
     if isinstance(mask, Causal | None):
         segments = None if mask is None else mask.segments
@@ -147,8 +147,8 @@ class GrowingCache(NamedTuple):
 
     def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "GrowingCache"]:
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        heads_first = (x.swapaxes(1, 2) for x in (q, k, v))
-        y, keys, values = _cached_attention(*heads_first, self.keys, self.values, self.real, scale=scale)
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        y, keys, values = _cached_attention(q, k, v, self.keys, self.values, self.real, scale=scale)
         return y.swapaxes(1, 2), self._replace(keys=keys, values=values)
 
 

@@ -38,7 +38,7 @@ def bind(name: str, results: Any, *arrays: Any, **attributes: Any) -> Any:
         attributes=tuple(attributes.items()),
         results=tuple((leaf.shape, leaf.dtype) for leaf in leaves),
     )
-    return structure.unflatten(found)
+    return jax.tree.unflatten(structure, found)
 
 
 def operation(name: str) -> Callable[[F], F]:

@@ -12,6 +12,7 @@ _CLASSES = {
     "gpt2": "GPT2",
     "whisper": "Whisper",
 }
+FAMILIES = tuple(_CLASSES)
 
 
 def family(name: str) -> type[Model]:

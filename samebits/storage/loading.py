@@ -39,7 +39,7 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
         with bar(f"Loading {source}"):
             model = saved_model.read(path, description, into)
     elif into is not None:
-        contents = (target := target_of(path)) and target.contents(path)
+        contents = target.contents(path) if (target := target_of(path)) else None
         if contents is None or contents.record.family is not None:
             raise InputError(
                 f"{source}: is not a saved or exported model of your own class, which `into` needs"

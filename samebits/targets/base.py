@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from flax import nnx
 
+from samebits import models
 from samebits.errors import InputError
 from samebits.layers.apply import recipe_of
 from samebits.layers.slots import Slot, slots
@@ -77,7 +78,7 @@ class Target(abc.ABC):
     """A deployment format. Staging, the manifest and the comparison of stored tensors are done around it."""
 
     name: ClassVar[str]
-    families: ClassVar[tuple[str, ...]]
+    families: ClassVar[tuple[str, ...]] = models.FAMILIES
     formats: ClassVar[tuple[type[Format], ...]] = ()
     """Those that only this target stores. A recipe with one needs no `--to`."""
     options: ClassVar[tuple[str, ...]] = ()

@@ -99,7 +99,7 @@ def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Ba
             values = generator.normal(size=shape)
             made[x.name] = values if np.dtype(x.dtype).kind == "f" else values > 0
         batches = [made]
-    found = []
+    found: list[Batch] = []
     for batch in batches:
         if not isinstance(batch, Mapping):
             parts = batch if isinstance(batch, tuple | list) else [batch]
@@ -109,7 +109,10 @@ def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Ba
                 raise InputError(f"the data has no {x.name} of shape {list(x.shape)}, which the export takes")
         arrays = ((x, np.asarray(batch[x.name], x.dtype)) for x in arguments)
         found.append(
-            {x.name: values if "batch" in x.shape else np.resize(values, x.shape) for x, values in arrays}
+            {
+                x.name: values if "batch" in x.shape else np.resize(values, [*map(int, x.shape)])
+                for x, values in arrays
+            }
         )
     return found
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from samebits import output
+from samebits import models, output
 from samebits.models.base import LanguageModel
 from samebits.targets.base import ExportOptions, Written
 from samebits.targets.onnx.target import OnnxTarget
@@ -15,7 +15,7 @@ class GenAiTarget(OnnxTarget):
     """It takes the presets of `onnx`, which also reads its folders."""
 
     name = "onnx-genai"
-    families = ("aria", "deltanet", "gpt2")
+    families = tuple(name for name in models.FAMILIES if issubclass(models.family(name), LanguageModel))
     formats, options = (), ("contract",)
     presets: ClassVar = {}
 

@@ -156,7 +156,7 @@ class Caches:
         ]
 
     def write(self, caches: Sequence[Any]) -> dict[str, Array]:
-        found = {}
+        found: dict[tuple[int, str], Array] = {}
         for layer, cache in enumerate(caches):
             if isinstance(cache, self.attention):
                 found |= {(layer, "key"): cache.keys, (layer, "value"): cache.values}

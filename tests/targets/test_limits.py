@@ -26,7 +26,7 @@ def failed(path, model):
 
 def test_another_tokenizer_or_other_generation_settings_fail(tmp_path):
     model = tiny.model("gpt2", "onnx-int4")
-    text = model.new_tokenizer(["a bad cab", "a deaf bee"])
+    text = samebits.create("whisper", SIZES).new_tokenizer(["a bad cab", "a deaf bee"])
     model.assets = model.assets.updated({"tokenizer.json": text, "generation_config.json": b'{"top_k": 5}'})
     assert not failed(samebits.export(model, tmp_path / "same"), model)
     swapped = json.loads(text)

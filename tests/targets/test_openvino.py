@@ -38,7 +38,7 @@ def test_a_built_graph_computes_the_model_and_comes_back_as_the_same_bytes(recip
     model = tiny_whisper(recipe)
     out = samebits.export(model, tmp_path / "a", to="openvino")
     checks = samebits.verify(out, against=model).checks
-    assert [check.passed for check in checks] == [True, True, True, None], checks
+    assert [check.passed for check in checks] == [True, True, True, True, None, None, True], checks
     imported = samebits.load(out / XML)
     assert same_files(out, samebits.export(imported, tmp_path / "b", to="openvino", like=out))
     assert same_files(out, samebits.export(imported, tmp_path / "c", to="openvino"))
@@ -69,7 +69,8 @@ def test_a_graph_is_a_recipe(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["self.layers.1.fc2.weight", "self.conv1.weight/scale", "self.layer_norm.bias"]
+    "name",
+    ["self.encoder.layers.1.fc2.weight", "self.encoder.conv1.weight/scale", "self.encoder.layer_norm.bias"],
 )
 def test_verify_fails_on_one_flipped_bit(built, tmp_path, cli, name):
     model, out = built[0], shutil.copytree(built[1], tmp_path / "ir")
@@ -90,12 +91,8 @@ def test_verify_fails_on_a_graph_that_computes_something_else(built, tmp_path):
     (out / XML).write_text(
         (out / XML).read_text().replace('type="Gelu" version="opset7"', 'type="Relu" version="opset1"', 1)
     )
-    assert [check.passed for check in samebits.verify(out, against=built[0]).checks] == [
-        None,
-        True,
-        False,
-        None,
-    ]
+    (failed,) = (check for check in samebits.verify(out, against=built[0]).checks if check.passed is False)
+    assert failed.name.startswith("encoder in OpenVINO")
 
 
 @pytest.mark.parametrize(
@@ -113,11 +110,11 @@ def test_verify_fails_on_a_graph_that_computes_something_else(built, tmp_path):
 )
 def test_a_model_that_does_not_fit_leaves_no_output(built, tmp_path, model, message):
     with pytest.raises(InputError, match=message):
-        samebits.export(model(), tmp_path / "out", to="openvino", like=built[1])
+        samebits.export(model(), tmp_path / "out", to="openvino", like=built[1] / XML)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_trained_decoder_and_a_nan_are_never_dropped(tmp_path):
+def test_a_trained_decoder_and_a_nan_are_never_dropped(built, tmp_path):
     for path, value, message in (
         ("decoder.layer_norm.bias", 1, "decoder is trained"),
         ("encoder.conv2.weight", np.nan, "not finite"),
@@ -125,7 +122,16 @@ def test_a_trained_decoder_and_a_nan_are_never_dropped(tmp_path):
         model = tiny_whisper(INT4)
         slots(model)[path].set_latent(np.full(slots(model)[path].shape, value))
         with pytest.raises(InputError, match=message):
-            samebits.export(model, tmp_path / "out", to="openvino")
+            samebits.export(model, tmp_path / "out", to="openvino", like=built[1] / XML)
+
+
+def test_a_folder_of_ours_takes_another_decoder(built, tmp_path):
+    model = tiny_whisper(INT4, seed=1)
+    out = samebits.export(model, tmp_path / "out", to="openvino", like=built[1])
+    assert samebits.verify(out, against=model)
+    assert (
+        sum(check.name.startswith("decoder in") for check in samebits.verify(out, against=model).checks) == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,8 +145,8 @@ def test_a_trained_decoder_and_a_nan_are_never_dropped(tmp_path):
         (XML, lambda data: b'<!DOCTYPE net [<!ENTITY a "b">]><net/>', "entities"),
         (
             XML,
-            lambda data: data.replace(b"__module.layer_norm/", b"other/"),
-            "unknown tensor self.layer_norm",
+            lambda data: data.replace(b'name="self.encoder.layer_norm.bias"', b'name="other"'),
+            "does not hold encoder.layer_norm.bias as it says",
         ),
     ],
 )
@@ -149,6 +155,14 @@ def test_a_damaged_file_is_named(built, tmp_path, name, damage, message):
     (out / name).write_bytes(damage((out / name).read_bytes()))
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         samebits.load(out)
+
+
+def test_a_tensor_that_whisper_lacks_is_named(built, tmp_path):
+    (tmp_path / XML).write_bytes(
+        (built[1] / XML).read_bytes().replace(b"__module.encoder.layer_norm/", b"other/")
+    )
+    with pytest.raises(InputError, match=r"unknown tensor self\.encoder\.layer_norm"):
+        samebits.export(built[0], tmp_path / "out", like=tmp_path / XML)
 
 
 def test_the_reference_graph_gets_the_bytes_that_optimum_intel_wrote(shared, tmp_path, cli):

@@ -254,32 +254,11 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 """Ops that compute no new values, and so cannot round or overflow."""
 
-_UFUNCS = [
-    "abs",
-    "add",
-    "ceil",
-    "cos",
-    "equal",
-    "exp",
-    "floor",
-    "greater",
-    "greater_equal",
-    "less",
-    "less_equal",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "maximum",
-    "minimum",
-    "mod",
-    "not_equal",
-    "round",
-    "sign",
-    "sin",
-    "sqrt",
-    "tanh",
-]
+_UFUNCS = (
+    "abs", "add", "ceil", "cos", "equal", "exp", "floor", "greater", "greater_equal", "less", "less_equal",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "mod", "not_equal",
+    "round", "sign", "sin", "sqrt", "tanh",
+)  # fmt: skip
 """MIL has NumPy's names for these."""
 
 

@@ -110,7 +110,7 @@ class _Function:
         """One that float16 cannot hold stays in float32, so that the program says what the model means."""
         if array.dtype.kind == "f":
             array = np.asarray(np.clip(array, -_LARGEST, _LARGEST), np.float32)
-            array = half if np.array_equal(half := array.astype(np.float16), array) else array
+            array = half if np.array_equal(half := array.astype(np.float16), array, equal_nan=True) else array
         elif array.dtype.kind != "b":
             array = array.astype(np.int32)
         digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()
@@ -128,7 +128,7 @@ class _Function:
     def _store(self, path: str, encoded: Encoded, wanted: tuple[int, ...]) -> list[Any]:
         name, types = path.replace(".", "_"), coremltools().converters.mil.mil.types
         shape = tuple((self.package.weights.slots.get(path) or self.package.weights.plain[path]).shape)
-        parts, found = {}, []
+        parts, found = dict[str, str](), list[Any]()
         for op, arguments in compressed.terms_of(encoded, wanted if wanted == shape[:2] else shape).items():
             parts |= {key: f"{name}_{key}" for key in arguments}
             dtypes = {

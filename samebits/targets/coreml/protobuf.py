@@ -118,6 +118,8 @@ class ProgramProto:
         else:
             message.CopyFrom(op.source)
         message.type = op.kind
+        for key in set(message.attributes) - {"name", *op.attributes}:
+            del message.attributes[key]
         message.ClearField("outputs")
         for var in op.outputs:
             self._write_type(message.outputs.add(name=var.name).type, var.dtype, var.shape)

@@ -76,7 +76,6 @@ def _has_own_builder(model: nnx.Module, options: ExportOptions) -> bool:
 
 class CoreMLTarget(Target):
     name = "coreml"
-    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
     formats = (CoreMLInt, Outliers, Palette, Sliced)
     options = ("like", "batches", "lengths", "window", "contract", "example")
     presets = presets.PRESETS

@@ -1,6 +1,7 @@
 """Packages that are traced from a model's forward pass: writing, reading, running and checking them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -180,7 +181,7 @@ def check(
             for given, outputs in pairs
             for output, expected in outputs.items()
         ]
-    return check_cases(container, cases, lambda *arguments: compare_outputs(*arguments, _LIMIT))
+    return check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
 
 
 def _language_cases(container: Container, model: LanguageModel, batches: Sequence[np.ndarray]) -> list[Case]:

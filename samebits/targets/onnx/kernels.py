@@ -66,8 +66,8 @@ def _grouped_attention(
     packed: bool,
     rotates: bool,
 ) -> list[str]:
-    operands = (inputs[0], "", "", *inputs[1:]) if packed else inputs
-    settings = {"num_heads": heads, "kv_num_heads": kv_heads, "scale": scale, "do_rotary": int(rotates)}
+    operands: Sequence[Value | str] = [inputs[0], "", "", *inputs[1:]] if packed else inputs
+    settings: Any = {"num_heads": heads, "kv_num_heads": kv_heads, "scale": scale, "do_rotary": int(rotates)}
     return g.ops(3, "GroupQueryAttention", *operands, domain=MICROSOFT, **settings)
 
 
@@ -76,7 +76,7 @@ def _skip_layer_norm(g: "Lowering", _: Node, *inputs: Value, eps: float) -> list
 
 
 def _delta_rule(g: "Lowering", _: Node, *inputs: Value, heads: int) -> list[str]:
-    settings = {"update_rule": "gated_delta", "q_num_heads": heads, "kv_num_heads": heads, "scale": 1.0}
+    settings: Any = {"update_rule": "gated_delta", "q_num_heads": heads, "kv_num_heads": heads, "scale": 1.0}
     return g.ops(2, "LinearAttention", *inputs, domain=MICROSOFT, **settings)
 
 

@@ -149,7 +149,9 @@ class Lowering:
                 values = encoded.codes.view(HALF_TYPES.get(format, np.float32)).reshape(x.shape)
                 arrays, parts = {"codes": values.T if transposed else values}, {"codes": path}
             self.initializers += [self.data.append(parts[part], array) for part, array in arrays.items()]
-            self.tensors[path] = record.Tensor(path, encoded.codes.shape, format, parts, transposed)
+            self.tensors[path] = record.Tensor(
+                path, encoded.codes.shape, format, {str(k): x for k, x in parts.items()}, transposed
+            )
         tensor = self.tensors[path]
         narrow = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
         return tensor, [

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from flax import nnx
@@ -32,9 +32,8 @@ if TYPE_CHECKING:
 
 class OnnxTarget(Target):
     name = "onnx"
-    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
-    formats = (ORTInt,)
-    options = ("like", "contract", "example")
+    formats: ClassVar[tuple[type[Format], ...]] = (ORTInt,)
+    options: ClassVar[tuple[str, ...]] = ("like", "contract", "example")
     presets = PRESETS
     weight_file = "*.data"
 

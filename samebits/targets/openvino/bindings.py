@@ -151,6 +151,7 @@ def _weights_of(layer: Layer) -> Iterator[tuple[str, Binding]]:
             raise InputError(
                 f"{layer.name}: takes its weight as [in, out], which optimum-intel does not write"
             )
+        module = "proj_out" if module == "embed_tokens" else module  # As samebits names a tied head.
         yield f"{module}.weight", matrix
         yield from _bias_after(layer, module)
     elif layer.type == "Gather" and (table := _weight(layer.inputs.get(0))) and len(table.shape) == 2:

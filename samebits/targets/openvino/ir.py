@@ -189,6 +189,7 @@ def _layer(element: Element) -> Layer:
             if layer.element_type in _NIBBLES
             else 8 * _DTYPES.get(layer.element_type, np.dtype("V0")).itemsize
         )
-        if min(*layer.span, *shape) < 0 or (bits and layer.span[1] != packing.packed_size(layer.size, bits)):
+        size = packing.packed_size(layer.size, bits)  # An empty constant may still take a byte.
+        if min(*layer.span, *shape) < 0 or size not in (0, layer.span[1]):
             raise ValueError(f"{layer.name}, whose size does not fit its shape")
     return layer

@@ -84,7 +84,7 @@ def _delta_rule(
         q, k = (
             ops.gather(x, integers(np.arange(heads) // (heads // key_heads)), integers(2)) for x in (q, k)
         )
-    tails = [key_size], [key_size], [value_size], [], []
+    tails: list[list[int]] = [[key_size], [key_size], [value_size], [], []]
     tokens = [ops.parameter([-1, 1, heads, *tail], np.float32) for tail in tails]
     before = ops.parameter([-1, heads, key_size, value_size], np.float32)
     shapes = [key_size, 1], [key_size, 1], [1, value_size], [1, 1], [1, 1]

@@ -21,7 +21,7 @@ def contents(files: Sequence[Path]) -> record.Contents | None:
     records = [found for ir in graphs if (found := record_of(ir))]
     if len(records) < len(graphs):
         return None
-    tensors = {}
+    tensors: dict[str, Encoded] = {}
     for ir, described in zip(graphs, records, strict=True):
         constants = {constant.name: constant for constant in ir.constants}
         tensors |= {tensor.path: _read(ir, constants, tensor) for tensor in described.tensors}

@@ -41,7 +41,6 @@ def _graphs(path: Path) -> list[Graph]:
 
 class OpenVinoTarget(Target):
     name = "openvino"
-    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
     formats = (NNCFInt,)
     options = ("like", "example")
     presets = PRESETS
@@ -70,7 +69,7 @@ class OpenVinoTarget(Target):
     def read(self, path: Path) -> Model:
         assets = Assets.read(path) if path.is_dir() else Assets()
         config = assets.json("config.json")
-        settings = {key: config[key] for key in ("language", "task") if key in config}
+        settings: dict[str, str] = {key: config[key] for key in ("language", "task") if key in config}
         if (contents := self.contents(path)) is None:
             model: Model = _read_whisper(path, settings)
         else:

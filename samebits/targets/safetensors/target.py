@@ -58,7 +58,6 @@ def _family_of(config: Mapping[str, Any]) -> str:
 
 class SafetensorsTarget(Target):
     name = "safetensors"
-    families = ("aria", "conformer", "deltanet", "gpt2", "whisper")
     stores_codes = False
 
     def recognizes(self, path: Path) -> bool:

@@ -23,6 +23,21 @@ MASK = GENERATOR.integers(2, size=(4, 6))
 INFERRED = [
     *((kind, {"x": X}) for kind in ("abs", "exp", "identity", "relu", "sigmoid", "softmax", "reduce_sum")),
     *((kind, {"x": X, "y": Y}) for kind in ("add", "mul", "sub", "greater_equal", "less")),
+    *(
+        (kind, {"x": 3 * X})
+        for kind in ("ceil", "cos", "erf", "floor", "gelu", "round", "sign", "sin", "tanh")
+    ),
+    *((kind, {"x": X}) for kind in ("softplus", "reduce_min", "reduce_prod")),
+    *((kind, {"x": X, "y": Y}) for kind in ("greater", "less_equal", "maximum", "minimum", "real_div")),
+    *((f"logical_{kind}", {"x": X > 0, "y": Y > 0}) for kind in ("and", "or", "xor")),
+    *((kind, {"x": np.arange(20, dtype=np.int32), "y": 8}) for kind in ("mod", "not_equal")),
+    ("logical_not", {"x": X > 0}),
+    ("sqrt", {"x": np.abs(X)}),
+    ("gelu", {"x": X, "mode": "TANH_APPROXIMATION"}),
+    ("cumsum", {"x": X, "axis": 1}),
+    ("cumsum", {"x": X, "axis": 2, "reverse": True}),
+    ("reduce_argmax", {"x": X, "axis": 1}),
+    ("constexpr_blockwise_shift_scale", {"data": np.int8(20 * Y), "scale": normal(4, 2).astype(np.float16)}),
     ("floor_div", {"x": np.arange(20, dtype=np.int32), "y": 8}),
     *((kind, {"x": np.abs(X)}) for kind in ("log", "rsqrt")),
     *((f"reduce_{kind}", {"x": X, "axes": [0, -1], "keep_dims": True}) for kind in ("max", "mean", "sum")),
@@ -92,8 +107,10 @@ def test_ops_equal_coremltools_value_inference(inferred, index):
         np.testing.assert_allclose(found[name], values, rtol=1e-5, atol=1e-6)  # Both are float32.
 
 
-def test_only_three_ops_lack_that_oracle():
-    assert set(KERNELS) - {kind for kind, _ in INFERRED} == {"batch_norm", "conv", "silu"}
+def test_only_these_ops_lack_that_oracle():
+    """The first three are held to PyTorch below, and the others to JAX by the tests of traced packages."""
+    others = {"batch_norm", "conv", "silu", "avg_pool", "gather_nd", "max_pool", "read_state"}
+    assert set(KERNELS) - {kind for kind, _ in INFERRED} == others
 
 
 @pytest.mark.parametrize(
@@ -184,7 +201,7 @@ def test_a_masked_score_may_reach_minus_infinity():
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        (op([2, 8], "y", "gelu(x = x)"), "gelu y in main: no supported model has this op"),
+        (op([2, 8], "y", "tan(x = x)"), "tan y in main: no supported model has this op"),
         (op([2, 4], "y", "relu(x = x)"), r"gives the shape \[2, 8\], where the program declares \[2, 4\]"),
         (op([2, 8], "y", "matmul(x = x, y = x)"), "matmul y in main: cannot be evaluated"),
     ],

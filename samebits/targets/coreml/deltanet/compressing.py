@@ -34,13 +34,13 @@ def store(graphs: Sequence[Graph], name: str, terms: compressed.Terms) -> None:
     """Makes the ops that give this tensor the `constexpr` of `terms`. Their blobs keep the tensor's place."""
     ((kind, arguments),) = terms.items()
     for function, op in _sources(graphs, name):
-        before = [c for c in map(lambda key: function.constant(op, key), [*op.inputs, "val"]) if c]  # noqa: C417
+        before = [c for key in (*op.inputs, "val") if (c := function.constant(op, key))]
         same = op.kind == kind and op.inputs.keys() == arguments.keys()
         inputs = {}
         for key, x in arguments.items():
             place = function.constant(op, key) if same else before[0]
             constant = Constant(
-                x.dtype, x.values.shape, x.values, place and place.offset, was_resized=not same
+                x.dtype, x.values.shape, x.values, place.offset if place else None, was_resized=not same
             )
             inputs[key] = (constant,)
         op.kind, op.inputs, op.attributes = kind, dict(sorted(inputs.items())), {}
@@ -50,10 +50,8 @@ def expand(graphs: Sequence[Graph], name: str) -> None:
     """Makes the ops that give this tensor plain constants again, without values."""
     for function, op in _sources(graphs, name):
         if op.kind != "const":
-            offset = next(
-                filter(None, (c and c.offset for c in (function.constant(op, key) for key in op.inputs))),
-                None,
-            )
+            parts = (function.constant(op, key) for key in op.inputs)
+            offset = next((c.offset for c in parts if c and c.offset), None)
             op.kind, op.inputs = "const", {}
             op.attributes = {"val": Constant("fp16", op.output.shape, offset=offset)}
 

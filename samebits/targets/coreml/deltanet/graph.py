@@ -15,6 +15,12 @@ from samebits.targets.coreml.program import Constant, Function, Op, Program
 
 T = TypeVar("T")
 
+_OPS = {
+    *MOVES, "abs", "add", "cast", "const", "conv", "equal", "exp", "floor_div", "greater_equal", "less",
+    "linear", "log", "matmul", "mul", "pow", "reduce_max", "reduce_mean", "reduce_sum", "relu", "rsqrt",
+    "sigmoid", "silu", "softmax", "sub",
+} - {"read_state"}  # fmt: skip
+"""Any other op would make it a different model, which the evaluator could run all the same."""
 _KEY_EPS = 1e-6
 """Of the norm of a delta layer's queries and keys, whatever the config says."""
 
@@ -68,7 +74,7 @@ class Graph:
         self.sizes: dict[str, Any] = {}
         """The fields of the config that the function shows."""
         self._read_signature()
-        if unknown := [op for op in function.ops if op.kind != "const" and op.kind not in KERNELS]:
+        if unknown := [op for op in function.ops if op.kind not in _OPS]:
             raise self._foreign(f"has a {unknown[0].kind} op, {unknown[0].name}")
         self._unclaimed = [self._norm_at(op) for op in function.ops if op.kind == "rsqrt"]
         self._read_model()
