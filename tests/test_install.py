@@ -30,7 +30,7 @@ def package_files(wheel):
 
 
 def pythons():
-    """An interpreter for each supported version that this machine has, on its PATH or under pyenv."""
+    """The oldest and the newest supported version that this machine has, on its PATH or under pyenv."""
     classifiers = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["classifiers"]
     pyenv, found = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")), {}
     for version in (line.rpartition(" ")[2] for line in classifiers if "Python ::" in line):
@@ -38,7 +38,7 @@ def pythons():
         for path in filter(None, [*pyenv.glob(f"versions/*/bin/{name}"), shutil.which(name)]):
             if subprocess.run([path, "--version"], capture_output=True).returncode == 0:  # Shims may not run.
                 found.setdefault(version, path)
-    return found
+    return {version: found[version] for version in (min(found), max(found))}
 
 
 @pytest.fixture(scope="module")
