@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import samebits
 from samebits import models
 from samebits.layers.apply import apply_recipe
+from samebits.layers.compiled import lean_options
 from samebits.layers.delta_rule import chunked_delta_rule
 from samebits.machine import Device
 from samebits.targets.recipes import resolve
@@ -37,6 +38,7 @@ from samebits.train.stepper import make_stepper
 NAMES = ("delta_rule", "deltanet", "whisper", "conformer")
 RECIPES = {"deltanet": "onnx-int4", "whisper": "openvino-int4", "conformer": "coreml-palette4"}
 CARD = Device("gpu", h100.MEMORY)
+OPTIONS = lean_options(CARD.platform)
 _shape = jax.ShapeDtypeStruct
 
 
@@ -48,7 +50,9 @@ def lower_delta_rule() -> Any:
     def loss(*inputs: Any) -> Any:
         return jnp.square(chunked_delta_rule(*inputs)[0]).mean(dtype="f4")
 
-    return jax.jit(jax.value_and_grad(loss, range(5))).lower(*h100.on_a_card((wide, wide, wide, g, beta)))
+    return jax.jit(jax.value_and_grad(loss, range(5)), compiler_options=OPTIONS).lower(
+        *h100.on_a_card((wide, wide, wide, g, beta))
+    )
 
 
 def _size_of_states(model: Any, teacher: None, batch: Any) -> tuple[Any, Any]:
@@ -86,7 +90,9 @@ def lower_step(step: Step, batch: Any) -> Any:
         _shape((), "i4", sharding=everywhere),
     )
     whole = jax.jit(
-        lambda held, buffers, *rest: step(held._replace(buffers=buffers), *rest), donate_argnums=0
+        lambda held, buffers, *rest: step(held._replace(buffers=buffers), *rest),
+        donate_argnums=0,
+        compiler_options=OPTIONS,
     )
     return whole.lower(*h100.on_a_card(arguments))
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from samebits import TrainConfig
+from samebits.layers.basic import matmul
 from samebits.quant import Palette
 from samebits.train import devices
 from samebits.train.stepper import make_stepper
@@ -60,11 +61,19 @@ def of_search(bits):
     return {"kernels": len(large), "loops": h100.operations(text)["while"]}
 
 
+def of_gated_product():
+    """The Conformer's, at a row count for which XLA's own products find no tiling."""
+    gradient = jax.grad(lambda w, x: jax.nn.glu(matmul(x, w)).sum(dtype="f4"))
+    shapes = jax.ShapeDtypeStruct((2048, 1024), "f4"), jax.ShapeDtypeStruct((32, 188, 1024), jnp.bfloat16)
+    return jax.jit(gradient).lower(*h100.on_a_card(shapes)).compile(compile_gpu.OPTIONS).as_text()
+
+
 if __name__ == "__main__":
     found = {
         "plain division": divisions(jnp.divide, W, W),
         "formats": {str(format): of_format(format) for format in FORMATS},
         "search": [of_search(bits) for bits in (4, 8)],
+        "gated product": of_gated_product().count('custom_call_target="__cublas'),
         "delta_rule": compile_gpu.measure("delta_rule", 1, None),
         "steps": {family: of_step(family, 1) for family in ("deltanet", "whisper")},
         "eight cards": of_step("whisper", 8),

@@ -31,6 +31,10 @@ def test_the_delta_rule_launches_few_kernels(compiled):
     assert 64 < compiled["delta_rule"]["launches"] <= 300  # Each direction has a loop of 16 turns.
 
 
+def test_the_gradient_of_a_split_product_compiles(compiled):
+    assert compiled["gated product"] == 2
+
+
 def test_a_step_leaves_nothing_to_the_host(compiled):
     for step in (*compiled["steps"].values(), compiled["eight cards"]):
         assert "fusion" in step["operations"]

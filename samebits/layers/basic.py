@@ -104,9 +104,7 @@ class Conv1d(nnx.Module):
         reach = x.shape[1] - kernel + 1
         taps = [lax.slice_in_dim(x, tap, tap + reach, self.stride, axis=1) for tap in range(kernel)]
         self.weight.sow_input(jnp.stack(taps, axis=-1).reshape(*taps[0].shape[:2], -1))
-        # XLA's GPU compiler would fuse the concatenation into the weight's gradient, and find no tiling.
-        windows = lax.optimization_barrier(jnp.concatenate(taps, axis=-1))
-        y = matmul(windows, self.weight().transpose(0, 2, 1).reshape(outputs, -1))
+        y = matmul(jnp.concatenate(taps, axis=-1), self.weight().transpose(0, 2, 1).reshape(outputs, -1))
         return self.output(self.weight.perturb_output(y) + self.bias().astype(y.dtype))
 
 

@@ -14,7 +14,12 @@ _FEW_LAYERS = 10
 
 def lean_options(platform: str | None = None) -> dict[str, Any] | None:
     """Options for XLA's compiler, for that platform or else for the devices at hand."""
-    if (platform or jax.local_devices()[0].platform) != "cpu":
+    platform = platform or jax.local_devices()[0].platform
+    if platform == "gpu":
+        # Products go to cuBLAS. XLA's own fail to compile for some row counts if an operand is a
+        # concatenation, as the gradient of any split is.
+        return {"xla_gpu_enable_triton_gemm": False}
+    if platform != "cpu":
         return None
     return {
         # The default schedule starts everything that is ready. It would decode every layer's weights at once,
