@@ -8,8 +8,8 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # These tests are about what the compiler does to our arithmetic, so they get it as users have it.
 ARITHMETIC := tests/quant tests/layers
 # So do those that run real models. The longest come first, so that both workers end together.
-REAL_SIZE := tests/test_install.py tests/test_released_models.py tests/test_examples.py tests/test_h100.py \
-	tests/targets/test_openvino_pipeline.py tests/targets/dmx/test_dmx_vendor.py \
+REAL_SIZE := tests/test_install.py tests/targets/test_clients.py tests/test_released_models.py tests/test_examples.py \
+	tests/test_h100.py tests/targets/test_openvino_pipeline.py tests/targets/dmx/test_dmx_vendor.py \
 	tests/targets/coreml/test_hybrid_reference.py tests/targets/coreml/test_conformer_reference.py \
 	tests/targets/test_openvino.py tests/targets/onnx/test_aria_example.py tests/train/test_language.py \
 	tests/models $(ARITHMETIC)

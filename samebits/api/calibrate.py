@@ -38,7 +38,7 @@ def calibrate(
             For your own model, a list holds batches unless `options` or `loss` is given.
         only: Weight paths, or patterns as in a recipe, to which the work is limited.
         guided: Weigh each position and each output by its effect on the model's predictions. It takes about
-            twice as long, and is for the five families.
+            twice as long, and is for the built-in families.
         progress: A folder in which finished work is kept. After an interruption, the same call on the model
             as it was goes on from there, and gives the same bits. Delete it once the model is saved.
         options: How rows are read and batched.

@@ -58,7 +58,7 @@ def save(model: nnx.Module, folder: files.PathLike) -> None:
     device can round them differently. It appears whole or not at all.
 
     Args:
-        model: One of the five families, or your own.
+        model: One of the built-in families, or your own.
         folder: A new folder, or one with an earlier saved model, which is replaced.
 
     Raises:

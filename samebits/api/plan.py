@@ -26,7 +26,7 @@ def plan(
     """Chooses a format for each weight, so that the model fits a size and stays close to the float one.
 
     Args:
-        model: One of the five families, a hub id, a checkpoint, a run or an export. It is not changed.
+        model: One of the built-in families, a hub id, a checkpoint, a run or an export. It is not changed.
         data: Rows or a path, on which each weight's sensitivity is measured.
         to: The target, among whose formats the choice is made.
         size: The most that the export's weight file may take: bytes, or text such as `"300MB"`.

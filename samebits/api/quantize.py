@@ -14,7 +14,7 @@ def quantize(model: nnx.Module, recipe: RecipeLike) -> None:
     A weight that has the same format already keeps its codes and scales; the others are rounded plainly.
 
     Args:
-        model: One of the five families, or your own. In your own, the kernels of `nnx.Linear` and `nnx.Conv`
+        model: A built-in family, or your own. In your own, the kernels of `nnx.Linear` and `nnx.Conv`
             and the tables of `nnx.Embed` can be quantized.
         recipe: A preset's name, `"none"`, a recipe file, a d-Matrix config or a `Recipe`.
 

@@ -22,7 +22,7 @@ def report(
     """Writes an HTML page that compares a run's model with the float, the rounded and the calibrated one.
 
     Args:
-        run: The `out` folder of a run of one of the five families.
+        run: The `out` folder of a run of one of the built-in families.
         data: Rows or a path. The default is the run's evaluation data, or else a sample of its training data.
         out: The page to write. The default is `report.html` in the run.
         teacher: What KL is measured from. The default is the run's teacher, or else the float model.

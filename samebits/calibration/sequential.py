@@ -57,7 +57,7 @@ def calibrate(
     if not batches:
         raise InputError("calibration needs at least one batch")
     if guided and not isinstance(model, Model):
-        raise InputError(f"guided rounding is for the five families, not {type(model).__name__}")
+        raise InputError(f"guided rounding is for the built-in families, not {type(model).__name__}")
     chosen = roundable(model, only)
     if not chosen:
         return

@@ -42,6 +42,8 @@ def attend(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if exporting():
         visible = mask.dense(q.shape[1]) if isinstance(mask, Causal) else mask
+        if (group := q.shape[2] // k.shape[2]) > 1:
+            k, v = (jnp.repeat(x, group, axis=2) for x in (k, v))
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
         return _attention(q, k, v, _as_bias(visible), scale=scale).swapaxes(1, 2)
     q = q * scale
@@ -174,31 +176,3 @@ def attend_to_cache(q: Array, keys: Array, values: Array, visible: Array, scale:
     shape = batch, kv_heads, q.shape[1] // kv_heads, total, size
     k, v = (jnp.broadcast_to(x[:, :, None], shape).reshape(batch, -1, total, size) for x in (keys, values))
     return _attention(q, k, v, _as_bias(visible), scale=scale)
-
-
-def rotary_frequencies(size: int, base: float) -> np.ndarray:
-    """`base ** (-2i / size)` as float32 `[size / 2]`, rounded step by step as PyTorch rounds it."""
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    return 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
-
-
-def rotary_tables(size: int, base: float, positions: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cosines and sines `[positions, size / 2]` of the float32 angles that `rotate` uses."""
-    angles = (np.arange(positions, dtype=np.float32)[:, None] * rotary_frequencies(size, base)).astype("f8")
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-
-
-@operation("rope")
-def rotate(x: Array, positions: Array, *, size: int, base: float) -> Array:
-    """Half-split rotary positions on the first `size` features of `x: [batch, time, heads, features]`.
-
-    positions: `[batch or 1, time]`.
-    """
-    angles = positions[..., None, None].astype(jnp.float32) * rotary_frequencies(size, base)
-    return rotate_by(x, jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype))
-
-
-def rotate_by(x: Array, cos: Array, sin: Array) -> Array:
-    size = 2 * cos.shape[-1]
-    first, second, rest = x[..., : size // 2], x[..., size // 2 : size], x[..., size:]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -1,4 +1,4 @@
-"""The five model families. They name no format and no target."""
+"""The model families. They name no format and no target."""
 
 import importlib
 
@@ -10,6 +10,7 @@ _CLASSES = {
     "conformer": "Conformer",
     "deltanet": "DeltaNet",
     "gpt2": "GPT2",
+    "llama": "Llama",
     "whisper": "Whisper",
 }
 FAMILIES = tuple(_CLASSES)

@@ -10,8 +10,9 @@ from jax import Array
 from samebits import schema
 from samebits.data import midi
 from samebits.errors import InputError
-from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in, rotate
+from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.rotary import Rotary, rotate
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import LanguageModel
@@ -46,6 +47,10 @@ class AriaConfig:
     def head_dim(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.head_dim, self.rope_theta)
+
 
 class Block(Layer):
     def __init__(self, config: AriaConfig) -> None:
@@ -65,7 +70,7 @@ class Block(Layer):
         """x: `[batch, time, width]`. With a cache, the mask is the cache's own."""
         size = self.config.head_dim
         q, k, v = jnp.split(self.mixed_qkv(self.norm1(x)).reshape(*x.shape[:2], -1, size), 3, axis=2)
-        q, k = (rotate(part, positions, size=size, base=self.config.rope_theta) for part in (q, k))
+        q, k = (rotate(part, positions, rotary=self.config.rotary) for part in (q, k))
         mixed, cache = attend_with_cache(q, k, v, mask, cache)
         x = x + self.att_proj_linear(mixed.reshape(x.shape))
         h = self.norm2(x)

@@ -1,8 +1,8 @@
 """The hybrid language model of Qwen3.5 and Qwen3-Next: gated delta layers, and some gated attention."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+import functools
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,12 @@ from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError
-from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in, rotate
-from samebits.layers.basic import Embedding, Linear, RMSNorm, l2_norm
+from samebits.layers.basic import Linear, RMSNorm, l2_norm
 from samebits.layers.delta_rule import causal_convolution, delta_rule
 from samebits.layers.operations import softplus
-from samebits.layers.stack import Layer, run_layers
+from samebits.layers.rotary import Rotary
 from samebits.layers.weight import Fold, Normal, Weight
-from samebits.models.base import LanguageModel
+from samebits.models.decoder import Attention, Block, Decoder, SwiGLU, gated, matrix_init
 from samebits.quant.format import Shape
 
 LayerType = Literal["linear_attention", "full_attention"]
@@ -84,6 +83,10 @@ class DeltaNetConfig:
         return int(self.head_dim * self.partial_rotary_factor)
 
     @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.rotary_dim, self.rope_theta)
+
+    @property
     def key_dim(self) -> int:
         """The width of a delta layer's queries, and of its keys, over all heads."""
         return self.linear_num_key_heads * self.linear_key_head_dim
@@ -116,19 +119,8 @@ def _init_dt_bias(generator: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.log(np.expm1(10 ** generator.uniform(-3, -1, shape)))
 
 
-def _init(config: DeltaNetConfig, *, residual: bool = False) -> Normal:
-    """Matrices that add to the residual stream start smaller, so that its size does not grow with depth."""
-    variance = 0.4 / config.hidden_size
-    return Normal(std=(variance / (2 * config.num_hidden_layers) if residual else variance) ** 0.5)
-
-
 def _norm(config: DeltaNetConfig, width: int) -> RMSNorm:
     return RMSNorm(width, config.rms_norm_eps, zero_centred=True)
-
-
-@jax.checkpoint  # Computing the sigmoid again is cheaper than keeping it.
-def _gated(x: Array, gate: Array) -> Array:
-    return x * jax.nn.silu(gate)
 
 
 class DeltaCache(NamedTuple):
@@ -138,9 +130,6 @@ class DeltaCache(NamedTuple):
     recurrent: Array
     real: Array | None = None
     """`[batch, time]`, false for the padding that an exported graph may be given before a prompt."""
-
-
-LayerCache = DeltaCache | Cache
 
 
 class Filters(nnx.Module):
@@ -155,7 +144,7 @@ class GatedDelta(nnx.Module):
 
     def __init__(self, config: DeltaNetConfig) -> None:
         self.config = config
-        width, heads, init = config.hidden_size, config.linear_num_value_heads, _init(config)
+        width, heads, init = config.hidden_size, config.linear_num_value_heads, matrix_init(config)
         channels = 2 * config.key_dim + config.value_dim
         self.in_proj_qkv = Linear(width, channels, bias=False, init=init)
         self.in_proj_z = Linear(width, config.value_dim, bias=False, init=init)
@@ -165,7 +154,7 @@ class GatedDelta(nnx.Module):
         self.dt_bias = Weight((heads,), init=_init_dt_bias)
         self.A_log = Weight((heads,), init=_init_a_log, fold=Fold(_negative_exp, _log_of_negative))
         self.norm = RMSNorm(config.linear_value_head_dim, config.rms_norm_eps)
-        self.out_proj = Linear(config.value_dim, width, bias=False, init=_init(config, residual=True))
+        self.out_proj = Linear(config.value_dim, width, bias=False, init=matrix_init(config, residual=True))
 
     def new_cache(self, batch: int, capacity: int) -> DeltaCache:
         config = self.config
@@ -190,82 +179,18 @@ class GatedDelta(nnx.Module):
         g = self.A_log() * softplus(self.in_proj_a(x).astype(jnp.float32) + self.dt_bias())
 
         y, state = delta_rule(q * config.linear_key_head_dim**-0.5, k, v, g, beta, state, segments)
-        y = _gated(self.norm(y).reshape(batch, time, -1), self.in_proj_z(x))
+        y = gated(self.norm(y).reshape(batch, time, -1), self.in_proj_z(x))
         return self.out_proj(y), DeltaCache(earlier.astype(jnp.float32), state)
 
 
-class GatedAttention(nnx.Module):
-    """`q_proj` has, for each head, the rows of its query and then those of its output gate."""
-
-    def __init__(self, config: DeltaNetConfig) -> None:
-        self.config = config
-        width, size, bias, init = config.hidden_size, config.head_dim, config.attention_bias, _init(config)
-        queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-        self.q_proj = Linear(width, 2 * queries, bias=bias, init=init)
-        self.k_proj = Linear(width, keys, bias=bias, init=init)
-        self.v_proj = Linear(width, keys, bias=bias, init=init)
-        self.o_proj = Linear(queries, width, bias=bias, init=_init(config, residual=True))
-        self.q_norm, self.k_norm = _norm(config, size), _norm(config, size)
-
-    def new_cache(self, batch: int, capacity: int) -> KVCache:
-        return KVCache.empty(batch, capacity, self.config.num_key_value_heads, self.config.head_dim)
-
-    def __call__(self, x: Array, segments: Array | None, cache: Cache | None) -> tuple[Array, Cache | None]:
-        config, (batch, time, _) = self.config, x.shape
-        q, gate = jnp.split(self.q_proj(x).reshape(batch, time, -1, 2 * config.head_dim), 2, axis=-1)
-        k, v = (layer(x).reshape(batch, time, -1, config.head_dim) for layer in (self.k_proj, self.v_proj))
-        positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
-        if cache is not None:
-            positions = cache.positions(time)
-        q, k = (
-            rotate(y, positions, size=config.rotary_dim, base=config.rope_theta)
-            for y in (self.q_norm(q), self.k_norm(k))
-        )
-        y, cache = attend_with_cache(q, k, v, Causal(segments), cache)
-        y = y.astype(x.dtype) * jax.nn.sigmoid(gate)
-        return self.o_proj(y.reshape(batch, time, -1)), cache
+def _mixer(config: DeltaNetConfig, kind: LayerType) -> nnx.Module:
+    if kind == "linear_attention":
+        return GatedDelta(config)
+    head_norm = functools.partial(_norm, config, config.head_dim)
+    return Attention(config, head_norm, qkv_bias=config.attention_bias, output_gate=True)
 
 
-class SwiGLU(nnx.Module):
-    def __init__(self, config: DeltaNetConfig) -> None:
-        width, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj = Linear(width, inner, bias=False, init=_init(config))
-        self.up_proj = Linear(width, inner, bias=False, init=_init(config))
-        self.down_proj = Linear(inner, width, bias=False, init=_init(config, residual=True))
-
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(_gated(self.up_proj(x), self.gate_proj(x)))
-
-
-class Block(Layer):
-    """It has either `linear_attn` or `self_attn`; the other is None."""
-
-    def __init__(self, config: DeltaNetConfig, kind: LayerType) -> None:
-        delta = kind == "linear_attention"
-        self.input_layernorm = _norm(config, config.hidden_size)
-        self.linear_attn = nnx.data(GatedDelta(config) if delta else None)
-        self.self_attn = nnx.data(None if delta else GatedAttention(config))
-        self.post_attention_layernorm = _norm(config, config.hidden_size)
-        self.mlp = SwiGLU(config)
-
-    @property
-    def mixer(self) -> Any:
-        return self.self_attn if self.linear_attn is None else self.linear_attn
-
-    def forward(self, x: Array, segments: Array | None, cache: LayerCache | None) -> tuple[Array, LayerCache]:
-        mixed, after = self.mixer(self.input_layernorm(x), segments, cache)
-        x = x + mixed
-        return x + self.mlp(self.post_attention_layernorm(x)), after
-
-
-class Head(nnx.Module):
-    """An untied output matrix. Losses apply it to a few tokens at a time, so it has no activation sites."""
-
-    def __init__(self, config: DeltaNetConfig) -> None:
-        self.weight = Weight((config.vocab_size, config.hidden_size), "linear", _init(config))
-
-
-class DeltaNet(LanguageModel):
+class DeltaNet(Decoder):
     """Weights have the names of transformers' `Qwen3_5ForCausalLM`, without the leading `model.`."""
 
     family = "deltanet"
@@ -273,44 +198,10 @@ class DeltaNet(LanguageModel):
     config: DeltaNetConfig
 
     def __init__(self, config: DeltaNetConfig) -> None:
-        super().__init__(config)
-        vocab, width, tied = config.vocab_size, config.hidden_size, config.tie_word_embeddings
-        self.embed_tokens = Embedding(
-            vocab, width, init=_init(config), tied_as="lm_head.weight" if tied else None
-        )
-        self.layers = nnx.List([Block(config, kind) for kind in config.layer_types])
-        self.norm = _norm(config, width)
-        self.lm_head = nnx.data(None if tied else Head(config))
-
-    @property
-    def max_positions(self) -> int:
-        return self.config.max_position_embeddings
+        norm = functools.partial(_norm, config, config.hidden_size)
+        layers = [Block(norm, _mixer(config, kind), SwiGLU(config)) for kind in config.layer_types]
+        super().__init__(config, layers, norm())
 
     def folds(self) -> dict[str, list[tuple[Weight, Weight]]]:
         mixers = [layer.linear_attn for layer in self.layers if layer.linear_attn is not None]
         return {"gated_norm": [(mixer.out_proj.weight, mixer.norm.weight) for mixer in mixers]}
-
-    def hidden(self, ids: Array, segments: Array | None = None) -> Array:
-        return self._run(ids, segments, [None] * len(self.layers))[0]
-
-    def head_matrix(self) -> Array:
-        return self.embed_tokens.weight.as_head() if self.lm_head is None else self.lm_head.weight()
-
-    def project(self, hidden: Array, head: Array) -> Array:
-        matrix = (self.embed_tokens if self.lm_head is None else self.lm_head).weight
-        if matrix.head_quantizer is None:  # Otherwise, calibrating for the head would move the table too.
-            matrix.sow_input(hidden)
-        return super().project(hidden, head)
-
-    def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:
-        return [layer.mixer.new_cache(batch, capacity) for layer in self.layers]
-
-    def extend(self, ids: Array, cache: list[LayerCache]) -> tuple[Array, list[LayerCache]]:
-        hidden, cache = self._run(ids, None, cache)
-        return self.project(hidden, self.head_matrix()), cache
-
-    def _run(
-        self, ids: Array, segments: Array | None, cache: Sequence[LayerCache | None]
-    ) -> tuple[Array, list[LayerCache]]:
-        x, after = run_layers(self.layers, self.embed_tokens(ids), segments, each=[cache])
-        return self.norm(x), after

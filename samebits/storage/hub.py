@@ -11,6 +11,7 @@ from samebits.errors import InputError, RunError
 from samebits.files import PathLike
 from samebits.models import assets
 from samebits.progress import bar
+from samebits.targets.safetensors.target import check_config
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +62,6 @@ def locate(source: PathLike, *, weights: bool = True) -> Path:
 def _download(name: str, *, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
-    patterns = [*assets.NAMES, *(_WEIGHTS if weights else ())]
     try:
         with contextlib.ExitStack() as stack:
             if (
@@ -69,7 +69,14 @@ def _download(name: str, *, weights: bool) -> Path:
             ):  # Else the library's own bars show.
                 stack.enter_context(utils.disable_progress_bars())
                 stack.enter_context(bar(f"Downloading {name}"))
-            return Path(snapshot_download(name, allow_patterns=patterns))
+            folder = Path(snapshot_download(name, allow_patterns=list(assets.NAMES)))
+            if not weights:
+                return folder
+            if (folder / "config.json").exists():
+                check_config(folder / "config.json")
+            return Path(snapshot_download(name, allow_patterns=[*assets.NAMES, *_WEIGHTS]))
+    except InputError:
+        raise
     except errors.GatedRepoError:
         raise InputError(f"{name}: is gated; accept its terms on the hub, and run `hf auth login`") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

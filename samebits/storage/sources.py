@@ -30,9 +30,9 @@ def as_module(source: ModelLike, name: str = "model") -> nnx.Module:
 
 
 def as_model(source: ModelLike, name: str = "model") -> Model:
-    """As `as_module`, for work that only the five families can do."""
+    """As `as_module`, for work that only the built-in families can do."""
     if not isinstance(model := as_module(source, name), Model):
-        raise InputError(f"this is for the five families, and {type(model).__name__} is not one of them")
+        raise InputError(f"this is for the built-in families, and {type(model).__name__} is not one of them")
     return model
 
 

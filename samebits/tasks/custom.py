@@ -36,7 +36,7 @@ class CustomTask(Task):
     def check(self, objective: Objective, *, augment: bool) -> None:
         if objective.distill < 1 and objective.user_loss is None:
             raise InputError(
-                f"{type(self.model).__name__} is not one of the five families, so it has no loss of its own; "
+                f"{type(self.model).__name__} is not a built-in family, so it has no loss of its own; "
                 "give loss=, or a recipe to distil it into"
             )
         if augment or objective.hidden_weight:

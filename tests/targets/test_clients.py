@@ -1,5 +1,7 @@
 """Exports in the runtimes' standard clients, each through its own documented call."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -130,3 +132,18 @@ def test_a_padded_batch_in_llm_pipeline(family, tmp_path):
     ids = np.int64([[0] * (5 - len(prompt)) + prompt for prompt in PROMPTS])
     inputs = openvino_genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor((ids > 0).astype(np.int64)))
     assert pipeline.generate(inputs, max_new_tokens=8).tokens == [greedy(model, ids, 8) for ids in PROMPTS]
+
+
+def test_smollm2_answers_a_chat_in_llm_pipeline_and_in_onnxruntime_genai(tmp_path):
+    import onnxruntime_genai as og
+    import openvino_genai
+
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    out = samebits.export(quantized(name, "openvino-int8"), tmp_path / "ir")
+    assert "Paris" in openvino_genai.LLMPipeline(out, "CPU", **EXACT).generate(question, max_new_tokens=12)
+
+    out = samebits.export(model := quantized(name, "onnx-int8"), tmp_path / "onnx", "onnx-genai")
+    assert samebits.verify(out, model, options=samebits.DataOptions(sequence_length=16, batch_size=1))
+    tokenizer = og.Tokenizer(client := og.Model(str(out)))
+    chat = tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]))
+    assert "Paris" in tokenizer.decode(generate_in_genai(client, tokenizer.encode(chat).tolist(), 12)[0])

@@ -19,11 +19,19 @@ CONFORMER = SHAPES["conformer"] | {
     "convolution_bias": True,
     "decoder_hidden_size": 16,
 }
+GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
+LLAMA = {
+    "model_type": "qwen3", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48,
+    **GROUPED, "head_dim": 16, "attention_bias": True,
+    "num_hidden_layers": 1, "max_position_embeddings": 24,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16},
+}  # fmt: skip
 MODELS = {
     "whisper": ("whisper", SIZES),
     "ctc": ("conformer", CONFORMER),
     "tdt": ("conformer", CONFORMER | {"head": "tdt"}),
-    "deltanet": ("deltanet", SHAPES["deltanet"] | {"max_position_embeddings": 24}),
+    "deltanet": ("deltanet", SHAPES["deltanet"] | GROUPED | {"max_position_embeddings": 24}),
+    "llama": ("llama", LLAMA),
     "gpt2": ("gpt2", SHAPES["gpt2"]),
     "aria": ("aria", SHAPES["aria"] | {"max_seq_len": 24}),
 }
@@ -88,7 +96,7 @@ def tiny(name, to, **sizes):
 @pytest.mark.parametrize("name", [*MODELS, "own"])
 def test_a_pair_verifies_and_reads_back_as_the_same_bytes(name, to, tmp_path):
     model, options = tiny(name, to), {"example": EXAMPLE} if name == "own" else {}
-    if to == "coreml" and name in ("aria", "deltanet", "gpt2"):
+    if to == "coreml" and name in ("aria", "deltanet", "gpt2", "llama"):
         options = {"lengths": [19]}
     out = samebits.export(model, tmp_path / "a.mlpackage", **options)
     checks = samebits.verify(out, against=model).checks

@@ -279,7 +279,7 @@ def test_wrong_arguments_are_named_and_leave_no_run(tmp_path, change, message):
         (lambda: samebits.evaluate(Classifier(), ROWS, options={"batch_size": 2}), "DataOptions"),
         (lambda: samebits.calibrate("gpt2", ROWS), "model is a str"),
         (lambda: samebits.calibrate(Classifier(), None), "batches is a NoneType"),
-        (lambda: samebits.plan(Classifier(), ROWS, to="onnx", size=10), "five families"),
+        (lambda: samebits.plan(Classifier(), ROWS, to="onnx", size=10), "built-in families"),
         (lambda: samebits.verify(Classifier()), "give a path"),
         (lambda: samebits.quantize(Classifier(), 4), "give a preset's name"),
         (lambda: samebits.load(Classifier()), "give a hub id or a path"),

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from samebits.layers.attention import rotary_tables, rotate_by
 from samebits.layers.delta_rule import recurrent_delta_rule
 from samebits.layers.operations import bind
+from samebits.layers.rotary import Rotary, rotate_by
 
 CHUNK = 16
 
@@ -39,9 +39,9 @@ def _unit(x: Array, eps: float) -> Array:
     )
 
 
-def _rope(x: Array, positions: Array, *, size: int, base: float, limit: int) -> Array:
+def _rope(x: Array, positions: Array, *, rotary: Rotary, limit: int) -> Array:
     """An angle of some hundreds has no precision left, so cosines and sines are looked up."""
-    cos, sin = (jnp.take(table, positions, axis=0, mode="clip") for table in rotary_tables(size, base, limit))
+    cos, sin = (jnp.take(table, positions, axis=0, mode="clip") for table in rotary.tables(limit))
     return rotate_by(x, cos[:, :, None], sin[:, :, None])
 
 

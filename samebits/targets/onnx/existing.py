@@ -11,7 +11,6 @@ from flax import nnx
 from samebits import models, schema
 from samebits.errors import InputError, at, some
 from samebits.layers.apply import adopt
-from samebits.layers.attention import rotary_frequencies, rotary_tables
 from samebits.layers.slots import Slot, sites, slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model
@@ -29,8 +28,6 @@ from samebits.targets.safetensors.reading import config_from
 from samebits.targets.safetensors.tensors import Tensors
 from samebits.targets.sizes import declare
 
-_TABLES = {"gpt2": "transformer.wte.weight", "deltanet": "embed_tokens.weight"}
-"""Those that a head may be tied to."""
 _NOT_IN_THE_NODES = (
     "embedding_size",
     "eos_token_id",
@@ -51,8 +48,8 @@ def read(graph: Graph) -> Model:
     if not {"num_attention_heads", "n_head"} & fields.keys():
         raise InputError(f"{graph.path}: does not show its number of heads; put its config.json beside it")
     tensors = {path: weight.read(graph) for path, weight in found.weights.items()}
-    if found.family in _TABLES:
-        tied = fields.get("tie_word_embeddings", True) and _tie(tensors, _TABLES[found.family])
+    if hasattr(models.family(found.family).config_type, "tie_word_embeddings"):
+        tied = fields.get("tie_word_embeddings", True) and _tie(tensors, found.table)
         fields["tie_word_embeddings"] = tied
     else:
         adapter = graph.path.with_name(ADAPTER)
@@ -96,7 +93,7 @@ def recipe(graph: Graph, model: nnx.Module) -> Recipe:
     found, by_path = survey(graph), slots(model)
     _check_paths(graph, found, by_path)
     by_weight = dict.fromkeys(by_path) | {path: weight.format for path, weight in found.weights.items()}
-    if by_path[HEAD].is_head and found.weights[HEAD].is_shared_with(found.weights[_TABLES[found.family]]):
+    if by_path[HEAD].is_head and found.weights[HEAD].is_shared_with(found.weights[found.table]):
         by_weight[HEAD] = None
     return Recipe(rules_for(by_weight), _activation_rules(found, model))
 
@@ -159,9 +156,6 @@ def _missing_rotary(
         if graph.has_data(constant.tensor):
             continue
         if kind == "frequencies":
-            yield constant, rotary_frequencies(config.head_dim, config.rope_theta)
+            yield constant, config.rotary.frequencies()
         else:
-            yield (
-                constant,
-                rotary_tables(config.head_dim, config.rope_theta, constant.shape[0])[kind == "sin"],
-            )
+            yield constant, config.rotary.tables(constant.shape[0])[kind == "sin"]

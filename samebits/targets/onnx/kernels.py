@@ -7,6 +7,7 @@ import numpy as np
 from onnx import helper
 
 from samebits.graph.nodes import Node, Value
+from samebits.layers.rotary import Rotary
 
 if TYPE_CHECKING:
     from samebits.targets.onnx.lowering import Lowering
@@ -80,8 +81,8 @@ def _delta_rule(g: "Lowering", _: Node, *inputs: Value, heads: int) -> list[str]
     return g.ops(2, "LinearAttention", *inputs, domain=MICROSOFT, **settings)
 
 
-def _rotary(g: "Lowering", _: Node, *inputs: Value, heads: int, size: int, base: float) -> str:
-    return g.op("RotaryEmbedding", *inputs, num_heads=heads, rotary_embedding_dim=size)
+def _rotary(g: "Lowering", _: Node, *inputs: Value, heads: int, rotary: Rotary) -> str:
+    return g.op("RotaryEmbedding", *inputs, num_heads=heads, rotary_embedding_dim=rotary.size)
 
 
 RULES: dict[str, Callable[..., str | Sequence[str]]] = {

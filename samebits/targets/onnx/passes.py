@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from samebits.graph.nodes import Builder, Graph, Node, Value, rewrite
-from samebits.layers.attention import rotary_frequencies, rotary_tables
 
 Replaced = Mapping[Value, Value] | None
 
@@ -71,11 +70,11 @@ def _skip_norm(b: Builder, node: Node, x: Value, weight: Value, bias: Value) -> 
 
 def _rope(b: Builder, node: Node, x: Value, positions: Value) -> Replaced:
     """Being computed, the angles set no limit on the length."""
-    size, base = node.attributes["size"], node.attributes["base"]
+    rotary = node.attributes["rotary"]
     column = b.reshape(b.cast(b.broadcast(positions, x.shape[:2]), np.float32), (*x.shape[:2], 1))
-    angles = b.op("mul", column, b.constant(rotary_frequencies(size, base)), shape=(*x.shape[:2], size // 2))
+    angles = b.op("mul", column, b.constant(rotary.frequencies()), shape=(*x.shape[:2], rotary.size // 2))
     inputs = _flat(b, x), b.op("cos", angles), b.op("sin", angles)
-    rotated = b.op("rotary", *inputs, shape=inputs[0].shape, heads=x.shape[2], size=size, base=base)
+    rotated = b.op("rotary", *inputs, shape=inputs[0].shape, heads=x.shape[2], rotary=rotary)
     return _replace(node, b.reshape(rotated, x.shape))
 
 
@@ -85,9 +84,9 @@ def _grouped_attention(b: Builder, node: Node, inputs: Sequence[Value], decoder:
         return None
     q, k, v = (_flat(b, b.transpose(x, _SWAP)) for x in inputs[:3])
     shape, tables = q.shape, []
-    rotates_all = q.node.op == k.node.op == "rotary" and q.node.attributes["size"] == size
+    rotates_all = q.node.op == k.node.op == "rotary" and q.node.attributes["rotary"].size == size
     if rotates_all and size % 16 == 0 and decoder.max_positions <= _MOST_TABLE_ROWS:
-        tables = list(map(b.constant, rotary_tables(size, q.node.attributes["base"], decoder.max_positions)))
+        tables = list(map(b.constant, q.node.attributes["rotary"].tables(decoder.max_positions)))
         q, k = q.node.inputs[0], k.node.inputs[0]
     qkv = [q, k, v] if (whole := _side_by_side([q, k, v])) is None else [_flat(b, whole)]
     floats, tables = ([b.cast(x, decoder.dtype) for x in part] for part in ([*qkv, *inputs[3:5]], tables))

@@ -41,6 +41,11 @@ class Survey:
     rotary: Mapping[str, Constant] = dataclasses.field(default_factory=dict)
     """Any of `cos`, `sin` and `frequencies`."""
 
+    @property
+    def table(self) -> str:
+        """The path of the tokens' embedding, which is the first."""
+        return next(path for path, x in self.weights.items() if x.node.op_type.startswith("Gather"))
+
 
 class _Norm(NamedTuple):
     weight: Stored

@@ -12,7 +12,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.targets.layout import Layout, Row
-from samebits.targets.safetensors.reading import config_from
+from samebits.targets.safetensors.reading import config_from, section
 
 _HEAD, _TABLE = "lm_head.weight", "embed_tokens.weight"
 _PREFIXES = ("model.language_model.", "model.", "language_model.", "")
@@ -54,11 +54,11 @@ class _Experts:
 def read_config(data: dict[str, Any], names: Collection[str]) -> DeltaNetConfig:
     defaults = _QWEN3_NEXT if _is_next(data) else _QWEN3_5
     text = defaults | {
-        key: value for key, value in _section(data, "text_config", data).items() if value is not None
+        key: value for key, value in section(data, "text_config", data).items() if value is not None
     }
     if text.get("hidden_act", "silu") not in ("silu", "swish"):
         raise InputError(f"hidden_act is {text['hidden_act']!r}; only 'silu' is supported")
-    rope = _section(text, "rope_scaling", None) or _section(text, "rope_parameters", {})
+    rope = section(text, "rope_scaling", None) or section(text, "rope_parameters", {})
     if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "mrope"):
         raise InputError(f"rope_type is {kind!r}; only 'default' is supported, so remove the scaling")
     rotary = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -68,12 +68,6 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> DeltaNetConfig:
     config = config_from(DeltaNetConfig, text | rotary, tie_word_embeddings=tied)
     _refuse_experts(str(data.get("model_type")), config_from(_Experts, text), config.num_hidden_layers)
     return config
-
-
-def _section(data: dict[str, Any], key: str, default: Any) -> Any:
-    if not isinstance(data.get(key), dict | None):
-        raise InputError(f"{key}: expected keys and values, found {data[key]!r}")
-    return data.get(key) or default
 
 
 def _is_next(data: dict[str, Any]) -> bool:

@@ -19,6 +19,13 @@ def config_from(cls: type, data: Mapping[str, Any], **overrides: Any) -> Any:
     return schema.build(cls, {**known, **overrides})
 
 
+def section(data: dict[str, Any], key: str, default: Any) -> Any:
+    """The part of a config under this key."""
+    if not isinstance(data.get(key), dict | None):
+        raise InputError(f"{key}: expected keys and values, found {data[key]!r}")
+    return data.get(key) or default
+
+
 def fill(model: Model, layout: Layout, tensors: Mapping[str, np.ndarray]) -> None:
     """Sets all of a model's parameters from a checkpoint's tensors."""
     by_path = {path: slot for path, slot in slots(model).items() if not slot.is_head}

@@ -10,7 +10,7 @@ from samebits.errors import InputError, at, suggest
 from samebits.layers.apply import check_finite, recipe_of
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
-from samebits.models.base import Model, Origin
+from samebits.models.base import LanguageModel, Model, Origin
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.layout import Layout
 from samebits.targets.safetensors import nemo
@@ -21,11 +21,15 @@ from samebits.targets.sizes import declare
 _MODEL_TYPE_PREFIXES = {
     "aria": "aria",
     "gpt2": "gpt2",
+    "llama": "llama",
     "parakeet": "conformer",
     "qwen3_5": "deltanet",
     "qwen3_next": "deltanet",
+    "qwen2": "llama",
+    "qwen3": "llama",
     "whisper": "whisper",
 }
+"""The first that fits counts."""
 
 
 class Checkpoint(Protocol):
@@ -54,6 +58,14 @@ def _family_of(config: Mapping[str, Any]) -> str:
     raise InputError(
         f"model_type {model_type!r} is not supported; {suggest(model_type, _MODEL_TYPE_PREFIXES)}"
     )
+
+
+def check_config(path: Path) -> None:
+    """Refuses, by its `config.json` alone, a model that could not be loaded."""
+    data = files.read_json(path)
+    with at(path):
+        if issubclass(models.family(family := _family_of(data)), LanguageModel):
+            checkpoint(family).read_config(data, ())
 
 
 class SafetensorsTarget(Target):

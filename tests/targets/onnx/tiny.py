@@ -20,6 +20,16 @@ CONFIGS = {
         "max_seq_len": 64,
     },
     "gpt2": {"vocab_size": 96, "n_positions": 64, "n_embd": 64, "n_layer": 2, "n_head": 2},
+    "llama": {
+        "vocab_size": 96,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 64,
+    },
     "deltanet": {
         "vocab_size": 96,
         "hidden_size": 64,

@@ -1,0 +1,76 @@
+"""Llama, Qwen2 and Qwen3: one decoder, which differs in its biases and in norms on queries and keys."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+from samebits import schema
+from samebits.errors import InputError
+from samebits.layers.basic import RMSNorm
+from samebits.layers.rotary import RopeScaling, Rotary
+from samebits.models.decoder import Attention, Block, Decoder, SwiGLU
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LlamaConfig:
+    """The fields of transformers' three configs. The defaults are SmolLM2-135M's."""
+
+    model_type: Literal["llama", "qwen2", "qwen3"] = "llama"
+    """`qwen2` has biases on queries, keys and values. `qwen3` has a norm on each head's query and key."""
+    vocab_size: int = 49_152
+    hidden_size: int = 576
+    intermediate_size: int = 1536
+    num_hidden_layers: int = 30
+    num_attention_heads: int = 9
+    num_key_value_heads: int = 3
+    head_dim: int = 64
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_theta: float = 100_000.0
+    rope_scaling: RopeScaling | None = None
+    rms_norm_eps: float = 1e-5
+    max_position_embeddings: int = 8192
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        schema.check_positive(self, *(f.name for f in dataclasses.fields(self) if f.type in (int, float)))
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise InputError(
+                f"num_attention_heads is {self.num_attention_heads}; it must be a multiple of "
+                f"num_key_value_heads, {self.num_key_value_heads}"
+            )
+        if self.head_dim % 2:
+            raise InputError(f"head_dim is {self.head_dim}; rotary positions need an even number")
+        if (self.mlp_bias and self.model_type != "llama") or (
+            self.attention_bias and self.model_type == "qwen2"
+        ):
+            raise InputError(f"a {self.model_type} model cannot have these biases; leave them out")
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.head_dim, self.rope_theta, self.rope_scaling)
+
+
+class Llama(Decoder):
+    family = "llama"
+    config_type = LlamaConfig
+    config: LlamaConfig
+
+    def __init__(self, config: LlamaConfig) -> None:
+        norm, head_norm = (
+            functools.partial(RMSNorm, width, config.rms_norm_eps)
+            for width in (config.hidden_size, config.head_dim)
+        )
+        qkv_bias, has_norms = (
+            config.attention_bias or config.model_type == "qwen2",
+            config.model_type == "qwen3",
+        )
+        layers = [
+            Block(
+                norm,
+                Attention(config, head_norm if has_norms else None, qkv_bias=qkv_bias),
+                SwiGLU(config, bias=config.mlp_bias),
+            )
+            for _ in range(config.num_hidden_layers)
+        ]
+        super().__init__(config, layers, norm())
