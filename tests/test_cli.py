@@ -5,7 +5,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import samebits
-from samebits.targets.openvino import target
 from samebits.targets.recipes import is_preset
 from samebits.train.arguments import read_config
 from tests.conftest import ROOT
@@ -80,12 +79,12 @@ def test_only_our_own_earlier_output_is_replaced(cli, whisper_checkpoint, speech
     assert "is not an earlier samebits export" in export(tmp_path)[2]
     assert "is not a run" in cli("train", whisper_checkpoint, "--data", speech, "--out", out)[2]
 
-    def full_disk(model, xml):
+    def full_disk(model, program, record, xml):
         xml.write_text("half")
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(target, "build_encoder", full_disk)
+        patch.setattr("samebits.targets.openvino.lowering.write", full_disk)
         assert export(out)[0] == 1
     assert cli("verify", out)[0] == 0
     assert [path.name for path in tmp_path.iterdir()] == ["out"]

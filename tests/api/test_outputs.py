@@ -80,7 +80,7 @@ def test_a_full_disk_leaves_a_single_file_whole(tmp_path):
     ],
     ids=["empty", "pointer", "half"],
 )
-def test_damage_to_any_file_is_named(output, tmp_path, damage, message):
+def test_damage_to_any_file_is_named(output, tmp_path, damage, message, caplog):
     out = shutil.copytree(output[2], tmp_path / "out")
     # A cut YAML or JSON file has no certain sign of it.
     paths = [
@@ -89,8 +89,12 @@ def test_damage_to_any_file_is_named(output, tmp_path, damage, message):
     for path in {path.name if path.suffix != ".pth" else "": path for path in paths}.values():
         whole = path.read_bytes()
         path.write_bytes(damage(whole))
-        with pytest.raises(InputError, match=f"{re.escape(path.name)}.*{message}"):
+        if re.match("openvino_(de)?tokenizer", path.name):  # Only OpenVINO's pipelines read these.
             samebits.load(out)
+            assert f"edited or missing since the export: {path.name}" in caplog.text
+        else:
+            with pytest.raises(InputError, match=f"{re.escape(path.name)}.*{message}"):
+                samebits.load(out)
         path.write_bytes(whole)
 
 

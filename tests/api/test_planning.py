@@ -69,7 +69,7 @@ def test_sizes(text, size):
 
 def test_bad_requests_are_refused_before_any_work(ids, tmp_path):
     hybrid = samebits.create("deltanet", families.SHAPES["deltanet"])
-    for to, size, message in (("onnx", "big", "as in 300MB"), ("coreml", "1MB", "nothing to plan")):
+    for to, size, message in (("onnx", "big", "as in 300MB"), ("safetensors", "1MB", "no narrow formats")):
         with pytest.raises(InputError, match=message):
             samebits.plan(hybrid, ids, to=to, size=size)
     (tmp_path / "config.yaml").write_text("steps: 3\n")

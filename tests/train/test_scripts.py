@@ -283,7 +283,7 @@ def test_wrong_arguments_are_named_and_leave_no_run(tmp_path, change, message):
         (lambda: samebits.verify(Classifier()), "give a path"),
         (lambda: samebits.quantize(Classifier(), 4), "give a preset's name"),
         (lambda: samebits.load(Classifier()), "give a hub id or a path"),
-        (lambda: samebits.export(Classifier(), "out", to=None), "choose from"),
+        (lambda: samebits.export(Classifier(), "out", to=4), "choose from"),
     ],
 )
 def test_every_function_names_a_wrong_argument(call, message, tmp_path, monkeypatch):
