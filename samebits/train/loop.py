@@ -97,6 +97,8 @@ class Trainer:
                 if step - 1 == options.quantize_from > 0:
                     stepper = self._start_quantizing(stepper)
                 running.append(stepper(step - 1, [next(batches) for _ in range(options.accumulate)]))
+                if not ahead:  # A signal that comes during this step then makes it the last.
+                    jax.block_until_ready(running[-1])
                 due = self._due(step, signalled.is_set())
                 while len(running) > (1 if any(due) else ahead):
                     self._notify(self._finish_step(running.popleft().fetch(), log, {}))

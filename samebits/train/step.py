@@ -116,6 +116,10 @@ class Step:
         loss, trained = self.loss_function(state, values, teacher, batch, count)
         (total, (weight, changed)), (by_path, direct) = jax.value_and_grad(loss, has_aux=True)(trained)
         by_path = {path: self._shard(path, g).astype(jnp.float32) for path, g in by_path.items()}
+        if self.mesh is not None:  # The next pass was compiled for the buffers as they lay.
+            changed = lax.with_sharding_constraint(
+                changed, {p: self.state.buffers[p].sharding for p in changed}
+            )
         return Sums(total, weight, (by_path, direct)), changed
 
     def loss_function(

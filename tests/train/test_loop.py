@@ -121,7 +121,7 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     for where, step, name, status in (
         ("after the step", 5, "SIGKILL", -9),
         ("in the save", 8, "SIGKILL", -9),
-        ("after the step", 9, "SIGTERM", 1),
+        ("after the step", 8, "SIGTERM", 1),  # Step 9 is then the one to finish.
     ):
         command = [sys.executable, "-c", INTERRUPTED, where, str(step), name, tmp_path / "c.json"]
         assert subprocess.run(command, cwd=ROOT).returncode == status

@@ -104,5 +104,5 @@ def test_a_nine_billion_hybrid_traces_on_eight_abstract_devices():
     assert 8.9e9 < count < 9.3e9
     scalar = jax.ShapeDtypeStruct((), jnp.int32)
     after = jax.eval_shape(step, step.state, step.teacher, batch, scalar)[0]
-    assert [x.shape for x in after.params.values()] == [x.shape for x in step.state.params.values()]
+    assert jax.tree.map(jnp.shape, after.params) == jax.tree.map(jnp.shape, step.state.params)
     assert memory.needs(step, batch).optimizer == pytest.approx(count, rel=0.01)
