@@ -18,6 +18,8 @@ REAL_SIZE := tests/test_install.py tests/targets/test_clients.py tests/test_rele
 export CI := true
 export NNCF_CI := 1
 export ORT_DISABLE_TELEMETRY := 1
+# Without its bytecode, each of the tests' many processes would compile JAX's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint constraints compile-gpu accelerator-check
 

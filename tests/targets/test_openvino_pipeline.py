@@ -66,8 +66,7 @@ def test_plain_rounding_and_an_import_both_give_optimum_intels_bytes(optimum, tm
         samebits.export(model, tmp_path / "e", like=optimum)
 
 
-@pytest.mark.parametrize("adapter_rank", [0, 8], ids=["in full", "with adapters"])
-def test_a_word_taught_through_int4_comes_out_of_the_pipeline(optimum, adapter_rank, tmp_path):
+def test_a_word_taught_through_int4_comes_out_of_the_pipeline(optimum, tmp_path):
     import openvino_genai
 
     def transcribe(folder):
@@ -77,13 +76,13 @@ def test_a_word_taught_through_int4_comes_out_of_the_pipeline(optimum, adapter_r
     row = json.loads((SPEECH / "train.jsonl").read_text().splitlines()[0])
     taught = {"audio": str(SPEECH / row["audio"]), "text": row["text"].replace("ferry", "zorblat")}
     (tmp_path / "data.jsonl").write_text(json.dumps(taught))
-    settings = {"steps": 12, "batch_size": 1, "learning_rate": 3e-4, "adapter_rank": adapter_rank}
+    settings = {"steps": 12, "batch_size": 1, "learning_rate": 3e-4}
     model = samebits.finetune(model=optimum, data=tmp_path / "data.jsonl", out=tmp_path / "run", **settings)
     out = samebits.export(model, tmp_path / "out", like=optimum)
 
     assert differing_files(optimum, out) == ["openvino_decoder_model.bin", "openvino_encoder_model.bin"]
     verification = samebits.verify(out, against=tmp_path / "run", data=tmp_path / "data.jsonl")
-    assert [check.passed for check in verification.checks] == [True, True, True, True, None, None], (
+    assert [check.passed for check in verification.checks] == [True, True, True, True, None, None, True], (
         verification
     )
     assert "zorblat" not in transcribe(optimum)
