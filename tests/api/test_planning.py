@@ -9,6 +9,8 @@ from samebits.layers.slots import slots
 from tests import families
 from tests.models import parakeets
 
+pytestmark = pytest.mark.slow
+
 LOUD, QUIET = "encode_layers.0.ff_down_proj.weight", "encode_layers.0.att_proj_linear.weight"
 
 
@@ -38,7 +40,6 @@ def test_a_plan_meets_the_size_runs_in_the_target_and_beats_the_uniform_recipe(i
     assert kl[0] < kl[1] / 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("to", ["openvino", "coreml", "dmx"])
 def test_the_other_targets_take_their_plans(to, whisper_checkpoint, speech, ids, tmp_path):
     model, data = {

@@ -25,6 +25,8 @@ from tests.data.text_samples import VOCAB, prose, tokenizer_files, write_rows
 from tests.models import parakeets
 from tests.whispers import INT4, write_wav
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<script>alert(1)</script> $x^$ &amp; {{ 7 * 7 }}"
 RECIPE = Recipe([("*.c_fc", NNCFInt(group_size=16))])
 USUAL = {"model": "models/the float", "recipe": "int4.yaml", "data": "train.jsonl"}
@@ -174,7 +176,6 @@ def test_changed_float_weights_are_not_taken_for_the_runs(run, no_charts, no_sam
     assert "float" not in page.scores and "its weights have changed" in page.text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "models", "sentence"),
     [
@@ -196,7 +197,6 @@ def test_runs_without_steps(inputs, tmp_path, no_charts, no_samples, monkeypatch
     assert sentence in page.text and "there are no curves" in page.text
 
 
-@pytest.mark.slow
 def test_new_music_has_notes_and_no_float_model(tmp_path, no_charts):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     middle_c = [39 + 60 * 13 + 8, 17_227, 16_776]
@@ -210,7 +210,6 @@ def test_new_music_has_notes_and_no_float_model(tmp_path, no_charts):
     assert "began from random weights" in page.text and "PromptC4" in page.text
 
 
-@pytest.mark.slow
 def test_speech_has_transcripts_and_the_scores_of_whole_recordings(
     whisper_checkpoint, speech, tmp_path, no_charts
 ):
@@ -236,7 +235,6 @@ def test_speech_has_transcripts_and_the_scores_of_whole_recordings(
     assert list(page.scores["rounded"]) == ["kl"] and "has no transcripts" in page.text
 
 
-@pytest.mark.slow
 def test_an_encoder_without_a_head_has_its_states_error(speech, tmp_path, no_charts):
     samebits.save(parakeets.tiny(), model := tmp_path / "float")
     Recipe([("*.linear1", NNCFInt(group_size=8))]).write(recipe := tmp_path / "int4.yaml")

@@ -23,6 +23,8 @@ from tests import families
 from tests.models.parakeets import tiny
 from tests.whispers import INT4, tiny_whisper
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_blocked_sweep_equals_the_textbook_recurrence():
     generator, format = np.random.default_rng(0), NNCFInt(group_size=50)

@@ -17,6 +17,8 @@ from tests.families import SHAPES
 from tests.targets.onnx import tiny
 from tests.whispers import SIZES
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parent / "stored_exports"
 
 

@@ -14,6 +14,8 @@ from samebits.quant import CoreMLInt, Float16, NNCFInt, ORTInt, Outliers, Palett
 from tests.families import SHAPES
 from tests.whispers import SIZES
 
+pytestmark = pytest.mark.slow
+
 CONFORMER = SHAPES["conformer"] | {
     "subsampling_factor": 4,
     "convolution_bias": True,

@@ -24,6 +24,8 @@ from tests import families
 from tests.platforms import as_a_gpu
 from tests.whispers import tiny_whisper
 
+pytestmark = pytest.mark.slow
+
 GPU = Device("gpu", 8e10)
 QUICK = ("deltanet",)
 FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in families.SHAPES]
@@ -74,7 +76,6 @@ def test_a_bfloat16_step_on_eight_devices_needs_no_host_and_no_float32_product(f
     assert products and all("batching" in line for line in wide)
 
 
-@pytest.mark.slow
 def test_a_deeper_model_has_no_more_products_to_compile():
     assert lowered("deltanet", "cuda").count("dot_general") == lowered("deltanet", "cuda", 5).count(
         "dot_general"

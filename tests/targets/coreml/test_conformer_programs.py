@@ -20,6 +20,8 @@ from samebits.targets.coreml.protobuf import coremltools
 from samebits.tasks.speech.arrays import encode
 from tests.models.parakeets import FEATURES, shake, tiny
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = Path("Data/com.apple.CoreML/weights/weight.bin")
 HALF = Rule("encoder", Float16(), kinds=ALL_KINDS)
 
@@ -87,7 +89,6 @@ def test_a_trained_narrower_model_fills_the_same_ops_and_coremltools_decodes_it(
     )
 
 
-@pytest.mark.slow
 def test_biases_scaling_groups_and_mixed_formats_are_written(tmp_path):
     rules = [
         ("*.linear1", Outliers(Palette(3, group_size=8), fraction=0.05)),
@@ -283,7 +284,6 @@ def test_a_program_that_is_not_this_encoder_is_refused(shipped, tmp_path, edit, 
         samebits.load(tmp_path / "bad.mlpackage")
 
 
-@pytest.mark.slow
 def test_a_deployed_encoder_trains_by_distillation_or_with_a_borrowed_head(shipped, tmp_path):
     data = Path(samebits.__file__).parent / "synthetic_speech/train.jsonl"
     settings = {"data": data, "max_examples": 2, "steps": 3}

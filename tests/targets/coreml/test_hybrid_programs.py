@@ -19,6 +19,8 @@ from samebits.targets.coreml.deltanet import tables
 from samebits.targets.coreml.evaluator import Evaluator
 from tests.targets.coreml.mil_programs import compiled, contents, reload_with_coremltools
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {
     "vocab_size": 60,
     "hidden_size": 32,

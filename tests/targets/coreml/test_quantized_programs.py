@@ -10,6 +10,8 @@ from tests.targets.coreml.mil_programs import compiled, contents, reload_with_co
 from tests.targets.coreml.test_hybrid_programs import DATA, export, failures, hybrid
 from tests.targets.test_pairs import EXAMPLE, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):

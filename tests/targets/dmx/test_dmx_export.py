@@ -24,6 +24,8 @@ from samebits.targets.dmx import checking, document, fetch_states
 from samebits.targets.dmx.states import download_url
 from tests.targets.dmx.tiny import CURRENT, LEGACY, MIXED, gpt2, saved, values
 
+pytestmark = pytest.mark.slow
+
 FC, FC_WEIGHT = "_gm.transformer.h.0.mlp.c_fc", "transformer.h.0.mlp.c_fc.weight"
 ONES = {"weight": torch.ones(128, 32), "bias": torch.ones(128)}
 
@@ -265,7 +267,6 @@ def test_download_urls():
         download_url("d.pth")
 
 
-@pytest.mark.slow
 def test_a_run_under_a_config_exports_what_it_trained(tmp_path, cli):
     samebits.export(gpt2(), tmp_path / "float", to="safetensors")
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(0, 50, 800))

@@ -15,6 +15,8 @@ from samebits.quant.recipe import ALL_KINDS
 from samebits.targets.base import relative_l2
 from tests.targets.onnx import tiny, vendor
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 1e-5
 
 
@@ -148,7 +150,6 @@ VARIANTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_other_shapes_and_formats(name, tmp_path):
     family, recipe, changes = VARIANTS[name]
