@@ -27,8 +27,6 @@ from tests.whispers import tiny_whisper
 pytestmark = pytest.mark.slow
 
 GPU = Device("gpu", 8e10)
-QUICK = ("deltanet",)
-FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in families.SHAPES]
 
 
 def first_step(family):
@@ -38,7 +36,7 @@ def first_step(family):
     return stepper.step.stacked, result, jax.device_get(optax.tree.get(stepper.state.optimizer, "mu"))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families.SHAPES)
 def test_a_step_has_the_cpus_loss_and_gradient(family):
     _, expected, wanted = first_step(family)
     with as_a_gpu():
@@ -64,7 +62,7 @@ def lowered(family, platform, repeats=2):
     return exported.mlir_module()
 
 
-@pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("family", families.SHAPES)
 def test_a_bfloat16_step_on_eight_devices_needs_no_host_and_no_float32_product(family, platform):
     text = lowered(family, platform)

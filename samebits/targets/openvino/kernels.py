@@ -65,9 +65,9 @@ def _rms_norm(_: "Lowering", node: Node, x: Any, weight: Any, *, eps: float) -> 
 
 
 def _attention(_: "Lowering", node: Node, q: Any, k: Any, v: Any, bias: Any = None, *, scale: float) -> Any:
-    if scale != node.inputs[0].shape[-1] ** -0.5:
-        q = ops.multiply(q, np.float32(scale * node.inputs[0].shape[-1] ** 0.5))
-    return ops.scaled_dot_product_attention(q, k, v, bias)
+    """Given the scale, the CPU plugin would transpose and scale all the keys again for each new token."""
+    q = ops.multiply(q, np.float32(scale))
+    return ops.scaled_dot_product_attention(q, k, v, bias, ops.constant(np.float32(1)))
 
 
 def _argmax(_: "Lowering", node: Node, x: Any, *, axis: int) -> Any:
