@@ -60,7 +60,7 @@ def survey(graph: Graph) -> Survey:
         if not isinstance(config := own.get("config", {}), dict):
             raise InputError("its metadata has no config; the file is damaged")
         if (family := own.get("family")) not in (None, "aria", "gpt2"):
-            return Survey(family, config, dict(_by_name(graph, family, config)))
+            return Survey(family, config, dict(_by_name(graph, family, config)), _rotary(graph, None))
         found = _by_flow(graph)
         return dataclasses.replace(found, config=found.config | config)
 

@@ -70,7 +70,7 @@ def test_verify_runs_onnx_runtime_and_fails_for_other_weights(trained):
 def test_the_data_file_holds_each_weight_once(trained):
     model, folder = trained
     weights = sum(slot.size_in_bits() for slot in slots(model).values()) // 8
-    tables = 2 * 64 * 32 * 4 if model.family == "aria" else 0
+    tables = 64 * model.config.head_dim * 4 if model.family in ("aria", "llama") else 0
     stored = onnx.load(folder / "model.onnx", load_external_data=False).graph.initializer
     assert sum(int(e.value) for t in stored for e in t.external_data if e.key == "length") == weights + tables
     assert slots(model)["lm_head.weight"].is_alias == (model.family != "aria")
