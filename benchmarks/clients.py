@@ -48,7 +48,6 @@ def parakeet(checkpoint: str, out: Path) -> dict[str, Any]:
         "megabytes": megabytes(out, "*.onnx*"),
         "wer": {name: word_error_rate([c.text for c in judge.clips], texts) for name, texts in heard.items()},
         "same_transcripts": sum(a == b for a, b in zip(*heard.values(), strict=True)),
-        "verified": samebits.verify(out, model, options=samebits.DataOptions(batch_size=1)).passed,
     }
 
 

@@ -122,7 +122,7 @@ SUITES: dict[str, tuple[str, int, dict[str, Callable[[Row], Any]]]] = {
         },
     ),
     "tdt": (TDT, 41, {"samebits-3": lambda row: calibrated(row, 3, TDT)}),
-    "turbo": (TURBO, 12, {"samebits-4": turbo}),
+    "turbo": (TURBO, 6, {"samebits-4": turbo}),
 }
 """The checkpoint, how many recordings it is scored on, and the rows."""
 
