@@ -31,10 +31,10 @@ def megabytes(folder: Path, pattern: str) -> float:
 
 
 def parakeet(checkpoint: str, out: Path) -> dict[str, Any]:
-    """Plain rounding, on the recordings of `released_models`. onnx-asr computes the features itself."""
+    """Plain rounding, on 16 recordings. onnx-asr computes the features itself."""
     import onnx_asr
 
-    judge = SpeechJudge(checkpoint, DEV, 41)
+    judge = SpeechJudge(checkpoint, DEV, 16)
     samebits.quantize(model := judge.teacher, "onnx-int4")
     samebits.export(model, out)
     client = onnx_asr.load_model(f"nemo-conformer-{model.config.head}", out)

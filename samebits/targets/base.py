@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -136,9 +136,9 @@ class Target(abc.ABC):
         """A uniform recipe, and the formats that a plan may give some weights instead."""
         raise InputError(f"{self.name} has no narrow formats to choose from; plan for another target")
 
-    def holds(self, model: nnx.Module, slot: Slot) -> bool:
-        """Whether a file can store this weight in its format."""
-        return True
+    def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
+        """Those of the model's weights that no file can store in their formats."""
+        return ()
 
     def leaves_head(self, model: Model) -> bool:
         """Whether the app gets only this model's encoder, and brings a head of its own."""
@@ -163,11 +163,10 @@ class Target(abc.ABC):
                         f"{path} trains or is quantized, and the {self.name} target takes only the encoder; "
                         f"freeze {', '.join(model.head_modules())}"
                     )
-        for path, slot in by_path.items():
-            if not slot.is_alias and not self.holds(model, slot):
-                raise InputError(
-                    f"{path}: the {self.name} target cannot hold it as {slot.format or 'float32'}"
-                )
+        for slot in self.unstorable(model, (slot for slot in by_path.values() if not slot.is_alias)):
+            raise InputError(
+                f"{slot.path}: the {self.name} target cannot hold it as {slot.format or 'float32'}"
+            )
 
     def _check_family(self, model: nnx.Module) -> None:
         if not (model.family in self.families if isinstance(model, Model) else "example" in self.options):

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import samebits
-from samebits import InputError, Recipe
+from samebits import InputError, Recipe, targets
 from samebits.graph.tracing import Input, Program
 from samebits.quant import NNCFInt, ORTInt
 from samebits.targets import clients
@@ -97,6 +97,15 @@ def test_train_refuses_what_its_target_cannot_hold_before_it_reads_data(
     )
     with pytest.raises(InputError, match=message):
         samebits.finetune(model=model, recipe=recipe, to=to, data=[None], out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("recipe", ["coreml-palette4", "onnx-int4", "openvino-int8"])
+def test_checking_a_recipe_walks_the_model_a_few_times_and_not_for_each_weight(recipe, monkeypatch):
+    samebits.quantize(model := samebits.create("conformer", SHAPES["conformer"]), recipe)
+    walks, walk = [], nnx.iter_modules
+    monkeypatch.setattr(nnx, "iter_modules", lambda module: (walks.append(module), walk(module))[1])
+    targets.target_for(model).check_recipe(model)
+    assert 0 < walks.count(model) < 10
 
 
 def test_train_warns_of_a_recipe_that_its_own_target_cannot_hold(tmp_path, caplog):

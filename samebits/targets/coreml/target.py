@@ -5,7 +5,7 @@ Conformer's, and the float16 hybrid's. Every other package is traced from the mo
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -85,11 +85,13 @@ class CoreMLTarget(Target):
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         return self.presets["coreml-palette4"](model), presets.choices(model)
 
-    def holds(self, model: nnx.Module, slot: Slot) -> bool:
-        if isinstance(model, Conformer) and isinstance(slot.format, CoreMLInt):
-            return False
-        is_head = isinstance(model, Model) and slot.path in model.head_paths()
-        return is_head or (isinstance(slot.format, (*self.formats, Float16)) and slot.format != BFloat16())
+    def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
+        head = set(model.head_paths()) if isinstance(model, Model) else set()
+        refused = (BFloat16, CoreMLInt) if isinstance(model, Conformer) else BFloat16
+        for slot in weights:
+            held = isinstance(slot.format, (*self.formats, Float16)) and not isinstance(slot.format, refused)
+            if not held and slot.path not in head:
+                yield slot
 
     def leaves_head(self, model: Model) -> bool:
         return isinstance(model, Whisper)

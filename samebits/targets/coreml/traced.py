@@ -70,7 +70,8 @@ def _functions(model: nnx.Module, options: ExportOptions) -> tuple[Mapping[str, 
     if options.window is not None or options.lengths is not None:
         raise InputError("this model's sizes are fixed; leave out --window and --lengths")
     if isinstance(model, Whisper):
-        if model.head_has_changed() or any(slots(model)[path].format for path in model.head_paths()):
+        by_path = slots(model)
+        if model.head_has_changed() or any(by_path[path].format for path in model.head_paths()):
             raise InputError(
                 "the model's decoder is trained or quantized, and Core ML gets only the encoder; "
                 "keep the decoder frozen, as the `coreml-*` recipes do"

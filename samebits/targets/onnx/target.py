@@ -1,6 +1,6 @@
 """The `onnx` target. Its other modules import the `onnx` package, so they are imported when needed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -40,8 +40,9 @@ class OnnxTarget(Target):
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         return PRESETS["onnx-int4"](model), choices(model)
 
-    def holds(self, model: nnx.Module, slot: Slot) -> bool:
-        return isinstance(slot.format, ORTInt) or slot.format in (None, Float16(), BFloat16())
+    def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
+        floats = None, Float16(), BFloat16()
+        return (x for x in weights if not isinstance(x.format, ORTInt) and x.format not in floats)
 
     def check_activations(self, model: nnx.Module) -> None:
         """A graph can round activations only where MatMulNBits does."""

@@ -59,7 +59,8 @@ def _graphs(model: nnx.Module, example: Any) -> Mapping[str, tuple[Program, Reco
     if isinstance(model, Conformer):
         if not model.head_reads_tokens:
             return {MODEL: (programs.nemo_encoder(model), Record.of(model))}
-        if model.head_has_changed() or any(slots(model)[path].format for path in model.head_paths()):
+        by_path = slots(model)
+        if model.head_has_changed() or any(by_path[path].format for path in model.head_paths()):
             raise InputError(
                 "the model's transducer head is trained or quantized, and OpenVINO gets only the encoder; "
                 "keep the head frozen with openvino-int4, or export to onnx"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +52,8 @@ class OpenVinoTarget(Target):
         """Of the first graph: a speech model's plan is for its encoder."""
         return contracts.write_first_graph(model, out).with_suffix(".bin").stat().st_size
 
-    def holds(self, model: nnx.Module, slot: Slot) -> bool:
-        return isinstance(slot.format, NNCFInt) or slot.format in FLOATS.values()
+    def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
+        return (x for x in weights if not isinstance(x.format, NNCFInt) and x.format not in FLOATS.values())
 
     def leaves_head(self, model: Model) -> bool:
         return isinstance(model, Conformer) and model.head_reads_tokens
