@@ -29,7 +29,14 @@ def structural_blobs(ir: Ir, weights: Collection[Layer]) -> dict[Layer, Blob]:
 
 def _use(constant: Layer) -> tuple[Layer, int]:
     user, port = constant.consumers[0] if constant.consumers else (constant, -1)
-    return user.consumers[0] if user.type == "Convert" and user.consumers else (user, port)
+    return user.consumers[0] if user.type in ("Convert", "ConvertLike") and user.consumers else (user, port)
+
+
+def _scales_queries(product: Layer) -> bool:
+    """optimum-intel scales them right after their projection, and our graphs right before attention."""
+    return "q_proj/" in product.inputs[0].name or any(
+        (user.type, port) == ("ScaledDotProductAttention", 0) for user, port in product.consumers
+    )
 
 
 def _value(user: Layer, port: int, scale: float, prescaled: bool) -> ArrayLike | None:
@@ -42,7 +49,7 @@ def _value(user: Layer, port: int, scale: float, prescaled: bool) -> ArrayLike |
             return order if tuple(source[axis] for axis in order) == user.shape else None
         case "MVN", 1:
             return [-1]
-        case "Multiply", 1 if "q_proj/" in user.inputs[0].name:
+        case "Multiply", 1 if _scales_queries(user):
             return scale
         case "ScaledDotProductAttention", 3:  # No mask.
             return 0.0
