@@ -32,10 +32,20 @@ def shared():
     return folder
 
 
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Puts llama.cpp's programs on the PATH. A test that uses it is slow."""
+    from tests import environments
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{environments.llama_cpp()}")
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "shared" in item.fixturenames:
+        if {"shared", "llama_cpp"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

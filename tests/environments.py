@@ -1,6 +1,7 @@
-"""Virtual environments for vendors' tools whose pins conflict with ours. They are kept between test runs."""
+"""Environments for vendors' tools that ours cannot hold. They are kept between test runs."""
 
 import hashlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,5 +26,22 @@ def environment(name, packages, *, bare=(), without=()):
             ] * bool(without)
             for step in steps:
                 subprocess.run([folder / "bin" / "python", "-m", "pip", "--quiet", *step], check=True)
+            (folder / "ready").touch()
+    return folder / "bin"
+
+
+def llama_cpp():
+    """The folder of llama.cpp's programs: those on the PATH, or else conda-forge's."""
+    if found := shutil.which("llama-results"):
+        return Path(found).parent
+    folder = CACHE / "llama.cpp-9222"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "ready").exists():
+            conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+            assert conda, "these tests need llama.cpp on the PATH, or micromamba or conda to install it"
+            shutil.rmtree(folder, ignore_errors=True)
+            place = "--prefix", folder, "--override-channels", "--channel", "conda-forge"
+            subprocess.run([conda, "create", "--yes", "--quiet", *place, "llama.cpp=9222=cpu*"], check=True)
             (folder / "ready").touch()
     return folder / "bin"

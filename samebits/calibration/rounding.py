@@ -138,6 +138,8 @@ def fit(format: Format, w: Array, importance: Importance) -> State:
         # Measured on Whisper, tables do better with the plain energies, and clipping with the other.
         return format.fit_weighted(w, importance.alone)
     costs = importance.compensated
+    if format.searches_scales:
+        return format.fit_weighted(w, costs)
     errors = [_group_errors(format, size, w, format.fit(w * shrink), costs) for shrink in _SHRINKS]
     return format.fit(_shrunk(size, w, errors))
 

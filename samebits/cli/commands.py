@@ -46,7 +46,7 @@ class Plan(DataOptions):
     model: Model
     """A hub id, checkpoint, run or export."""
     data: Path
-    to: Literal["openvino", "coreml", "onnx", "dmx"]
+    to: Literal["openvino", "coreml", "onnx", "gguf", "mlx", "dmx"]
     size: str
     """The most that the export's weight file may take, as in 300MB or 1.5GiB."""
     out: Path = Path("recipe.yaml")
@@ -89,7 +89,7 @@ class Export(DataOptions):
     model: Model
     """A hub id, checkpoint, run or export."""
     out: Path
-    to: Literal["safetensors", "openvino", "coreml", "onnx", "onnx-genai", "dmx"] | None = None
+    to: Literal["safetensors", "openvino", "coreml", "onnx", "onnx-genai", "gguf", "mlx", "dmx"] | None = None
     """The default is the target that stores the recipe's formats, or else OpenVINO."""
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""

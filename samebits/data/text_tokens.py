@@ -66,7 +66,8 @@ class TextCodec:
         return [i for i in self.encode(text.rpartition("b")[2]) if i in added][:1]
 
     @functools.cached_property
-    def chat(self) -> ChatTemplate:
+    def template(self) -> str | None:
+        """The source of the chat template."""
         source = self._json("tokenizer_config.json").get("chat_template")
         if (name := "chat_template.jinja") in self._assets:
             source = files.decode_text(self._assets[name], name)
@@ -75,12 +76,16 @@ class TextCodec:
                 (t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"),
                 None,
             )
-        if not isinstance(source, str):
+        return source if isinstance(source, str) else None
+
+    @functools.cached_property
+    def chat(self) -> ChatTemplate:
+        if self.template is None:
             raise InputError(
                 "the tokenizer has no chat template; give --tokenizer a folder with tokenizer.json and "
                 "chat_template.jinja, or use `prompt` and `completion` texts"
             )
-        return ChatTemplate(source, self.special_tokens)
+        return ChatTemplate(self.template, self.special_tokens)
 
     def encode(self, text: str) -> list[int]:
         """Without `opening` and `ending`."""

@@ -4,7 +4,9 @@ from samebits.quant.block import BlockFloat, MXFloat, MXInt, ScaledBlock
 from samebits.quant.coreml import CoreMLInt
 from samebits.quant.exact import divide, round_fp16, straight_through
 from samebits.quant.format import Format
+from samebits.quant.ggml import IQ4_NL, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
 from samebits.quant.half import BFloat16, Float16
+from samebits.quant.mlx import MLXInt
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.ort import ORTActivations, ORTGatherInt, ORTInt
 from samebits.quant.outliers import Outliers
@@ -13,14 +15,25 @@ from samebits.quant.recipe import Recipe, Rule
 from samebits.quant.scalar import FixedPoint, SmallFloat
 from samebits.quant.shorthand import parse_format
 from samebits.quant.sliced import Sliced
+from samebits.quant.tiled import Tiled
 
 __all__ = [
+    "IQ4_NL",
+    "Q4_0",
+    "Q4_1",
+    "Q4_K",
+    "Q5_0",
+    "Q5_1",
+    "Q5_K",
+    "Q6_K",
+    "Q8_0",
     "BFloat16",
     "BlockFloat",
     "CoreMLInt",
     "FixedPoint",
     "Float16",
     "Format",
+    "MLXInt",
     "MXFloat",
     "MXInt",
     "NNCFInt",
@@ -34,6 +47,7 @@ __all__ = [
     "ScaledBlock",
     "Sliced",
     "SmallFloat",
+    "Tiled",
     "divide",
     "parse_format",
     "round_fp16",

@@ -37,6 +37,8 @@ class Format(abc.ABC):
 
     default_state: ClassVar[StateMode] = "fixed"
     """What happens to the state in training, where a rule does not say."""
+    searches_scales: ClassVar[bool] = False
+    """Whether `fit_weighted` searches for each group's scale, so that calibration need not."""
 
     @abc.abstractmethod
     def fit(self, w: Array) -> State:

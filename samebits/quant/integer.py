@@ -18,7 +18,8 @@ class GroupInt(Format):
     """Integers with one scale for each run of values in a row: `w = (q - zero_point) * scale`.
 
     A subclass gives one vendor's rounding. Codes have the weight's shape. The state has `scale` and, for
-    asymmetric formats, `zero_point`, both `[out, groups]`. A short last group stands alone.
+    asymmetric formats, `zero_point`, both `[out, groups]`. A short last group stands alone. Some vendors have
+    a float `offset` instead: `w = q * scale + offset`.
     """
 
     default_state: ClassVar[StateMode] = "learned"
@@ -47,16 +48,26 @@ class GroupInt(Format):
         """The code of 0.0."""
         return state["zero_point"].astype(jnp.float32) if "zero_point" in state else 0.0
 
+    def levels(self, codes: Array, state: State) -> Array:
+        """What the scale multiplies, for codes that are floats."""
+        return codes - self.zero(state)
+
+    def group_state(self, state: State) -> State:
+        """The state with one entry for each group, for a format that stores it in another way."""
+        return state
+
     @functools.partial(jax.jit, static_argnums=0)
     def fit(self, w: Array) -> State:
         return self.fit_groups(self._split(w.astype(jnp.float32)))
 
     def encode(self, w: Array, state: State) -> Array:
-        codes = self._codes(self._split(w), _per_group(state))
+        codes = self._codes(self._split(w), self._per_group(state))
         return _join(codes, w.shape).astype(jnp.int8 if self.code_range[0] < 0 else jnp.uint8)
 
     def decode(self, codes: Array, state: State) -> Array:
-        return _join(self._values(self._split(codes).astype(jnp.float32), _per_group(state)), codes.shape)
+        return _join(
+            self._values(self._split(codes).astype(jnp.float32), self._per_group(state)), codes.shape
+        )
 
     def apply(self, w: Array, state: State) -> Array:
         """The LSQ gradient (Esser et al., 2020), without its constant factor.
@@ -64,34 +75,44 @@ class GroupInt(Format):
         For `w` it is 1, or 0 where the code is clipped. For the scale it is the rounding error in steps,
         or `q - zero_point` where the code is clipped.
         """
-        groups, state = self._split(w), _per_group(state)
+        groups, state = self._split(w), self._per_group(state)
         held_groups, held = lax.stop_gradient((groups, state))
         rounded = self.round(held_groups, held)
         codes = jnp.clip(rounded, *self.code_range)
         free = rounded == codes
-        position = held_groups / jnp.where(held["scale"] == 0, 1, held["scale"])
-        slope = codes - self.zero(held) - jnp.where(free, position, 0)
-        surrogate = jnp.where(free, groups, 0) + slope * state["scale"]
+        position = (held_groups - held.get("offset", 0)) / jnp.where(held["scale"] == 0, 1, held["scale"])
+        slope = self.levels(codes, held) - jnp.where(free, position, 0)
+        surrogate = jnp.where(free, groups, state.get("offset", 0)) + slope * state["scale"]
         return _join(straight_through(self._values(codes, held), surrogate), w.shape)
 
     def stored(self, state: State) -> State:
-        return {**state, "scale": self.stored_scale(state["scale"])}
+        return {name: x if name == "zero_point" else self.stored_scale(x) for name, x in state.items()}
 
     def round_column(self, column: Array, index: Array, state: State, shape: Shape) -> Array:
-        state = jax.tree.map(lambda x: x[:, index // self.inputs_per_group(shape)], state)
-        return self._values(self._codes(column, state), state)
+        return self._round_column(self.inputs_per_group(shape), self.group_state(state), column, index)
 
     def column_rounder(self, state: State, shape: Shape, rows: Array) -> Partial:
-        own = jax.tree.map(lambda x: jnp.asarray(x)[rows], state)
-        return Partial(lambda own, values, index: self.round_column(values, index, own, shape), own)
+        own = jax.tree.map(lambda x: jnp.asarray(x)[rows], self.group_state(state))
+        return Partial(functools.partial(self._round_column, self.inputs_per_group(shape)), own)
+
+    def _round_column(self, size: int, group_state: State, column: Array, index: Array) -> Array:
+        state = jax.tree.map(lambda x: x[:, index // size], group_state)
+        return self._values(self._codes(column, state), state)
 
     def _codes(self, w: Array, state: State) -> Array:
         return jnp.clip(self.round(w, state), *self.code_range)
 
     def _values(self, codes: Array, state: State) -> Array:
         # Rounding can leave -0.0, which an integer code cannot be.
-        steps = (codes - self.zero(state)).astype(jnp.int32).astype(jnp.float32)
-        return steps * self.stored_scale(state["scale"])
+        steps = self.levels(codes, state).astype(jnp.int32).astype(jnp.float32)
+        values = steps * self.stored_scale(state["scale"])
+        if "offset" not in state:
+            return values
+        # The selection changes no value. It keeps the product and the sum from fusing into one rounding.
+        return jnp.where(jnp.isnan(values), steps + jnp.nan, values) + self.stored_scale(state["offset"])
+
+    def _per_group(self, state: State) -> State:
+        return jax.tree.map(lambda x: x[..., None], self.group_state(state))
 
     def _split(self, w: Array) -> Array:
         size = self.inputs_per_group(w.shape)
@@ -99,10 +120,6 @@ class GroupInt(Format):
         if short := -rows.shape[1] % size:
             rows = jnp.pad(rows, ((0, 0), (0, short)), mode="edge")
         return rows.reshape(w.shape[0], -1, size)
-
-
-def _per_group(state: State) -> State:
-    return jax.tree.map(lambda x: x[..., None], state)
 
 
 def _join(groups: Array, shape: Shape) -> Array:

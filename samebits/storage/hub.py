@@ -30,6 +30,7 @@ _FILE_SUFFIXES = (
     ".mlmodelc",
     ".mlpackage",
     ".nemo",
+    ".gguf",
     ".safetensors",
     ".json",
     ".xz",

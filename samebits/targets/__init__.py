@@ -9,8 +9,8 @@ from samebits.errors import InputError, suggest
 from samebits.layers.apply import recipe_of
 from samebits.targets.base import Target
 
-NAMES = ("openvino", "coreml", "onnx", "onnx-genai", "dmx", "safetensors")
-"""In the order in which they are asked to recognize a folder: a d-Matrix folder has safetensors too."""
+NAMES = ("openvino", "coreml", "onnx", "onnx-genai", "gguf", "mlx", "dmx", "safetensors")
+"""In the order in which they are asked to recognize a folder: MLX and d-Matrix have safetensors too."""
 
 
 def target(name: str) -> Target:

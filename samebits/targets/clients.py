@@ -35,7 +35,7 @@ _STEPS = (1, 1, 3, 1, 1, 1)
 """The tokens in each call after the prefix, counted from the end."""
 
 _decode = compiled(Whisper.decode)
-_forward = compiled(lambda model, ids: model(ids))
+forward = compiled(lambda model, ids: model(ids))
 
 
 class NemoRuntime(SpeechRuntime):
@@ -183,7 +183,7 @@ def check_language(
     """Each row of ids as a whole prompt, and its last tokens through the cache."""
     prompts, steps = [], []
     for row in rows:
-        expected = np.asarray(_forward(model, row[None]))
+        expected = np.asarray(forward(model, row[None]))
         prompts.append(compare_outputs("prompt", start()(row[None]), expected, limit))
         if cached:
             pieces = in_steps(start(), row[None])

@@ -62,7 +62,8 @@ def _text_settings(assets: Assets) -> dict[str, Any]:
         added = {token["id"]: token["content"] for token in parts["added_tokens"]}
         found["tokenizer"] = (
             added,
-            parts["model"].get("vocab"),
+            assets.tokenizer.get_vocab(),
+            parts["model"].get("vocab") if parts["model"].get("type") == "Unigram" else None,
             parts["model"].get("merges"),
             parts["normalizer"],
         )

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from samebits import quant
-from samebits.quant import Format
+from samebits.quant import Format, ggml
 from samebits.quant.format import same_bits
+from samebits.quant.search import SearchedInt
 
 FORMATS = [
     quant.Float16(),
@@ -27,6 +28,10 @@ FORMATS = [
     quant.MXInt(block_size=16),
     quant.ScaledBlock(),
     quant.ORTActivations(block_size=16),
+    *ggml.TYPES.values(),
+    quant.MLXInt(bits=8),
+    quant.MLXInt(bits=3, group_size=32, dtype="float32"),
+    quant.Tiled(quant.Q4_K(), groups=2, repeats=4),
 ]
 ROWS = np.array([9, 3, 0, 11, 2, 5])
 
@@ -37,15 +42,15 @@ def test_the_contract_covers_every_format():
     assert formats - set(map(type, FORMATS)) == {Format}
 
 
-@pytest.fixture(scope="module")
-def w():
-    w = np.random.default_rng(0).normal(0, 0.5, (12, 48)).astype(np.float32)
-    w[0], w[1], w[2], w[3] = 0, 0.25, w[2] * 1e-7, (np.arange(48) % 15 - 7.5) / 8
+def weights(width):
+    w = np.random.default_rng(0).normal(0, 0.5, (12, width)).astype(np.float32)
+    w[0], w[1], w[2], w[3] = 0, 0.25, w[2] * 1e-7, (np.arange(width) % 15 - 7.5) / 8
     return w
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_contract(format, w):
+def test_contract(format):
+    w = weights(width := 256 if format.searches_scales else 48)
     format.check(w.shape)
     state = format.fit(jnp.asarray(w))
 
@@ -54,15 +59,17 @@ def test_contract(format, w):
         value = format.decode(format.encode(w, state), state)
         trained, pull = jax.vjp(lambda w: format.apply(w, state), w)
         columns = jax.vmap(lambda j: format.round_column(w[:, j], j, state, w.shape), out_axes=1)(
-            jnp.arange(48)
+            jnp.arange(width)
         )
         rounder = format.column_rounder(state, w.shape, ROWS)
+        # llama.cpp and MLX pick codes before they round the scale, which a file then has in its place.
+        held = format.stored(state) if isinstance(format, SearchedInt) else state
         return (
-            jax.vmap(lambda j: rounder(w[ROWS, j], j), out_axes=1)(jnp.arange(48)),
+            jax.vmap(lambda j: rounder(w[ROWS, j], j), out_axes=1)(jnp.arange(width)),
             value,
             trained,
             pull(jnp.ones_like(w))[0],
-            format.decode(format.encode(value, state), state),
+            format.decode(format.encode(value, held), held),
             columns,
         )
 

@@ -84,30 +84,41 @@ def _refuse_experts(model_type: str, experts: _Experts, layers: int) -> None:
 
 
 def write_config(model: DeltaNet) -> dict[str, Any]:
-    """A model from Qwen3-Next goes back as one. Any other is a Qwen3.5 without its vision tower.
+    """A model from Qwen3-Next goes back as one. Any other is a Qwen3.5 without its vision tower."""
+    if not _is_next(model.assets.json("config.json")):
+        return qwen3_5_config(model)
+    dense = {"num_experts": 0, "mlp_only_layers": list(range(model.config.num_hidden_layers))}
+    return {
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        **_text_config(model),
+        **dense,
+    }
 
-    mlx-lm and onnxruntime-genai's builder know Qwen3.5 only under the names of its released checkpoints.
-    """
+
+def qwen3_5_config(model: DeltaNet) -> dict[str, Any]:
+    """mlx-lm and onnxruntime-genai's builder know Qwen3.5 only by the names of its released checkpoints."""
+    data = _text_config(model)
+    return {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": {"model_type": "qwen3_5_text", **data},
+        "tie_word_embeddings": data["tie_word_embeddings"],
+    }
+
+
+def _text_config(model: DeltaNet) -> dict[str, Any]:
     source = model.assets.json("config.json")
     text = source.get("text_config") or source
     data = {key: value for key, value in text.items() if key.endswith("_token_id")}
     data |= schema.plain_fields(model.config)
     del data["full_attention_interval"]
     rotary = {"rope_theta": data.pop("rope_theta"), "partial_rotary_factor": data["partial_rotary_factor"]}
-    data |= {
+    return data | {
         "rope_parameters": {**(text.get("rope_parameters") or {}), "rope_type": "default", **rotary},
         "hidden_act": "silu",
         "dtype": "float32",
         "tie_word_embeddings": slots(model)[_HEAD].is_alias,
-    }
-    if _is_next(source):
-        dense = {"num_experts": 0, "mlp_only_layers": list(range(model.config.num_hidden_layers))}
-        return {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", **data, **dense}
-    return {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
-        "text_config": {"model_type": "qwen3_5_text", **data},
-        "tie_word_embeddings": data["tie_word_embeddings"],
     }
 
 

@@ -60,6 +60,12 @@ def _family_of(config: Mapping[str, Any]) -> str:
     )
 
 
+def declare_from(config: dict[str, Any], names: Collection[str]) -> Model:
+    """The model, without values, that a `config.json` and the names of its tensors describe."""
+    family = _family_of(config)
+    return declare(models.family(family), checkpoint(family).read_config(config, names))
+
+
 def check_config(path: Path) -> None:
     """Refuses, by its `config.json` alone, a model that could not be loaded."""
     data = files.read_json(path)
@@ -89,11 +95,10 @@ class SafetensorsTarget(Target):
         data = files.read_json(folder / "config.json")
         tensors = Tensors(weight_files(path))
         with at(folder / "config.json"):
-            family = _family_of(data)
-            model = declare(models.family(family), checkpoint(family).read_config(data, tensors.keys()))
+            model = declare_from(data, tensors.keys())
         model.assets = Assets.read(folder)
         with at(path):
-            fill(model, checkpoint(family).layout(model, tensors.keys()), tensors)
+            fill(model, checkpoint(model.family).layout(model, tensors.keys()), tensors)
         return model
 
     def write(self, model: Model, out: Path, options: ExportOptions) -> Written:

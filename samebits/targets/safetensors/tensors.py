@@ -69,22 +69,22 @@ def weight_files(path: Path) -> list[Path]:
     return [files.inside(path, name, path / INDEX) for name in sorted(set(map(str, shards.values())))]
 
 
-def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], framework: str = "pt") -> None:
     try:
         arrays = {name: np.asarray(to_host(x), order="C") for name, x in tensors.items()}
-        save_file(arrays, path, {"format": "pt"})
+        save_file(arrays, path, {"format": framework})
     except SafetensorError as error:
         raise OSError(f"{path.name} could not be written ({error})") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library's temporary file is private.
 
 
-def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], framework: str = "pt") -> None:
     """Writes `SINGLE`, or numbered shards and their `INDEX`. Only one shard is in memory at a time."""
     parts: list[tuple[Path, list[str]]] = []
     total = 0
     for shard in _shards(tensors):
         parts.append((folder / f"model-{len(parts) + 1:05}.safetensors", list(shard)))
-        write_tensors(parts[-1][0], shard)
+        write_tensors(parts[-1][0], shard, framework)
         total += sum(x.nbytes for x in shard.values())
     if len(parts) == 1:
         parts[0][0].rename(folder / SINGLE)

@@ -1,0 +1,5 @@
+"""GGUF files, which llama.cpp runs."""
+
+from samebits.targets.gguf.target import GgufTarget
+
+TARGET = GgufTarget()

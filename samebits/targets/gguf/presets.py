@@ -1,0 +1,64 @@
+"""The `gguf-*` recipes, which give each tensor the type that `llama-quantize` gives it."""
+
+import functools
+import re
+
+from flax import nnx
+
+from samebits.layers.slots import Slot, slots
+from samebits.quant.format import Format
+from samebits.quant.ggml import TYPES
+from samebits.quant.recipe import Recipe, rules_for
+from samebits.targets.decoders import HEAD
+from samebits.targets.gguf import tensors
+
+_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+"""For rows that are not whole blocks of 256. Those that are not whole blocks of 32 stay float16."""
+
+
+def _type(mix: str, slot: Slot, config: object) -> str:
+    """`Q4_K` is llama.cpp's `Q4_K_M`. `IQ4_NL` is its mix under an importance matrix."""
+    if mix in ("F16", "Q8_0"):
+        return mix
+    if slot.path == HEAD or slot.weight.tied_as:
+        return "Q6_K"
+    makes_values = slot.path.endswith(("v_proj.weight", "in_proj_qkv.weight"))
+    sharing = getattr(config, "num_attention_heads", 1) // getattr(config, "num_key_value_heads", 1)
+    if mix == "IQ4_NL" and makes_values and sharing >= 4:
+        return "Q5_K"
+    if mix == "Q4_K" and (layer := re.match(r"layers\.(\d+)\.", slot.path)):
+        number, count = int(layer[1]), getattr(config, "num_hidden_layers", 1)
+        wider = not count // 8 <= number < 7 * count // 8 or (number - count // 8) % 3 == 2
+        if wider and (makes_values or slot.path.endswith("down_proj.weight")):
+            return "Q6_K"
+    return mix
+
+
+def _format(mix: str, slot: Slot, config: object) -> Format | None:
+    if slot.kind == "vector" or slot.is_head or len(slot.shape) != 2:
+        return None
+    name = _type(mix, slot, config)
+    while name in TYPES and slot.shape[1] % TYPES[name].block_size(slot.shape):
+        name = _FALLBACKS.get(name, "F16")
+    return tensors.fitted(config, slot.path, tensors.FORMATS[name])
+
+
+def _recipe(mix: str, model: nnx.Module) -> Recipe:
+    config = getattr(model, "config", None)
+    return Recipe(rules_for({path: _format(mix, slot, config) for path, slot in slots(model).items()}))
+
+
+def choices(model: nnx.Module, config: object) -> dict[str, list[Format | None]]:
+    """`Q4_0` is left out, since `IQ4_NL` is closer at the same size."""
+    names = [*(name for name in TYPES if name != "Q4_0"), "F16"]
+    return {
+        path: [tensors.fitted(config, path, tensors.FORMATS[name]) for name in names]
+        for path, slot in slots(model).items()
+        if slot.kind != "vector" and not slot.is_head
+    }
+
+
+PRESETS = {
+    f"gguf-{mix.lower()}": functools.partial(_recipe, mix)
+    for mix in ("Q4_0", "IQ4_NL", "Q4_K", "Q6_K", "Q8_0", "F16")
+}

@@ -1,0 +1,5 @@
+"""MLX checkpoints, which mlx-lm runs."""
+
+from samebits.targets.mlx.target import MlxTarget
+
+TARGET = MlxTarget()

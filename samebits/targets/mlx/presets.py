@@ -1,0 +1,52 @@
+"""The `mlx-*` recipes, which quantize what `mlx_lm.convert -q` does."""
+
+import functools
+
+from flax import nnx
+
+from samebits.layers.slots import Slot, slots
+from samebits.models.base import Model
+from samebits.quant.format import Format
+from samebits.quant.mlx import FLOATS, FloatType, MLXInt
+from samebits.quant.recipe import Recipe, rules_for
+
+_WIDTHS = (2, 3, 4, 5, 6, 8)
+_GROUP = 64
+
+
+def float_type(model: nnx.Module) -> FloatType:
+    """That of scales and norms, and so of mlx-lm's activations. bfloat16 is the one that cannot overflow."""
+    config = model.assets.json("config.json") if isinstance(model, Model) else {}
+    named = (
+        part.get(key)
+        for part in (config, config.get("text_config") or {})
+        for key in ("dtype", "torch_dtype")
+    )
+    return "float16" if "float16" in named else "bfloat16"
+
+
+def _format(slot: Slot, bits: int, dtype: FloatType) -> Format | None:
+    if slot.is_head or slot.path.endswith(".A_log"):
+        return None
+    if slot.kind == "vector" or len(slot.shape) != 2 or slot.shape[1] % _GROUP:
+        return FLOATS[dtype]
+    return MLXInt(bits=bits, group_size=_GROUP, dtype=dtype)  # type: ignore[arg-type]
+
+
+def _recipe(bits: int, model: nnx.Module) -> Recipe:
+    dtype = float_type(model)
+    return Recipe(rules_for({path: _format(slot, bits, dtype) for path, slot in slots(model).items()}))
+
+
+def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
+    dtype = float_type(model)
+    formats = [
+        MLXInt(bits=bits, group_size=size, dtype=dtype)  # type: ignore[arg-type]
+        for bits in _WIDTHS
+        for size in (32, 64, 128)
+    ]
+    matrices = (path for path, slot in slots(model).items() if slot.kind != "vector" and not slot.is_head)
+    return {path: [*formats, FLOATS[dtype]] for path in matrices}
+
+
+PRESETS = {f"mlx-int{bits}": functools.partial(_recipe, bits) for bits in _WIDTHS}
