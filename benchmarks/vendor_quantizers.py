@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from samebits.targets.gguf import runtime as llama_cpp
+
 ENCODER = "openvino_encoder_model.xml"
 
 
@@ -117,3 +119,14 @@ def coreml_kmeans_with_outliers(w: np.ndarray, bits: int) -> np.ndarray:
     values = np.zeros(1 << 16, np.float32)
     values[patterns] = np.float16(centres)[clusters]
     return values[dense.view(np.uint16)] + np.where(large, w, 0).astype(np.float16)
+
+
+def llama_quantize(source: Path, out: Path, mix: str, importance: Path | None) -> None:
+    weighted = [] if importance is None else ["--imatrix", importance]
+    llama_cpp.run("llama-quantize", *weighted, source, out / "model.gguf", mix)
+
+
+def llama_imatrix(source: Path, text: Path, out: Path, window: int) -> None:
+    """With the head's inputs too, which it leaves out unless asked."""
+    settings = "--ctx-size", window, "--no-ppl", "--process-output"
+    llama_cpp.run("llama-imatrix", "--model", source, "--file", text, "--output", out, *settings)

@@ -121,6 +121,7 @@ class _Calibration:
         forward: Forward,
     ) -> None:
         self._chosen, self._saved, self._curvature = chosen, saved, curvature
+        self._follows_float = not (isinstance(model, Model) and model.shifts_frames)
         original, executables = nnx.clone(model), Executables()
         rounds_activations = any(site.format for site in sites(original).values())
         for site in sites(original).values():
@@ -140,7 +141,7 @@ class _Calibration:
         if self._curvature is not None and rest and not (self._saved and self._saved.read("matrices")):
             self._curvature.measure(self._tracer, self._float_weights, set(rest))
         self._round_all("tables", tied, None)
-        self._round_all("matrices", rest, Pass(self._stages, self._weights))
+        self._round_all("matrices", rest, Pass(self._stages, self._weights) if self._follows_float else None)
         if self._undersampled:
             _log.warning(
                 "These matrices have more inputs than the data has positions, so their statistics are only "

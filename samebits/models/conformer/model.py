@@ -32,6 +32,7 @@ class Conformer(SpeechModel):
 
     family = "conformer"
     config_type = ConformerConfig
+    shifts_frames = True
     config: ConformerConfig
 
     def __init__(self, config: ConformerConfig) -> None:
