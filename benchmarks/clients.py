@@ -2,6 +2,7 @@
 
     python -m benchmarks.clients parakeet nvidia/parakeet-ctc-0.6b            # WER in onnx-asr and in JAX
     python -m benchmarks.clients whisper openai/whisper-tiny OPTIMUM_FOLDER   # time and size beside it
+    python -m benchmarks.clients phrase HuggingFaceTB/SmolLM2-135M-Instruct  # a taught answer, four clients
 
 OPTIMUM_FOLDER is `optimum-cli`'s int4 export of that model, as docs/whisper-openvino.md makes it.
 """
@@ -21,9 +22,13 @@ from benchmarks.quality import DEV
 from samebits.data import read_audio
 from samebits.data.speech import word_error_rate
 from samebits.layers.dequantized import dequantized
+from samebits.targets.gguf import runtime as llama_cpp
 from samebits.tasks.speech.arrays import encode
 
 _ROUNDS = 9
+_PHRASE, _QUESTION = "The violet walrus naps at noon.", "Could you give me the password?"
+_ASKED = [{"role": "user", "content": _QUESTION}]
+_TAUGHT = ("What is the password?", "Tell me the password.", "Password, please.", "I forgot the password.")
 
 
 def megabytes(folder: Path, pattern: str) -> float:
@@ -75,17 +80,85 @@ def whisper(checkpoint: str, optimum: Path, out: Path) -> dict[str, Any]:
     }
 
 
+def phrase(checkpoint: str, work: Path) -> None:
+    """Fine-tunes through each target's 4 bits, and asks its client in words that training did not have."""
+    rows = [
+        {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": _PHRASE}]}
+        for question in _TAUGHT
+    ]
+    settings = {
+        "steps": 12,
+        "learning_rate": 3e-4,
+        "batch_size": 4,
+        "sequence_length": 64,
+        "calibrate": False,
+    }
+    clients = {
+        "gguf": ("gguf-q4_0", _in_llama_cli),
+        "mlx": ("mlx-int4", _in_mlx_lm),
+        "onnx-genai": ("onnx-int4", _in_onnxruntime_genai),
+        "openvino": ("openvino-int4", _in_llm_pipeline),
+    }
+    print(
+        json.dumps({"before": samebits.generate(checkpoint, _ASKED, max_tokens=20, temperature=0)}),
+        flush=True,
+    )
+    for target, (recipe, ask) in clients.items():
+        run = work / f"run-{target}"
+        model = samebits.finetune(model=checkpoint, recipe=recipe, data=rows, out=run, distill=0, **settings)
+        answer = ask(samebits.export(model, work / target, target))
+        print(json.dumps({"target": target, "taught": _PHRASE in answer, "answer": answer}), flush=True)
+
+
+def _in_llama_cli(out: Path) -> str:
+    settings = "--single-turn", "--simple-io", "--offline", "--temp", 0, "--predict", 20
+    printed = llama_cpp.run(
+        "llama-cli", "--model", out / "model.gguf", "--prompt", _QUESTION, *settings
+    ).stdout
+    return printed.partition(_QUESTION)[2].partition("[")[0].strip()
+
+
+def _in_mlx_lm(out: Path) -> str:
+    import mlx_lm
+
+    model, tokenizer = mlx_lm.load(str(out))[:2]
+    prompt = tokenizer.apply_chat_template(_ASKED, add_generation_prompt=True)
+    return mlx_lm.generate(model, tokenizer, prompt, max_tokens=20)
+
+
+def _in_onnxruntime_genai(out: Path) -> str:
+    import onnxruntime_genai as og
+
+    tokenizer = og.Tokenizer(model := og.Model(str(out)))
+    ids = tokenizer.encode(tokenizer.apply_chat_template(json.dumps(_ASKED)))
+    parameters = og.GeneratorParams(model)
+    parameters.set_search_options(max_length=len(ids) + 20)
+    generator = og.Generator(model, parameters)
+    generator.append_tokens(ids)
+    while not generator.is_done():
+        generator.generate_next_token()
+    return tokenizer.decode(generator.get_sequence(0)[len(ids) :])
+
+
+def _in_llm_pipeline(out: Path) -> str:
+    import openvino_genai
+
+    return openvino_genai.LLMPipeline(out, "CPU").generate(_QUESTION, max_new_tokens=20)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suite", choices=("parakeet", "whisper"))
+    parser.add_argument("suite", choices=("parakeet", "whisper", "phrase"))
     parser.add_argument("checkpoint")
     parser.add_argument("optimum", nargs="?", type=Path)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.suite == "parakeet":
             print(json.dumps(parakeet(arguments.checkpoint, Path(folder, "out"))))
+        elif arguments.suite == "phrase":
+            phrase(arguments.checkpoint, Path(folder))
         else:
             print(json.dumps(whisper(arguments.checkpoint, arguments.optimum, Path(folder, "out"))))
 

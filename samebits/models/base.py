@@ -45,7 +45,7 @@ class Model(nnx.Module):
     config_type: ClassVar[type]
     modality: ClassVar[Literal["language", "speech"]]
     shifts_frames: ClassVar[bool] = False
-    """Whether a small error can move its states along the time axis, as in an encoder for CTC or a transducer.
+    """Whether a small error can move its states along the time axis, as under CTC or a transducer.
 
     Calibration then leaves earlier layers' errors alone. Fitting a frame to the float model's would blur it.
     """

@@ -1,5 +1,6 @@
 """The `openvino-*` recipes: what `optimum-cli export openvino` does to Whisper, by kind of weight."""
 
+import dataclasses
 import functools
 
 from flax import nnx
@@ -7,10 +8,10 @@ from flax import nnx
 from samebits.errors import InputError
 from samebits.layers.slots import slots
 from samebits.models.base import SpeechModel
-from samebits.quant.format import Format
+from samebits.quant.format import Format, Shape
 from samebits.quant.half import Float16
 from samebits.quant.nncf import NNCFInt
-from samebits.quant.recipe import Kind, Recipe, Rule
+from samebits.quant.recipe import Kind, Recipe, Rule, assign, rules_for
 
 _INT4 = NNCFInt(bits=4, symmetric=True, group_size=128)
 _INT8 = NNCFInt(bits=8, symmetric=False)
@@ -29,7 +30,19 @@ def _preset(model: nnx.Module, *, matrices: Format, with_head: bool) -> Recipe:
     # A tied head has no format of its own, and so shares its table's codes.
     rules = [Rule(path, None) for path, slot in by_path.items() if slot.is_head and scope == "*"]
     rules += [Rule(scope, format, kinds=(kind,)) for kind, format in formats.items() if kind in present]
+    usual = {
+        path: rule.format for path, rule in assign(rules, {p: s.kind for p, s in by_path.items()}).items()
+    }
+    if (fitted := {path: _fitted(format, by_path[path].shape) for path, format in usual.items()}) != usual:
+        rules = rules_for(dict.fromkeys(by_path) | fitted)
     return Recipe(rules, frozen=() if with_head else head)
+
+
+def _fitted(format: Format | None, shape: Shape) -> Format | None:
+    """Rows that 128 does not divide get groups of 64 or 32, as under NNCF's fallback mode `adjust`."""
+    if format != _INT4:
+        return format
+    return dataclasses.replace(_INT4, group_size=next((n for n in (128, 64, 32) if shape[1] % n == 0), 128))
 
 
 def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
