@@ -4,6 +4,7 @@ as close as they can to the float model's."""
 import contextlib
 import functools
 import logging
+import math
 import os
 import tempfile
 import time
@@ -38,6 +39,8 @@ from samebits.quant.recipe import select
 _log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 60.0
+_COARSE = 0.25
+"""A relative error between those of the best 2-bit and 3-bit tables for normal weights, 0.34 and 0.19."""
 
 Stage = tuple[int, list[str]]
 """A stage's number, and those of its matrices that are to be rounded."""
@@ -121,7 +124,7 @@ class _Calibration:
         forward: Forward,
     ) -> None:
         self._chosen, self._saved, self._curvature = chosen, saved, curvature
-        self._follows_float = not (isinstance(model, Model) and model.shifts_frames)
+        self._follows_float = not (isinstance(model, Model) and model.shifts_frames and _is_coarse(chosen))
         original, executables = nnx.clone(model), Executables()
         rounds_activations = any(site.format for site in sites(original).values())
         for site in sites(original).values():
@@ -223,6 +226,13 @@ class _Calibration:
             index, number = map(int, name.split("/"))
             lives[index][number] = jnp.asarray(x)
         return done
+
+
+def _is_coarse(chosen: Mapping[str, Slot]) -> bool:
+    """Whether plain rounding loses as much of the largest matrix as two bits do."""
+    slot = max(chosen.values(), key=lambda slot: math.prod(slot.shape))
+    w = on_one_device(slot.weight.unquantized())
+    return bool(jnp.linalg.norm(current_value(slot) - w) > _COARSE * jnp.linalg.norm(w))
 
 
 def _one_ahead(

@@ -20,6 +20,7 @@ from samebits.targets.base import relative_l2
 from samebits.tasks.speech.arrays import encode
 from samebits.tasks.speech.task import SpeechTask
 from tests import families
+from tests.families import SHAPES
 from tests.models.parakeets import tiny
 from tests.whispers import INT4, tiny_whisper
 
@@ -287,3 +288,15 @@ def test_a_transducer_is_guided_through_its_own_transcripts_of_packed_clips(spee
     wanted, before = (encode(m, batches[0])[0] for m in (teacher, model))
     samebits.calibrate(model, batches, guided=True)
     assert relative_l2(encode(model, batches[0])[0], wanted) < 0.8 * relative_l2(before, wanted)
+
+
+@pytest.mark.parametrize(("bits", "corrected"), [(2, False), (3, True)])
+def test_a_coarse_conformers_matrix_does_not_take_up_earlier_errors(bits, corrected):
+    batches = [np.random.default_rng(0).normal(size=(2, 200, 16)).astype(np.float32)]
+    path, values = "encoder.layers.0.feed_forward2.linear1.weight", []
+    for quantized in ([path], [path, "encoder.layers.0.feed_forward1.linear1.weight"]):
+        model = samebits.create("conformer", SHAPES["conformer"])
+        samebits.quantize(model, Recipe([(name, Palette(bits)) for name in quantized]))
+        samebits.calibrate(model, batches)
+        values.append(slots(model)[path].value())
+    assert np.array_equal(*values) != corrected
