@@ -32,7 +32,7 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev $(PLUGIN)
 	$(PYTEST) -m slow --no-loadscope-reorder --durations 5 $(REAL_SIZE)
-	$(PYTEST) -m slow $(addprefix --ignore=,$(REAL_SIZE)) --quick-compile
+	$(PYTEST) -m slow --durations 5 $(addprefix --ignore=,$(REAL_SIZE)) --quick-compile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ import samebits
 from benchmarks.judges import SpeechJudge
 from benchmarks.quality import DEV
 from samebits.data import read_audio
-from samebits.data.speech import word_error_rate
+from samebits.data.error_rate import word_error_rate
 from samebits.layers.dequantized import dequantized
 from samebits.targets.gguf import runtime as llama_cpp
 from samebits.tasks.speech.arrays import encode

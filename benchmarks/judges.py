@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import samebits
-from samebits.data.speech import normalize, word_error_rate
+from samebits.data.error_rate import normalize, word_error_rate
 from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
 from samebits.storage.sources import as_model

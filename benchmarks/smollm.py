@@ -53,21 +53,30 @@ class Bench:
         self.work, self.teacher = work, samebits.load(MODEL)
         self.task = task_for(self.teacher, None, samebits.DataOptions(batch_size=1, sequence_length=256))
 
-    def ours(self, example: Path, recipe: str | Path, row: Row) -> Path:
+    def ours(self, example: Path, recipe: str | Path, row: Row, *settings: Any) -> Path:
         row.command(
-            "train", "--config", example, "--recipe", recipe, "--data", TEXT, "--out", row.folder / "run"
+            "train",
+            "--config",
+            example,
+            "--recipe",
+            recipe,
+            *settings,
+            "--data",
+            TEXT,
+            "--out",
+            row.folder / "run",
         )
         row.command("export", row.folder / "run", "--out", out := row.folder / "out")
-        row.command("verify", out, "--against", row.folder / "run")
+        row.command("verify", out, "--against", row.folder / "run", "--batch-size", 1)
         return out
 
     def planned(self, row: Row) -> Path:
         recipe, settings = (
             row.folder / "recipe.yaml",
-            ("--to", "gguf", "--size", "105.4MB", "--batch-size", 1),
+            ("--to", "gguf", "--size", "105.4MB", "--batch-size", 1, "--batches", 1),
         )
         row.command("plan", MODEL, *settings, "--data", TEXT, "--out", recipe)
-        return self.ours(GGUF, recipe, row)
+        return self.ours(GGUF, recipe, row, "--calibration-batches", 8)
 
     def llama_cpp(self, mix: str, weighted: bool, row: Row) -> Path:
         if not (source := self.work / "float" / "model.gguf").exists():

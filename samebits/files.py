@@ -107,8 +107,18 @@ def sha256(*paths: Path) -> str:
     return digest.hexdigest()
 
 
+def _is_our_output(folder: Path) -> bool:
+    def has(name: str) -> bool:
+        return os.path.exists(folder / name)  # noqa: PTH110  (it is false for a folder that cannot be read)
+
+    return has("samebits.json") or (has("run.json") and (has("checkpoints") or has(".lock")))
+
+
 def files_under(path: Path) -> list[Path]:
-    """The file itself, or the folder's files at any depth in a fixed order, without hidden ones."""
+    """The file itself, or the folder's files at any depth in a fixed order.
+
+    Hidden ones are left out, and so are the runs, saved models and exports that samebits wrote inside it.
+    """
     if path.is_file():
         return [path]
 
@@ -123,7 +133,10 @@ def files_under(path: Path) -> list[Path]:
         folders[:] = [
             name
             for name in folders
-            if not name.startswith(".") and name != "__MACOSX" and Path(folder, name).resolve() not in above
+            if not name.startswith(".")
+            and name != "__MACOSX"
+            and Path(folder, name).resolve() not in above
+            and not _is_our_output(Path(folder, name))
         ]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted(found)

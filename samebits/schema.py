@@ -14,6 +14,8 @@ from samebits.errors import InputError, at, suggest
 T = TypeVar("T")
 
 MAX_DEPTH = 64
+THOUSANDS = r"\s*[1-9][0-9]{0,2}\.000\s*"
+"""A whole number in some countries, and a thousand times that in others."""
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -127,6 +129,10 @@ def _read_number(value: Any) -> Any:
 
 
 def _convert_scalar(hint: type, given: Any) -> Any:
+    if hint is int and isinstance(given, str) and re.fullmatch(THOUSANDS, given):
+        raise InputError(
+            f"{given} could be {float(given):.0f} or {given.replace('.', '')}; write it without the dot"
+        )
     value = _read_number(given) if hint in (int, float) else given
     if hint is bool and isinstance(value, str):
         value = _TRUTH.get(value.lower())

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from samebits import schema
 from samebits.errors import InputError
 from samebits.files import read_text
 
@@ -30,6 +31,8 @@ class YamlLoader(yaml.SafeLoader):
     def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
         if kind is yaml.ScalarNode and implicit[0]:
             if re.fullmatch(r"(?i)yes|no|on|off|[-+]?\d[\d_.]*:[\d_:.]+|\d{4}-\d\d?-\d\d?.*", value):
+                return "tag:yaml.org,2002:str"
+            if re.fullmatch(schema.THOUSANDS, value):  # A number is still read from it, where it is no count.
                 return "tag:yaml.org,2002:str"
             if re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+", value):
                 return "tag:yaml.org,2002:float"

@@ -62,6 +62,7 @@ def evaluate(
     if loss is not None and (runtime is not None or transcripts is not None):
         raise InputError("your loss needs the model in JAX, and writes no transcripts; load the model first")
     dataset = task.read(source, runtime=runtime, need_labels=False if loss is None else None)
+    task.settle(dataset, runtime)
     if transcripts is None:
         metrics = task.evaluate_with(dataset, loss) if loss else task.evaluate(dataset, runtime)
     elif isinstance(task, SpeechTask):

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from samebits import files, output, schema
+from samebits.data.chat import read_template_options
 from samebits.errors import InputError, check_count, check_type
 from samebits.models.base import LanguageModel
 from samebits.storage.sources import ModelLike, as_model
@@ -31,6 +32,7 @@ def generate(
     chat: bool = False,
     stop: Iterable[int] | None = None,
     out: files.PathLike | None = None,
+    template_options: Sequence[str] = (),
 ) -> Any:
     """Continues a prompt with a language model, in JAX.
 
@@ -48,6 +50,7 @@ def generate(
         chat: Put a text prompt through the chat template, as a user's message.
         stop: Ids before which to end. The default is the model's end-of-text tokens.
         out: For a MIDI prompt, the file that gets the prompt's notes and the new ones.
+        template_options: Variables for the chat template, each as in `enable_thinking=false`.
 
     Returns:
         The new text for text or messages, a list of the new ids for ids, and `out` for a MIDI file.
@@ -70,7 +73,16 @@ def generate(
         check_type("tokenizer", tokenizer, str | os.PathLike, "a path or a hub id")
         configure(model := nnx.clone(model), None, DataOptions(tokenizer=os.fspath(tokenizer)))
     ends = None if stop is None else set(stop)
-    return prompts.continue_prompt(model, prompt, max_tokens, sampling, chat=chat, stop=ends, out=out)
+    return prompts.continue_prompt(
+        model,
+        prompt,
+        max_tokens,
+        sampling,
+        chat=chat,
+        variables=read_template_options(template_options),
+        stop=ends,
+        out=out,
+    )
 
 
 def sample(

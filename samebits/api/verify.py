@@ -68,7 +68,7 @@ def verify(
     if isinstance(given, Model):
         if not same_shapes(stored, given):
             return Verification(tuple(checks))
-        text = check_text(stored.assets, given.assets.updated(tokenizer_files(options)))
+        text = check_text(stored.assets, given.assets.with_tokenizer(tokenizer_files(options)))
     else:
         text = []
     model = stored if given is None else given

@@ -8,7 +8,7 @@ import tyro
 from tyro.conf import Positional, Suppress
 
 import samebits
-from samebits import schema
+from samebits import files, schema
 from samebits.api.transcribe import transcripts
 from samebits.calibration import planning
 from samebits.cli import demo, printing
@@ -55,7 +55,7 @@ class Plan(DataOptions):
     """How many batches of the data each weight is measured on."""
 
     def run(self) -> int:
-        planning.check_place(self.out)
+        planning.check_place(files.as_path(self.out, "out"))
         options = schema.select(DataOptions, self)
         plan = samebits.plan(
             self.model, self.data, to=self.to, size=self.size, batches=self.batches, options=options
@@ -175,7 +175,7 @@ class Transcribe:
     """A hub id, checkpoint, run or export."""
     audio: Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="AUDIO...")]
     language: str | None = None
-    """Whisper's language, as a code such as `de`."""
+    """Whisper's language, such as `de` or `german`."""
     task: Literal["transcribe", "translate"] | None = None
     """Whisper's task."""
     head_from: str | None = None
@@ -239,6 +239,8 @@ class Generate:
     """A tokenizer.json, or a folder or hub id that has one."""
     chat: Switch = False
     """Put the prompt through the chat template."""
+    template_options: tuple[str, ...] = ()
+    """Variables for the chat template, each as in `enable_thinking=false`."""
 
     def run(self) -> int:
         if (self.prompt is None) == (self.ids is None):
@@ -275,7 +277,7 @@ class Demo:
     """A folder in which to keep the run and the exports."""
 
     def run(self) -> int:
-        if self.out is not None and self.out.is_file():
+        if self.out is not None and files.as_path(self.out, "out").is_file():
             raise InputError(f"{self.out}: is a file; choose a folder")
         result = demo.demo(self.out)
         printing.verification(result.verification)

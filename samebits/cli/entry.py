@@ -54,8 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return command.run()
     except InputError as error:
         return _fail(error, 2)
-    except (RunError, OSError, MemoryError) as error:
+    except (RunError, OSError) as error:
         return _fail(error, 1)
+    except MemoryError as error:
+        return _fail(f"the machine ran out of memory{f' ({error})' if str(error) else ''}", 1)
     except KeyboardInterrupt:
         return _fail("interrupted", 1)
     finally:

@@ -1,5 +1,6 @@
 """Audio files of any common format, rate and channel count, as mono at 16 kHz."""
 
+import contextlib
 import io
 import itertools
 from collections.abc import Iterable, Iterator
@@ -62,14 +63,26 @@ def open_audio(file: AudioFile) -> BinaryIO:
 
 
 def read_samples(file: AudioFile, start: int, stop: int | None) -> np.ndarray:
-    pieces, position = [np.zeros(0, np.float32)], 0
-    for piece in _decode(file):
+    # A whole second is a sample at any rate, and the one before `start` lets the resampler settle.
+    second = max(start // SAMPLE_RATE - 1, 0) if _can_seek(file, start) else 0
+    pieces, position = [np.zeros(0, np.float32)], second * SAMPLE_RATE
+    for piece in _decode(file, second):
         if position + len(piece) > start:
             pieces.append(piece[max(start - position, 0) : None if stop is None else stop - position])
         position += len(piece)
         if stop is not None and position >= stop:
             break
     return np.concatenate(pieces)
+
+
+def _can_seek(file: AudioFile, start: int) -> bool:
+    """Whether it is worth it, and gives the very samples that decoding from the beginning gives."""
+    if start < 4 * SAMPLE_RATE:
+        return False
+    with _container(file) as container:
+        stream = container.streams.audio[0]
+        is_lossless = stream.codec_context.name.startswith(("pcm_", "flac"))
+        return is_lossless and container.format.name in ("wav", "w64", "aiff", "flac")
 
 
 def count_samples(path: AudioFile) -> int:
@@ -83,7 +96,16 @@ def count_samples(path: AudioFile) -> int:
     return count
 
 
-def _decode(path: AudioFile) -> Iterator[np.ndarray]:
+def _decode(path: AudioFile, second: int = 0) -> Iterator[np.ndarray]:
+    with _container(path) as container:
+        for samples in _resampled(_frames_from(container, second) if second else _whole(container, path)):
+            if not np.isfinite(samples).all():
+                raise InputError(f"{path}: holds samples that are not numbers")
+            yield samples
+
+
+@contextlib.contextmanager
+def _container(path: AudioFile) -> Iterator[Any]:
     import av
 
     # Tags are often in a Windows code page, and are not used. PyAV stopped on them before version 19.
@@ -95,12 +117,26 @@ def _decode(path: AudioFile) -> Iterator[np.ndarray]:
         ):
             if not container.streams.audio:
                 raise InputError(f"{path}: has no audio stream")
-            for samples in _resampled(_whole(container, path)):
-                if not np.isfinite(samples).all():
-                    raise InputError(f"{path}: holds samples that are not numbers")
-                yield samples
+            yield container
     except av.FFmpegError as error:
         raise InputError(f"{path}: is damaged, or is not audio ({error.strerror})") from None
+
+
+def _frames_from(container: Any, second: int) -> Iterator[Any]:
+    """The decoded frames, of which the first is cut to begin at that second."""
+    import av
+
+    stream = container.streams.audio[0]
+    container.seek(int(second / stream.time_base), stream=stream)
+    for frame in container.decode(stream):
+        early = round((second - frame.pts * frame.time_base) * frame.sample_rate)
+        if early <= 0:
+            yield frame
+        elif early < frame.samples:
+            queue, frame.pts = av.AudioFifo(), None
+            queue.write(frame)
+            queue.read(early)
+            yield queue.read()
 
 
 def _whole(container: Any, path: AudioFile) -> Iterator[Any]:

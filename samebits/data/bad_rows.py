@@ -1,12 +1,21 @@
-"""Collecting the bad rows of a data set, to report them together."""
+"""Collecting the bad rows of a data set, and what is odd about its columns, to report them together."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from samebits.errors import InputError, some
 
 _log = logging.getLogger(__name__)
+
+_SAMPLE = 100
+_NOT_TEXT = {
+    "numbers": re.compile(r"[-+]?\d+([.,]\d+)?"),
+    "file names": re.compile(r"\S+\.(txt|lab|srt|vtt|json|csv|md|wav|flac|mp3|ogg|m4a)", re.IGNORECASE),
+    "ids": re.compile(r"[A-Za-z]*[-_]?\d[\w-]*", re.ASCII),
+    "JSON": re.compile(r"""\[?\s*\{\s*["'].*""", re.DOTALL),
+}
 
 
 class BadRows:
@@ -14,6 +23,27 @@ class BadRows:
 
     def __init__(self) -> None:
         self.messages: list[str] = []
+        self._unused: dict[str, None] = {}
+        self._texts: list[str] = []
+
+    def note_unused(self, columns: Iterable[str]) -> None:
+        self._unused |= dict.fromkeys(columns)
+
+    def note_text(self, text: str) -> None:
+        """Keeps the first few texts, to see whether their column holds text at all."""
+        if text and len(self._texts) < _SAMPLE:
+            self._texts.append(text[:300].strip())
+
+    def _question_columns(self) -> None:
+        if self._unused:
+            _log.warning("These columns of the data are not used: %s.", some(list(self._unused), limit=20))
+        kinds = (kind for kind, pattern in _NOT_TEXT.items() if all(map(pattern.fullmatch, self._texts)))
+        if self._texts and (kind := next(kinds, None)):
+            _log.warning(
+                "The column that is read as the text holds %s, such as %r: is it the right one?",
+                kind,
+                self._texts[0][:60],
+            )
 
     @contextmanager
     def row(self, place: object | None = None) -> Iterator[None]:
@@ -25,6 +55,7 @@ class BadRows:
 
     def report(self, *, skip: bool) -> int:
         """Raises an `InputError` that lists them or, with `skip`, logs them and returns their number."""
+        self._question_columns()
         if not self.messages:
             return 0
         count = f"{len(self.messages)} bad row{'s' * (len(self.messages) > 1)}"

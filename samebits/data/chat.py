@@ -7,13 +7,16 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from samebits import files, yamls
 from samebits.errors import InputError, at, suggest
 
 Message = dict[str, Any]
 Span = tuple[int, int]
+Variables = Mapping[str, Any]
 
 CHATML = (
     "{% for message in messages %}"
@@ -24,12 +27,49 @@ CHATML = (
 """The template of a tokenizer that is trained here."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_NAMES = {
+    "human": "user",
+    "gpt": "assistant",
+    "function": "tool",
+    "observation": "tool",
+    "ipython": "tool",
+}
+"""ShareGPT's roles, and OpenAI's older ones."""
+_SWITCHES = ("weight", "train", "loss")
 # Unicode keeps these characters for a program's own use: they are in no text.
 _OPEN, _CLOSE, _MARK = "\ufdd0", "\ufdd1", "\ufdd2"
 
 
+def from_json_text(name: str, value: Any) -> Any:
+    """Tables often hold a list or an object as its JSON text."""
+    return (
+        (files.parse_json_value(value, f"`{name}`") if value.strip() else None)
+        if isinstance(value, str)
+        else value
+    )
+
+
+def read_tools(tools: Any, functions: Any = None) -> list[Any]:
+    """With OpenAI's older `functions` as tools."""
+    found: list[Any] = []
+    for name, value in (("tools", tools), ("functions", functions)):
+        items = from_json_text(name, value) or []
+        items = [from_json_text(name, item) for item in (items if isinstance(items, list) else [items])]
+        if not all(isinstance(item, Mapping) for item in items):
+            raise InputError(f"`{name}` has to be a list of objects, not {value!r:.60}")
+        found += items if name == "tools" else [{"type": "function", "function": item} for item in items]
+    return found
+
+
+def is_learned(message: Message) -> bool:
+    """Whether a turn of the assistant is scored. A row can say that it is not."""
+    return all(message.get(key, 1) for key in _SWITCHES)
+
+
 def read_messages(value: Any) -> list[Message]:
-    """A checked copy, in which every role is in lower case and every content is text."""
+    """A checked copy, in which every role is a usual one and every content is text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = from_json_text("messages", value)
     if not isinstance(value, list | tuple) or not value:
         raise InputError(f"expected a list of messages, found {value!r:.60}")
     messages = []
@@ -40,11 +80,21 @@ def read_messages(value: Any) -> list[Message]:
 
 
 def _read_message(message: Any) -> Message:
-    if not isinstance(message, Mapping) or "role" not in message:
+    if not isinstance(message, Mapping) or not {"role", "from"} & message.keys():
         raise InputError(f"expected `role` and `content`, found {message!r:.60}")
-    if (role := str(message["role"]).strip().lower()) not in _ROLES:
-        raise InputError(f"unknown role {message['role']!r}; {suggest(role, _ROLES)}")
-    content = message.get("content")
+    renamed = {} if "role" in message else {"from": "role", "value": "content"}
+    message = {renamed.get(key, key): item for key, item in message.items() if item is not None}
+    role = str(message.get("role")).strip().lower()
+    if role == "function_call":
+        role, message = "assistant", {**message, "content": "", "function_call": message.get("content")}
+    if (role := _OTHER_NAMES.get(role, role)) not in _ROLES:
+        raise InputError(f"unknown role {message.get('role')!r}; {suggest(role, _ROLES)}")
+    if calls := read_tools(message.get("tool_calls"), message.pop("function_call", None)):
+        message["tool_calls"] = calls
+    for key in _SWITCHES:
+        if message.get(key, 1) not in (0, 1):
+            raise InputError(f"`{key}` is {message[key]!r:.60}; a turn is either learned, 1, or not, 0")
+    content = message.get("content", message.get("refusal"))
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list) and all(
@@ -53,11 +103,26 @@ def _read_message(message: Any) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f"`content` has to be text, not {content!r:.60}")
-    return {
-        **{key: item for key, item in message.items() if item is not None},
-        "role": role,
-        "content": content,
-    }
+    return {**message, "role": role, "content": content}
+
+
+def _with_parsed_arguments(message: Message, text: str) -> Message:
+    """With each call's `arguments` as an object, unless they are JSON text that `text` shows as it is."""
+
+    def parsed(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        if isinstance(call.get("function"), Mapping):
+            return {**call, "function": parsed(call["function"])}
+        if not isinstance(arguments := call.get("arguments"), str):
+            return call
+        if text and arguments in text and json.dumps(arguments) not in text:
+            return call
+        return {**call, "arguments": from_json_text("arguments", arguments) or {}}
+
+    return (
+        {**message, "tool_calls": list(map(parsed, message["tool_calls"]))}
+        if message.get("tool_calls")
+        else message
+    )
 
 
 class _Generation(jinja2.ext.Extension):
@@ -99,51 +164,99 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         try:
+            self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
+            """The names that the template reads."""
             self._template = environment.from_string(source, {**special_tokens, "raise_exception": _refuse})
         except (jinja2.TemplateSyntaxError, RecursionError) as error:
             raise InputError(f"the chat template is not valid Jinja ({error})") from None
 
-    def prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
-        """The conversation, up to where the assistant's next answer begins."""
-        return self._text(messages, tools, prompt=True)
+    def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
+        """The conversation, up to where the assistant's next answer begins. `variables` may have `tools`."""
+        return self._text(self._fitted(messages, variables), variables, prompt=True)
 
-    def render(self, messages: Sequence[Message], tools: Any = None) -> tuple[str, list[Span]]:
+    def render(
+        self, messages: Sequence[Message], variables: Variables | None = None
+    ) -> tuple[str, list[Span]]:
         """The text, and the characters of each assistant turn: without its header, with its ending."""
-        marked = self._run(messages, tools, prompt=False)
+        messages = self._fitted(messages, variables)
+        marked = self._run(messages, variables, prompt=False)
         text = marked.replace(_OPEN, "").replace(_CLOSE, "")
         if _OPEN in marked:
             bounds = [found.start() - n for n, found in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", marked))]
             return text, list(zip(bounds[::2], bounds[1::2], strict=False))
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        return text, [self._find_turn(text, messages, index, tools) for index in turns]
+        return text, [self._find_turn(text, messages, index, variables) for index in turns]
 
-    def _find_turn(self, text: str, messages: Sequence[Message], index: int, tools: Any) -> Span:
-        before = self.prompt(messages[:index], tools) if index else None
-        start = len(before) if before is not None and text.startswith(before) else None
-        if start is not None and text.startswith(through := self._text(messages[: index + 1], tools)):
+    def _fitted(self, messages: Sequence[Message], variables: Variables | None) -> Sequence[Message]:
+        """Most templates want a call's arguments as an object, and a few as text."""
+        if not any(message.get("tool_calls") for message in messages):
+            return messages
+        text = self._attempt(messages, variables)
+        return [_with_parsed_arguments(message, text) for message in messages]
+
+    def _find_turn(
+        self, text: str, messages: Sequence[Message], index: int, variables: Variables | None
+    ) -> Span:
+        before = self._attempt(messages[:index], variables, prompt=True) if index else ""
+        start = len(before) if before and text.startswith(before) else None
+        if (
+            start
+            and (through := self._attempt(messages[: index + 1], variables))
+            and text.startswith(through)
+        ):
             return start, len(through)
 
         # Some templates write a turn differently once others follow it; Qwen's drop its reasoning. So the
         # whole conversation is written again with a mark for this turn, and what changes is the turn.
-        stand_in = {key: item for key, item in messages[index].items() if key in ("role", "tool_calls")}
-        upto = [*messages[:index], stand_in | {"content": _MARK}]
-        head, found, tail = self._text([*upto, *messages[index + 1 :]], tools).partition(_MARK)
-        if not found or not text.endswith(tail):
+        for kept in (("role", "tool_calls"), ("role",)):
+            stand_in = {key: item for key, item in messages[index].items() if key in kept} | {
+                "content": _MARK
+            }
+            upto = [*messages[:index], stand_in]
+            head, found, tail = self._attempt([*upto, *messages[index + 1 :]], variables).partition(_MARK)
+            if found and text.endswith(tail):
+                break
+        else:
             raise InputError(
                 f"message {index + 1} cannot be found in the chat template's output; "
                 "enclose the assistant's part of the template in {% generation %} and {% endgeneration %}"
             )
-        ending = self._text(upto, tools).partition(_MARK)[2]
-        if not tail.startswith(ending):  # Its last part closes the conversation rather than the turn.
+        # A template may refuse a conversation that ends before its user has spoken.
+        last = self._attempt(upto, variables) or self._text(
+            [{"role": "user", "content": "a"}, stand_in], variables
+        )
+        if not tail.startswith(ending := last.partition(_MARK)[2]):
+            # Its last part closes the conversation rather than the turn.
             ending = re.sub(r"[^>\s]*\Z", "", ending[: _shared_length(ending, tail)])
         changed = _shared_length(head, text)
         return changed if start is None else min(start, changed), len(text) - len(tail) + len(ending)
 
-    def _text(self, messages: Sequence[Message], tools: Any, *, prompt: bool = False) -> str:
-        return self._run(messages, tools, prompt=prompt).replace(_OPEN, "").replace(_CLOSE, "")
-
-    def _run(self, messages: Sequence[Message], tools: Any, *, prompt: bool) -> str:
+    def _attempt(
+        self, messages: Sequence[Message], variables: Variables | None, *, prompt: bool = False
+    ) -> str:
+        """No text, if the template refuses these messages."""
         try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
+            return self._text(messages, variables, prompt=prompt)
+        except InputError:
+            return ""
+
+    def _text(self, messages: Sequence[Message], variables: Variables | None, *, prompt: bool = False) -> str:
+        return self._run(messages, variables, prompt=prompt).replace(_OPEN, "").replace(_CLOSE, "")
+
+    def _run(self, messages: Sequence[Message], variables: Variables | None, *, prompt: bool) -> str:
+        given = {"tools": None, **(variables or {}), "messages": messages, "add_generation_prompt": prompt}
+        try:
+            return self._template.render(given)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(f"the chat template stops on these messages: {error}") from None
+
+
+def read_template_options(options: Sequence[str]) -> dict[str, Any]:
+    """From texts such as `enable_thinking=false`."""
+    found = {}
+    for option in [options] if isinstance(options, str) else map(str, options):
+        name, equals, value = map(str.strip, option.partition("="))
+        if not (equals and name.isidentifier()):
+            raise InputError(f"the template option {option!r} has to look like enable_thinking=false")
+        found[name] = yamls.parse_yaml(value, f"the template option {name}")
+    return found

@@ -1,17 +1,19 @@
 """One row of speech data: which columns hold the audio and the transcript, and where the audio is."""
 
 import dataclasses
-import math
 import os
 import re
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samebits.data import audio
+from samebits.data.bad_rows import BadRows
 from samebits.data.embedded_audio import AudioStore, as_wav
+from samebits.data.languages import language_code
 from samebits.data.mel import SAMPLE_RATE
+from samebits.data.spans import Span, is_time, read_span
 from samebits.errors import InputError
 
 # Column names in order of preference, without case, spaces or punctuation.
@@ -28,7 +30,20 @@ AUDIO_COLUMNS = (
     "wav",
 )
 TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalizedtext")
-_LONGEST_SECONDS = 1e9
+_LANGUAGE_COLUMNS = ("language", "lang", "locale", "sourcelang", "languagecode")
+_TASK_COLUMNS = ("task", "taskname")
+_TASKS = {"asr": "transcribe", "transcription": "transcribe", "ast": "translate", "translation": "translate"}
+
+
+class Directions(NamedTuple):
+    """What a row says that a multilingual model should be told. None leaves it to the model."""
+
+    language: str | None = None
+    """As `language_code` gives it."""
+    task: str | None = None
+
+    def or_else(self, other: "Directions") -> "Directions":
+        return Directions(self.language or other.language, self.task or other.task)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -39,19 +54,39 @@ class Entry:
     text: str | None
     place: str | None = None
     """The listing and the line that name it."""
-    span: tuple[float, float | None] | None = None
-    """An offset and a duration in seconds, where the entry is part of a file."""
+    span: Span | None = None
+    directions: Directions = Directions()  # noqa: RUF009
 
 
-def read_entry(row: Mapping[Any, Any], folder: Path, place: str, store: AudioStore | None = None) -> Entry:
+def read_entry(
+    given: Mapping[Any, Any], folder: Path, place: str, bad_rows: BadRows, store: AudioStore | None = None
+) -> Entry:
     """Paths are relative to `folder`. With a `store`, the row may hold the audio's bytes or samples."""
-    row = {column_key(str(key)): value for key, value in row.items() if value is not None}
-    text = next((row[key] for key in TEXT_COLUMNS if key in row), None)
+    row = _by_key(given)
+    for key in AUDIO_COLUMNS:
+        if isinstance(row.get(key), Mapping):
+            row = {name: value for name, value in _by_key(row[key]).items() if is_time(name)} | row
+    used = [
+        next((key for key in keys if key in row), "")
+        for keys in (TEXT_COLUMNS, _LANGUAGE_COLUMNS, _TASK_COLUMNS)
+    ]
+    text, language, task = map(row.get, used)
     if not isinstance(text, str | None):
         raise InputError(f"the transcript is {text!r:.60}, not text")
-    offset = _seconds(row, "offset")
-    span = None if offset is None else (offset, _seconds(row, "duration"))
-    return Entry(_audio_of(row, folder, store), None if text is None else clean_transcript(text), place, span)
+    known = (*used, *AUDIO_COLUMNS, "samplingrate", "samplerate", "")
+    bad_rows.note_unused(
+        str(name)
+        for name in given
+        if (key := column_key(str(name))) in row and key not in known and not is_time(key)
+    )
+    task = str(task or "").strip().lower()
+    directions = Directions(language_code(str(language or "")) or None, _TASKS.get(task, task) or None)
+    text = None if text is None else clean_transcript(text)
+    return Entry(_audio_of(row, folder, store), text, place, read_span(row), directions)
+
+
+def _by_key(row: Mapping[Any, Any]) -> dict[str, Any]:
+    return {column_key(str(key)): value for key, value in row.items() if value is not None}
 
 
 def _audio_of(row: Mapping[str, Any], folder: Path, store: AudioStore | None) -> audio.AudioFile:
@@ -79,21 +114,6 @@ def _as_record(value: Any, row: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(value, list) or getattr(value, "ndim", 0) > 0:
         return {"array": value, "sampling_rate": row.get("samplingrate", row.get("samplerate", SAMPLE_RATE))}
     return {"path": value}
-
-
-def _seconds(row: Mapping[str, Any], key: str) -> float | None:
-    if row.get(key) in (None, ""):
-        return None
-    value = row[key]
-    if isinstance(value, str) and not re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", value):
-        value = value.replace(",", ".")  # A decimal comma, unless it could set off thousands.
-    try:
-        seconds = float(value)
-    except (TypeError, ValueError, OverflowError):
-        seconds = math.nan
-    if isinstance(value, bool) or not 0 <= seconds < _LONGEST_SECONDS:
-        raise InputError(f"{key} is {row[key]!r:.60}, not a number of seconds such as 1.5")
-    return seconds
 
 
 def column_key(name: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits import files
-from samebits.data import audio, tables
+from samebits.data import audio, beside, tables
 from samebits.data.bad_rows import BadRows
 from samebits.data.embedded_audio import AudioStore
 from samebits.data.entries import (
@@ -24,7 +24,9 @@ from samebits.data.entries import (
     read_entry,
 )
 from samebits.data.rows import Rows, Source
-from samebits.data.text_files import json_rows
+from samebits.data.spans import is_time
+from samebits.data.splits import check_one_split
+from samebits.data.text_files import check_not_packed, is_json, json_rows, text_blocks
 from samebits.errors import InputError
 
 _METADATA = (
@@ -74,7 +76,7 @@ def _with_audio(
 ) -> Iterator[Entry]:
     for place, row in rows:
         with bad_rows.row(place):
-            yield read_entry(row, folder, place, store)
+            yield read_entry(row, folder, place, bad_rows, store)
 
 
 def _file(path: Path, bad_rows: BadRows) -> Iterator[Entry]:
@@ -84,9 +86,11 @@ def _file(path: Path, bad_rows: BadRows) -> Iterator[Entry]:
         raise InputError(f"{path}: {path.suffix} tables are not read; save it as CSV in UTF-8")
     if tables.is_table(path):
         return _with_audio(tables.table_rows(path), path.parent, bad_rows, AudioStore())
-    if files.check_file(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
+    if is_json(check_not_packed(path)):
         return _json_lines(path, bad_rows)
-    text = files.read_text(path)
+    if path.name == beside.KALDI:
+        return beside.kaldi(path, bad_rows)
+    text = "".join(text_blocks(path))
     if _is_librispeech(path):
         return _librispeech(path, text, bad_rows)
     return _json_lines(path, bad_rows) if text.lstrip().startswith("{") else _table(path, text, bad_rows)
@@ -97,20 +101,22 @@ def _is_librispeech(path: Path) -> bool:
 
 
 def _is_listing(path: Path) -> bool:
-    return _is_librispeech(path) or path.name.lower() in _METADATA
+    return _is_librispeech(path) or path.name.lower().removesuffix(".txt") in (*_METADATA, beside.KALDI)
 
 
 def _folder(folder: Path, bad_rows: BadRows) -> Iterator[Entry]:
     everything = files.files_under(folder)
     listings = list(filter(_is_listing, everything))
     recordings = [path for path in everything if path.suffix.lower() in audio.SUFFIXES]
+    check_one_split([path.parent for path in recordings], folder)
     if not listings:
         if splits := [
             p for p in everything if p.parent == folder and p.name in ("train.tsv", "validated.tsv")
         ]:
             raise InputError(f"{folder}: holds several Common Voice splits; name one, such as {splits[0]}")
-        yield from (Entry(path, None) for path in recordings)
+        yield from beside.with_own_transcripts(recordings, everything, bad_rows)
         return
+    check_one_split(listings, folder)
     listed: dict[tuple[object, object], Path] = {}
     for listing in listings:
         for entry in _file(listing, bad_rows):
@@ -126,13 +132,8 @@ def _folder(folder: Path, bad_rows: BadRows) -> Iterator[Entry]:
         bad_rows.messages += [f"{path}: is in no listing, so it has no transcript" for path in unlisted]
 
 
-def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    numbered = enumerate(text.split("\n"), start=1)
-    return ((f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip())
-
-
 def _librispeech(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:
-    for place, line in _lines(path, text):
+    for place, line in beside.numbered_lines(path, text):
         with bad_rows.row(place):
             name, *words = line.split(maxsplit=1)
             yield Entry(find_audio(path.parent, name), clean_transcript("".join(words)), place)
@@ -143,7 +144,7 @@ def _json_lines(path: Path, bad_rows: BadRows) -> Iterator[Entry]:
         with bad_rows.row(place):
             if not isinstance(row, dict):
                 raise InputError(f"should be a JSON object, not a {type(row).__name__}")
-            yield read_entry(row, path.parent, place)
+            yield read_entry(row, path.parent, place, bad_rows)
 
 
 def _table(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:
@@ -152,14 +153,12 @@ def _table(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:
         for (_, cells), _ in zip(rows, range(_HEADER_WITHIN), strict=False):
             header = [column_key(cell) for cell in cells]
             if set(header) & set(AUDIO_COLUMNS) and set(header) & set(TEXT_COLUMNS):
-                return _records(path, header, rows, bad_rows)
-    lines = list(_lines(path, text))
+                return _records(path, cells, rows, bad_rows, decimal_comma=delimiter == ";")
+    lines = list(beside.numbered_lines(path, text))
     if any("|" in line for _, line in lines[:_HEADER_WITHIN]):
         return _ljspeech(path, text, bad_rows)
     if lines and column_key(lines[0][1]) in AUDIO_COLUMNS:
-        return _records(
-            path, [column_key(lines[0][1])], ((place, [line]) for place, line in lines[1:]), bad_rows
-        )
+        return _records(path, [lines[0][1]], ((place, [line]) for place, line in lines[1:]), bad_rows)
     raise InputError(
         f"{path}: has no header row that names an audio column (`path`, `audio`, ...) and a `text` column"
     )
@@ -208,26 +207,41 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str
 
 
 def _records(
-    path: Path, header: list[str], rows: Iterator[tuple[str, list[str]]], bad_rows: BadRows
+    path: Path,
+    names: list[str],
+    rows: Iterator[tuple[str, list[str]]],
+    bad_rows: BadRows,
+    *,
+    decimal_comma: bool = False,
 ) -> Iterator[Entry]:
+    header = list(map(column_key, names))
     if twice := [name for name in (*AUDIO_COLUMNS, *TEXT_COLUMNS) if header.count(name) > 1]:
         raise InputError(f"{path}: has two columns named {twice[0]!r}; remove one")
     named = max(index for index, name in enumerate(header) if name) + 1
     for place, cells in rows:
         with bad_rows.row(place):
+            if any(_takes_in_a_row(cell, path.parent) for cell in cells):
+                lost = "".join(cells).strip().count("\n")
+                raise InputError(
+                    f"a quote is left open, and takes in the next row ({lost} lines); close or double it"
+                )
             if any(cell.strip() for cell in cells[named:]):
                 raise InputError(f"has {len(cells)} cells for {named} columns; put the transcript in quotes")
-            if any(
-                "\n" in cell
-                and Path(re.split(r"[,;]", cell.split("\n")[1])[0]).suffix.lower() in audio.SUFFIXES
-                for cell in cells
-            ):
-                raise InputError("a quote is left open, and takes in the next row; close or double it")
             if [column_key(cell) for cell in cells] != header:
-                # An empty cell is a missing transcript, not a transcript of silence.
-                yield read_entry(
-                    {k: v for k, v in zip(header, cells, strict=False) if v.strip()}, path.parent, place
-                )
+                row = {
+                    name.strip(): cell.replace(",", ".") if decimal_comma and is_time(key) else cell
+                    for name, key, cell in zip(names, header, cells, strict=False)
+                    if cell.strip()  # An empty cell is a missing transcript, not a transcript of silence.
+                }
+                yield read_entry(row, path.parent, place, bad_rows)
+
+
+def _takes_in_a_row(cell: str, folder: Path) -> bool:
+    """Whether a later line of the cell names a recording."""
+    parts = (part.strip(' "') for part in re.split(r"[,;\t|\n]", cell.partition("\n")[2]))
+    return any(
+        Path(part).suffix.lower() in audio.SUFFIXES or locate_audio(folder, part) for part in parts if part
+    )
 
 
 def _ljspeech(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:

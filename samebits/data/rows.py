@@ -48,7 +48,7 @@ def as_source(data: DataLike | Rows, name: str = "data") -> Source:
     if isinstance(data, Rows):
         return data
     if isinstance(data, str | os.PathLike):
-        return Path(data).expanduser()
+        return files.as_path(data, name)
     if isinstance(data, Mapping):
         raise InputError(
             f"{name} is a mapping with the keys {some(list(map(repr, data)))}; give one split of it, "

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from samebits.data import audio
 from samebits.data.bad_rows import BadRows
-from samebits.data.entries import Entry
+from samebits.data.entries import Directions, Entry
 from samebits.data.listings import read_listing
 from samebits.data.mel import SAMPLE_RATE
 from samebits.data.rows import Source
@@ -35,6 +33,7 @@ class Clip:
     text: str | None
     place: str
     continues: bool = False
+    directions: Directions = Directions()  # noqa: RUF009
 
     @property
     def seconds(self) -> float:
@@ -58,6 +57,7 @@ def read_recordings(source: Source, bad_rows: BadRows, limit: int | None = None)
     clips, count_samples = [], functools.lru_cache(maxsize=16)(audio.count_samples)
     for entry in track(read_listing(source, bad_rows, limit), "Checking the recordings"):
         with bad_rows.row(entry.place):
+            bad_rows.note_text(entry.text or "")
             clips.append(_clip(entry, count_samples(entry.path)))
     return clips
 
@@ -67,12 +67,16 @@ def _clip(entry: Entry, samples: int) -> Clip:
     start = round(offset * SAMPLE_RATE)
     stop = samples if duration is None else start + round(duration * SAMPLE_RATE)
     if stop > samples + _OVERHANG or start >= samples:
-        raise InputError(
-            f"{entry.path}: ends at {samples / SAMPLE_RATE:.2f} s, before its offset and duration"
-        )
+        if duration is None or abs(stop - start - samples) > _OVERHANG:
+            raise InputError(
+                f"{entry.path}: ends at {samples / SAMPLE_RATE:.2f} s, before its offset and duration or its "
+                "start and end, which are read as seconds"
+            )
+        start, stop = 0, samples  # The file is the segment, and the times are those of its source.
     if min(stop, samples) - start < SHORTEST:
         raise InputError(f"{entry.path}: is under {SHORTEST / SAMPLE_RATE} s long")
-    return Clip(entry.path, start, min(stop, samples), entry.text, entry.place or str(entry.path))
+    place = entry.place or str(entry.path)
+    return Clip(entry.path, start, min(stop, samples), entry.text, place, directions=entry.directions)
 
 
 def _sha256(path: audio.AudioFile) -> str:
@@ -98,17 +102,3 @@ def train_transcript_tokenizer(texts: Sequence[str], size: int, special: Sequenc
             f"the transcripts' characters need {tokenizer.get_vocab_size()} tokens; raise vocab_size"
         )
     return tokenizer.to_str().encode()
-
-
-def normalize(text: str) -> str:
-    """For the word error rate: no case, and no punctuation but apostrophes inside words."""
-    text = unicodedata.normalize("NFKC", text).casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    spaced = "".join(" " if unicodedata.category(c)[0] in "PS" and c != "'" else c for c in text)
-    return " ".join(re.sub(r"(?<!\w)'|'(?!\w)", " ", spaced).split())
-
-
-def word_error_rate(references: Sequence[str], hypotheses: Sequence[str]) -> float:
-    """Errors over reference words, for the whole set, after `normalize`."""
-    import jiwer
-
-    return float(jiwer.wer(list(map(normalize, references)), list(map(normalize, hypotheses))))

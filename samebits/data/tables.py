@@ -1,17 +1,16 @@
 """Parquet and Arrow files, and the folders of them that `datasets` saves."""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from samebits import files
+from samebits.data.splits import check_one_split
 from samebits.errors import InputError, some
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
 
 _ROWS_AT_ONCE = 64
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|dev|test)(?![a-z])")
 
 
 def is_table(path: Path) -> bool:
@@ -40,12 +39,7 @@ def saved_tables(folder: Path) -> list[Path]:
 def shards_among(paths: Sequence[Path], folder: Path) -> list[Path]:
     """The tables among a folder's files. They have to be of one split, so that no test data is trained on."""
     tables = list(filter(is_table, paths))
-    splits = {name for path in tables for name in _SPLIT.findall(path.relative_to(folder).as_posix().lower())}
-    if len(splits) > 1:
-        raise InputError(
-            f"{folder}: has tables of the splits {some(sorted(splits))}; "
-            "name one file, or a folder of one split"
-        )
+    check_one_split(tables, folder)
     return tables
 
 

@@ -1,6 +1,5 @@
 """A language model's data: text, prompts with completions, conversations, token ids and MIDI, as windows."""
 
-import dataclasses
 import itertools
 import logging
 import math
@@ -12,40 +11,17 @@ import numpy as np
 
 from samebits.data import midi, tables
 from samebits.data.bad_rows import BadRows
-from samebits.data.chat import Message, read_messages
+from samebits.data.chat import Variables, is_learned
 from samebits.data.rows import Rows, Source, to_builtins
 from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
+from samebits.data.text_rows import Conversation, Row, Text, Tokens, read_row
 from samebits.data.text_tokens import TextCodec, train_tokenizer
 from samebits.data.text_windows import Packer, Windows
-from samebits.errors import InputError, at, some
+from samebits.errors import InputError, at
 
 _log = logging.getLogger(__name__)
 
-_IGNORED_LABEL = -100
 _IDS_AT_ONCE = 1 << 18
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tokens:
-    ids: Any
-    scored: np.ndarray | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Text:
-    """`prompt` is given to the model, and `completion` is scored."""
-
-    prompt: str
-    completion: str
-
-
-@dataclasses.dataclass(frozen=True)
-class _Conversation:
-    """The assistant's turns in `completion` are scored."""
-
-    prompt: list[Message]
-    completion: list[Message]
-    tools: Any
 
 
 class _ModelError(Exception):
@@ -60,12 +36,13 @@ def read_windows(
     *,
     limit: int | None = None,
     skip_bad_rows: bool = False,
+    template_options: Variables | None = None,
 ) -> tuple[Windows, int]:
     """The data in windows of `length` tokens, and the number of rows that were skipped.
 
     `codec` is called only if there is text. Reading stops when there are `limit` windows.
     """
-    reader = _Reader(Packer(length, limit), vocab_size, codec)
+    reader = _Reader(Packer(length, limit), vocab_size, codec, template_options or {})
     try:
         for part in reader.until_full(_parts_of(source)):
             with reader.bad_rows.row():
@@ -93,7 +70,7 @@ def new_tokenizer(source: Source, vocab_size: int) -> dict[str, bytes]:
     if not kinds:
         return {}
     texts = (text.encode(errors="replace").decode() for row in _text_rows(source) for text in _texts_of(row))
-    return train_tokenizer(texts, vocab_size, chat=_Conversation in kinds)
+    return train_tokenizer(texts, vocab_size, chat=Conversation in kinds)
 
 
 def _parts_of(source: Source, *, quiet: bool = False) -> Sequence[Source]:
@@ -109,81 +86,23 @@ def _rows_of(part: Source, bad_rows: BadRows) -> Iterator[tuple[str, Any]]:
     return json_rows(part, bad_rows)
 
 
-def _text_rows(source: Source) -> Iterator[_Text | _Conversation]:
+def _text_rows(source: Source) -> Iterator[Text | Conversation]:
     bad_rows = BadRows()
     for part in _parts_of(source, quiet=True):
         with bad_rows.row():
             if isinstance(part, Rows) or (kind := kind_of(part)) in ("rows", "table"):
                 for _, value in _rows_of(part, bad_rows):
                     with bad_rows.row():
-                        if not isinstance(row := _read_row(value), _Tokens):
+                        if not isinstance(row := read_row(value)[0], Tokens):
                             yield row
             elif kind == "text":
-                yield from (_Text("", block) for block in text_blocks(part))
+                yield from (Text("", block) for block in text_blocks(part))
 
 
-def _texts_of(row: _Text | _Conversation) -> list[str]:
-    if isinstance(row, _Text):
+def _texts_of(row: Text | Conversation) -> list[str]:
+    if isinstance(row, Text):
         return [row.prompt, row.completion]
     return [message[key] for message in row.prompt + row.completion for key in ("role", "content")]
-
-
-def _read_row(value: Any) -> _Tokens | _Text | _Conversation:
-    if isinstance(value, list):
-        value = {"ids": value}
-    if not isinstance(value, dict):
-        raise InputError(f'expected an object such as {{"text": "..."}}, found {value!r:.60}')
-    # Tables with several kinds of row are saved with null for the columns that a row lacks.
-    row = {key.strip().lower(): item for key, item in value.items() if item is not None}
-    if "input_ids" in row or ("ids" in row and not row.keys() & {"messages", "completion", "text"}):
-        return _read_tokens(row.get("input_ids", row.get("ids")), row)
-    if "messages" in row:
-        return _Conversation([], read_messages(row["messages"]), row.get("tools"))
-    if "prompt" in row and "completion" in row:
-        if isinstance(row["prompt"], list):
-            return _Conversation(
-                read_messages(row["prompt"]), read_messages(row["completion"]), row.get("tools")
-            )
-        if not _string(row, "completion"):
-            raise InputError("`completion` is empty")
-        return _Text(_string(row, "prompt"), row["completion"])
-    if "text" in row:
-        return _Text("", _string(row, "text"))
-    found = f"has {some([f'`{key}`' for key in row])}" if row else "has no values"
-    raise InputError(
-        f"the row {found}; it needs `text`, `prompt` and `completion`, `messages`, or `input_ids`"
-    )
-
-
-def _string(row: dict[str, Any], key: str) -> str:
-    if not isinstance(row[key], str):
-        raise InputError(f"`{key}` has to be text, not {row[key]!r:.60}")
-    return row[key]
-
-
-def _read_tokens(listed: Any, row: dict[str, Any]) -> _Tokens:
-    ids = _integers(listed, "the ids")
-    labels = _integers(row.get("labels", listed), "`labels`")
-    mask = _integers(row.get("attention_mask", [1] * len(ids)), "`attention_mask`") != 0
-    if not len(ids) == len(labels) == len(mask):
-        raise InputError(f"`labels` and `attention_mask` have to be as long as the {len(ids)} ids")
-    scored = labels != _IGNORED_LABEL
-    if (labels != ids)[scored & mask].any():
-        raise InputError(f"each label has to be its own id, unshifted, or {_IGNORED_LABEL}")
-    if not scored[mask][1:].any():
-        raise InputError("has nothing to predict; it needs a labelled token after its first")
-    return _Tokens(ids[mask], scored[mask])
-
-
-def _is_whole(item: Any) -> bool:
-    """Data frames save whole numbers as `7.0`."""
-    return type(item) in (int, float) and abs(item) < 1 << 62 and item == int(item)
-
-
-def _integers(value: Any, name: str) -> np.ndarray:
-    if not isinstance(value, list) or not all(map(_is_whole, value)):
-        raise InputError(f"{name} have to be a list of whole numbers, not {value!r:.60}")
-    return np.array(value, np.int64)
 
 
 def check_ids(ids: np.ndarray, vocab_size: int) -> np.ndarray:
@@ -204,9 +123,11 @@ def _parts(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
 
 
 class _Reader:
-    def __init__(self, packer: Packer, vocab_size: int, codec: Callable[[], TextCodec]) -> None:
+    def __init__(
+        self, packer: Packer, vocab_size: int, codec: Callable[[], TextCodec], variables: Variables
+    ) -> None:
         self.packer, self.vocab_size, self.bad_rows = packer, vocab_size, BadRows()
-        self._codec = codec
+        self._codec, self._variables = codec, variables
 
     def codec(self, *, chat: bool = False) -> TextCodec:
         try:
@@ -226,7 +147,9 @@ class _Reader:
         if isinstance(path, Rows) or (kind := kind_of(path)) in ("rows", "table"):
             for place, value in self.until_full(_rows_of(path, self.bad_rows)):
                 with self.bad_rows.row(place):
-                    tokens = self._tokenize(_read_row(value))
+                    row, unused = read_row(value)
+                    self.bad_rows.note_unused(unused)
+                    tokens = self._tokenize(row)
                     self.packer.add_document(
                         check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored
                     )
@@ -258,21 +181,39 @@ class _Reader:
         for row in self.until_full(itertools.chain.from_iterable(_parts(path, ids.shape))):
             self.packer.add_document(row)
 
-    def _tokenize(self, row: _Tokens | _Text | _Conversation) -> _Tokens:
-        if isinstance(row, _Tokens):
+    def _tokenize_chat(self, row: Conversation) -> Tokens:
+        codec, variables = self.codec(chat=True), {**self._variables, **row.variables}
+        self.bad_rows.note_unused(
+            f"{name} (by the chat template)" for name in variables.keys() - codec.chat.variables
+        )
+        text, spans = codec.chat.render(row.prompt + row.completion, variables)
+        given = sum(message["role"] == "assistant" for message in row.prompt)
+        learned = [is_learned(message) for message in row.completion if message["role"] == "assistant"]
+        spans = spans[given:]
+        if not all(learned):
+            if len(spans) != len(learned):
+                raise InputError(
+                    "`weight` cannot be honoured: the chat template does not mark each turn once"
+                )
+            spans = list(itertools.compress(spans, learned))
+        ids, scored = codec.encode_spans(text, spans)
+        if not scored[1:].any():
+            raise InputError("the conversation has no assistant turn to learn from")
+        return Tokens(ids, scored)
+
+    def _tokenize(self, row: Row) -> Tokens:
+        if isinstance(row, Tokens):
             return row
-        if isinstance(row, _Conversation):
-            codec = self.codec(chat=True)
-            text, spans = codec.chat.render(row.prompt + row.completion, row.tools)
-            given = sum(message["role"] == "assistant" for message in row.prompt)
-            ids, scored = codec.encode_spans(text, spans[given:])
-            if not scored[1:].any():
-                raise InputError("the conversation has no assistant turn to learn from")
-            return _Tokens(ids, scored)
+        if isinstance(row, Conversation):
+            if row.as_text is None or self.codec().template is not None:
+                return self._tokenize_chat(row)
+            row = row.as_text
+        if not row.prompt:
+            self.bad_rows.note_text(row.completion)
         if not row.completion:
-            return _Tokens([])
+            return Tokens([])
         # The two are encoded apart, so that the prompt has the tokens that it has when it is used alone.
         codec = self.codec()
         prompt, completion = codec.opening + codec.encode(row.prompt), codec.encode(row.completion)
         ids = prompt + completion + (codec.ending if completion[-1:] != codec.ending else [])
-        return _Tokens(ids, np.arange(len(ids)) >= len(prompt))
+        return Tokens(ids, np.arange(len(ids)) >= len(prompt))

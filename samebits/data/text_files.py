@@ -11,6 +11,7 @@ from typing import Any, Literal, TextIO
 from samebits import files
 from samebits.data import midi, tables
 from samebits.data.bad_rows import BadRows
+from samebits.data.splits import check_one_split
 from samebits.errors import InputError, some
 
 _log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 Kind = Literal["text", "rows", "table", "array", "midi"]
 
 MAX_ROW_CHARACTERS = 64 << 20
-_ROW_KEYS = ("input_ids", "ids", "messages", "prompt", "completion", "text")
+_ROW_KEYS = ("input_ids", "ids", "messages", "prompt", "completion", "text", "conversations", "instruction")
 
 _BLOCK = 1 << 16
 _KINDS: dict[str, Kind] = {
@@ -31,7 +32,8 @@ _SPREADSHEETS = (".csv", ".tsv", ".xlsx")
 _ABOUT_THE_DATA = ("readme", "license", "licence", "copying", "dataset_info")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 """Undecodable bytes are read as surrogates, so that the line that has them can be named."""
-_FIRST_ROW = re.compile(r'\s*\{\s*"(' + "|".join(_ROW_KEYS) + r')"\s*:')
+_FIRST_ROW = re.compile(r'\s*\{\s*(".*[,{]\s*)?"(' + "|".join(_ROW_KEYS) + r')"\s*:')
+_PACKED = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _ONE_DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{][ \t]*\n)")
 
 
@@ -56,14 +58,34 @@ def data_files(path: Path, *, quiet: bool = False) -> list[Path]:
     if not found:
         endings = ", ".join(filter(None, (*_KINDS, *tables.SUFFIXES)))
         raise InputError(f"{path}: has no data; its files have to end in {endings}")
+    check_one_split(found, path)
     if not quiet and (others := sorted(str(p.relative_to(path)) for p in set(everything) - set(found))):
         _log.warning("%s: not read as data: %s", path, some(others))
     return found
 
 
+def check_not_packed(path: Path) -> Path:
+    if path.suffix.lower() in _PACKED:
+        raise InputError(
+            f"{files.check_file(path)}: is an archive or is compressed; unpack it, and name what it holds"
+        )
+    return files.check_file(path)
+
+
+def _suffix(path: Path) -> str:
+    """Editors and browsers add `.txt` to a name that they do not know."""
+    inner = Path(path.stem).suffix.lower()
+    is_disguised = path.suffix.lower() == ".txt" and (_KINDS.get(inner) == "rows" or inner in _SPREADSHEETS)
+    return inner if is_disguised else path.suffix.lower()
+
+
+def is_json(path: Path) -> bool:
+    return _KINDS.get(_suffix(path)) == "rows"
+
+
 def kind_of(path: Path) -> Kind:
     """By the suffix, except that JSON Lines are also known by their first row."""
-    suffix = files.check_file(path).suffix.lower()
+    suffix = _suffix(check_not_packed(path))
     if suffix in _SPREADSHEETS:
         raise InputError(
             f"{path}: {suffix} tables are not read; save it as JSON Lines or Parquet, with `text`"
@@ -73,7 +95,7 @@ def kind_of(path: Path) -> Kind:
     kind = _KINDS.get(suffix, "text")
     if kind == "text":
         with _opened(path) as file:
-            return "rows" if _FIRST_ROW.match(file.read(256)) else "text"
+            return "rows" if _FIRST_ROW.match(file.read(4096)) else "text"
     return kind
 
 
@@ -118,7 +140,7 @@ def json_rows(path: Path, bad_rows: BadRows) -> Iterator[tuple[str, Any]]:
             return
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
             # Files that were joined with `cat` have a byte-order mark where each began.
-            if text := line.lstrip("\ufeff").strip():
+            if text := line if len(line) > MAX_ROW_CHARACTERS else line.lstrip("\ufeff").strip():
                 with bad_rows.row():
                     yield f"{path}, line {number}", _parse(text, path, number)
             while len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
@@ -128,7 +150,8 @@ def json_rows(path: Path, bad_rows: BadRows) -> Iterator[tuple[str, Any]]:
 def _parse(text: str, path: Path, line: int) -> Any:
     if len(text) > MAX_ROW_CHARACTERS:
         raise InputError(
-            f"{path}, line {line}: the JSON is over {MAX_ROW_CHARACTERS >> 20} MB; put one example on a line"
+            f"{path}, line {line}: the JSON is too large, over {MAX_ROW_CHARACTERS >> 20} MB; "
+            "put one example on a line"
         )
     _check_text(text, path, line)
     return files.parse_json_value(text, path, line)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from samebits.data.chat import CHATML, ChatTemplate, Span
 from samebits.errors import InputError
 
 _END_OF_TEXT, _TURN_START, _TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+_BLOCK = 1 << 18
 _MARGIN = 1024
 """How far, in characters, other text is taken to be able to change a token."""
 
@@ -89,32 +91,40 @@ class TextCodec:
 
     def encode(self, text: str) -> list[int]:
         """Without `opening` and `ending`."""
-        return self._encode(text).ids
+        return [i for ids in self.encode_stream(_blocks(text)) for i in ids]
 
     def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], np.ndarray]:
         """The ids, and whether each has a character in one of the spans."""
-        encoding = self._encode(text)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        ids, starts, ends = np.concatenate(list(self._encode_parts(_blocks(text)))).T
         inside = np.zeros(len(starts), bool)
         for start, end in spans:
             inside |= (ends > start) & (starts < end)
-        return encoding.ids, inside
+        return ids.tolist(), inside
 
     def encode_stream(self, blocks: Iterable[str]) -> Iterator[list[int]]:
-        """The ids of the joined blocks, in parts. Each is encoded with a margin of text on both sides."""
-        text, done = "", -1
-        for block in blocks:
-            text += block
-            encoding = self._encode(text)
-            ends = np.array([end for _, end in encoding.offsets], np.int64)
-            cut = len(text) - _MARGIN
-            if cut > max(done, 0):
-                yield np.array(encoding.ids)[(ends > done) & (ends <= cut)].tolist()
-                # The margin begins where a token does, so that a long run of one character is cut as before.
-                keep = int(ends[ends <= cut - _MARGIN].max(initial=0))
-                text, done = text[keep:], cut - keep
-        encoding = self._encode(text)
-        yield [i for i, (_, end) in zip(encoding.ids, encoding.offsets, strict=True) if end > done]
+        """The ids of the joined blocks, in parts."""
+        return (part[:, 0].tolist() for part in self._encode_parts(blocks))
+
+    def _encode_parts(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        """Each token's id, start and end.
+
+        The tokenizer needs 200 bytes for each character, so it gets a block at a time, with a margin of text.
+        """
+        text, done, dropped = "", -1, 0
+        for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
+            text += block or ""
+            if (cut := math.inf if following is None else len(text) - _MARGIN) > max(done, 0):
+                encoding = self._encode(text)
+                offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+                tokens, ends = (
+                    np.column_stack([np.array(encoding.ids, np.int64), offsets + dropped]),
+                    offsets[:, 1],
+                )
+                yield tokens[(ends > done) & (ends <= cut)]
+                if following is not None:
+                    # The margin begins where a token does, so that a run of one character is cut as before.
+                    keep = int(ends[ends <= cut - _MARGIN].max(initial=0))
+                    text, done, dropped = text[keep:], int(cut) - keep, dropped + keep
 
     def _encode(self, text: str) -> Encoding:
         try:
@@ -123,6 +133,10 @@ class TextCodec:
             raise InputError("the text has half of a surrogate pair, so it is not valid Unicode") from None
         except Exception as error:  # The library raises nothing narrower.
             raise InputError(f"the tokenizer cannot encode the text ({error})") from None
+
+
+def _blocks(text: str) -> Iterator[str]:
+    return (text[start : start + _BLOCK] for start in range(0, len(text) or 1, _BLOCK))
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, *, chat: bool) -> dict[str, bytes]:

@@ -2,20 +2,24 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from samebits import files
-from samebits.errors import InputError
+from samebits.errors import InputError, some
 
+_log = logging.getLogger(__name__)
+
+GENERATION = "generation_config.json"
 NAMES = (
     "added_tokens.json",
     "chat_template.jinja",
     "config.json",
-    "generation_config.json",
+    GENERATION,
     "merges.txt",
     "normalizer.json",
     "preprocessor_config.json",
@@ -26,6 +30,8 @@ NAMES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Assets(Mapping[str, bytes]):
@@ -54,6 +60,10 @@ class Assets(Mapping[str, bytes]):
     def updated(self, contents: Mapping[str, bytes]) -> "Assets":
         return Assets({**self, **contents})
 
+    def with_tokenizer(self, contents: Mapping[str, bytes]) -> "Assets":
+        """With another model's `of_tokenizer`. This one's own generation settings stay."""
+        return self.updated({**contents, **{name: self[name] for name in self.keys() & {GENERATION}}})
+
     def of_tokenizer(self) -> dict[str, bytes]:
         """The files that another model can borrow: all but the configs of the model and its features."""
         own = ("config.json", "preprocessor_config.json", "processor_config.json")
@@ -79,7 +89,37 @@ class Assets(Mapping[str, bytes]):
             raise InputError(f"tokenizer.json: is not a tokenizer ({error})") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        self._add_listed_tokens(tokenizer)
         return tokenizer
+
+    def _add_listed_tokens(self, tokenizer: Tokenizer) -> None:
+        """transformers also takes added tokens from the tokenizer's other files."""
+        try:
+            listed = {int(id): {"content": text} for text, id in self.json("added_tokens.json").items()}
+            decoder = self.json("tokenizer_config.json").get("added_tokens_decoder") or {}
+            listed |= {int(id): entry for id, entry in decoder.items()}
+            tokens = {
+                id: AddedToken(entry["content"], **{key: entry[key] for key in _TOKEN_FLAGS if key in entry})
+                for id, entry in sorted(listed.items())
+            }
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(
+                "added_tokens_decoder in tokenizer_config.json, or added_tokens.json, is damaged"
+            ) from None
+        added, misplaced = {token.content for token in tokenizer.get_added_tokens_decoder().values()}, []
+        for id, token in tokens.items():
+            if token.content not in added:
+                known = tokenizer.token_to_id(token.content)
+                if id == (tokenizer.get_vocab_size() if known is None else known):
+                    tokenizer.add_tokens([token])
+                else:
+                    misplaced.append(token.content)
+        if misplaced:
+            _log.warning(
+                "These tokens of added_tokens_decoder or added_tokens.json are left out, since their ids "
+                "do not fit tokenizer.json: %s.",
+                some(misplaced),
+            )
 
     def __getitem__(self, name: str) -> bytes:
         return self._contents[name]

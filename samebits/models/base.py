@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from samebits.data.entries import Directions
 from samebits.data.speech import train_transcript_tokenizer
 from samebits.data.transcript_style import unknown_characters
 from samebits.errors import InputError
@@ -29,6 +30,8 @@ class Origin:
     """Of the weight files that were first read."""
     head_sha256: str | None = None
     """Of a speech model's values outside its encoder, which shows whether they have been trained."""
+    deployed: str | None = dataclasses.field(default=None, compare=False)
+    """The absolute path of the export or deployed model that was last read, which no export may replace."""
 
 
 def call(function: Callable[..., Any], batch: Any) -> Any:
@@ -45,9 +48,9 @@ class Model(nnx.Module):
     config_type: ClassVar[type]
     modality: ClassVar[Literal["language", "speech"]]
     shifts_frames: ClassVar[bool] = False
-    """Whether a small error can move its states along the time axis, as under CTC or a transducer.
+    """Whether coarse rounding can move its states along the time axis, as under CTC or a transducer.
 
-    Calibration then leaves earlier layers' errors alone. Fitting a frame to the float model's would blur it.
+    Calibration then leaves earlier layers' errors alone: fitting a frame to the float model's would blur it.
     """
 
     def __init__(self, config: Any) -> None:
@@ -198,7 +201,22 @@ class SpeechModel(Model):
         """The real frames of `encode`'s result, from those of its input."""
         raise NotImplementedError
 
-    def tokenize(self, text: str) -> list[int]:
+    def check_directions(self, directions: Directions) -> None:
+        """Refuses a row's language or task, if the model would have to be told it and cannot be."""
+
+    def adopt_directions(self, directions: Directions) -> None:
+        """Makes them the model's own, if it takes any."""
+
+    @property
+    def lacks_language(self) -> bool:
+        """Whether it takes a language, and has been given none."""
+        return False
+
+    def detect_language(self, states: Array) -> str | None:
+        """The code of a language that it plainly hears in all of these states."""
+        return None
+
+    def tokenize(self, text: str, directions: Directions | None = None) -> list[int]:
         """The `tokens` of a transcript, with any special ones."""
         raise NotImplementedError
 
@@ -220,8 +238,11 @@ class SpeechModel(Model):
     def detokenize(self, tokens: Sequence[int]) -> str:
         raise NotImplementedError
 
-    def greedy(self, states: Array, lengths: Array) -> list[list[int]]:
-        """The best tokens of each row, in the form of `tokenize`. It compiles what it needs itself."""
+    def greedy(self, states: Array, lengths: Array, directions: Sequence[Directions] = ()) -> list[list[int]]:
+        """The best tokens of each row, in the form of `tokenize`. It compiles what it needs itself.
+
+        `directions` are those of the first rows, where they have their own.
+        """
         raise NotImplementedError
 
     def task_loss(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:

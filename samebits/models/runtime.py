@@ -1,8 +1,11 @@
 """An exported model running outside JAX, as evaluation sees it."""
 
 import abc
+from collections.abc import Sequence
 
 import numpy as np
+
+from samebits.data.entries import Directions
 
 
 class Runtime:
@@ -31,6 +34,6 @@ class SpeechRuntime(Runtime, abc.ABC):
         """Next-token logits `[batch, n, vocab]` from an exported decoder, or None if there is none."""
         return None
 
-    def greedy(self, states: np.ndarray) -> list[list[int]] | None:
+    def greedy(self, states: np.ndarray, directions: Sequence[Directions] = ()) -> list[list[int]] | None:
         """As `SpeechModel.greedy` through an exported decoder, or None if there is none."""
         return None

@@ -14,8 +14,10 @@ from jax import Array, lax
 
 from samebits import schema
 from samebits.data import mel
+from samebits.data.entries import Directions
+from samebits.data.languages import language_code
 from samebits.data.speech import train_transcript_tokenizer
-from samebits.errors import InputError
+from samebits.errors import InputError, at
 from samebits.layers.attention import Cache, Causal, KVCache, attend, attend_with_cache
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.dequantized import dequantized
@@ -23,7 +25,7 @@ from samebits.layers.operations import operation
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel
-from samebits.models.whisper_prompt import Prompt, prompt_for
+from samebits.models.whisper_prompt import Prompt, PromptTokens, prompt_tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,10 @@ class WhisperConfig:
             if self.d_model % heads:
                 raise InputError(f"d_model is {self.d_model}, which {heads} heads do not divide")
 
+
+_ENGLISH = Directions("en", "transcribe")
+_PLAINLY = 0.8
+"""The probability, among all tokens, from which a language counts as heard."""
 
 DECODER_FIELDS = (
     "decoder_layers",
@@ -212,7 +218,45 @@ class Whisper(SpeechModel):
 
     @property
     def prompt(self) -> Prompt:
-        return prompt_for(self.assets, self.config.language, self.config.task, self.config.vocab_size)
+        return self._prompt(None)
+
+    @property
+    def _tokens(self) -> PromptTokens:
+        return prompt_tokens(self.assets, self.config.vocab_size)
+
+    def _prompt(self, row: Directions | None) -> Prompt:
+        own = Directions(self.config.language, self.config.task)
+        return self._tokens.prompt(row.or_else(own) if row and self._tokens.languages else own)
+
+    def prefixes(self, count: int, directions: Sequence[Directions]) -> np.ndarray:
+        """`[count, tokens]`: how each row's transcript begins."""
+        rows = [*directions, *[None] * count][:count]
+        return np.array([self._prompt(row).prefix for row in rows], np.int32)
+
+    def check_directions(self, directions: Directions) -> None:
+        if not self.has_head or not any(directions):
+            return
+        if self._tokens.english_only and directions.or_else(_ENGLISH) != _ENGLISH:
+            said = " and ".join(f"{key} {x!r}" for key, x in directions._asdict().items() if x)
+            raise InputError(f"has the {said}, and this checkpoint only transcribes English")
+        with at("its `language` or `task`, which --language and --task override"):
+            self._prompt(directions)
+
+    def adopt_directions(self, directions: Directions) -> None:
+        if self.has_head and self._tokens.languages:
+            self.set_options(**directions._asdict(), train_batch_norm=False)
+
+    @property
+    def lacks_language(self) -> bool:
+        return self.has_head and bool(self._tokens.languages) and self.options()["language"] is None
+
+    def detect_language(self, states: Array) -> str | None:
+        first = _first_token(
+            *nnx.split(self._decoder()), states, np.full((len(states), 1), self.prompt.prefix[0], np.int32)
+        )
+        shares = np.asarray(first).mean(0)
+        code, id = max(self._tokens.languages.items(), key=lambda item: shares[item[1]])
+        return code if shares[id] > _PLAINLY else None
 
     def features(self, audio: np.ndarray) -> np.ndarray:
         if len(audio) > self.window * mel.HOP:
@@ -224,10 +268,15 @@ class Whisper(SpeechModel):
     def encoded_lengths(self, lengths: Array) -> Array:
         return jnp.full_like(lengths, self.config.max_source_positions)
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, directions: Directions | None = None) -> list[int]:
         # The model begins its own transcripts with a space.
         words = self.assets.tokenizer.encode(f" {text}", add_special_tokens=False).ids if text else []
-        return [*self.prompt.prefix, *words, self.prompt.end]
+        if (largest := max(words, default=0)) >= self.config.vocab_size:
+            raise InputError(
+                f"the tokenizer gives the id {largest} for {self.assets.tokenizer.id_to_token(largest)!r}, "
+                f"and the model has only {self.config.vocab_size} tokens; use the model's own tokenizer"
+            )
+        return [*self._prompt(directions).prefix, *words, self.prompt.end]
 
     def new_tokenizer(self, texts: Sequence[str]) -> bytes:
         return train_transcript_tokenizer(
@@ -249,8 +298,11 @@ class Whisper(SpeechModel):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), tokens[:, 1:])
         return jnp.where(mask, losses, 0).sum(1), mask.sum(1)
 
-    def greedy(self, states: Array, lengths: Array) -> list[list[int]]:
-        rows = _greedy(*nnx.split(self._decoder()), states, prompt=self.prompt, limit=self.max_tokens)
+    def greedy(self, states: Array, lengths: Array, directions: Sequence[Directions] = ()) -> list[list[int]]:
+        prefixes = self.prefixes(len(states), directions)
+        rows = _greedy(
+            *nnx.split(self._decoder()), states, prefixes, prompt=self.prompt, limit=self.max_tokens
+        )
         return [self.prompt.cut(row) for row in np.asarray(rows).tolist()]
 
     def attach_head(self, donor: Self) -> None:
@@ -264,14 +316,16 @@ class Whisper(SpeechModel):
         )
 
     def options(self) -> dict[str, Any]:
-        return {"language": self.config.language, "task": self.config.task}
+        return Directions(self.config.language, self.config.task).or_else(self._tokens.stated)._asdict()
 
     def set_options(self, *, language: str | None, task: str | None, train_batch_norm: bool) -> None:
         if train_batch_norm:
             raise InputError("Whisper has no batch norm; leave out --train-batch-norm")
         language, task = language or self.config.language, task or self.config.task
+        language = language and language_code(language)
         if self.has_head and (language or task):
-            prompt_for(self.assets, language, task, self.config.vocab_size)
+            self._tokens.prompt(Directions(language, task))
+            self.assets = self._tokens.assets_that_state(Directions(language, task))
         self.config = dataclasses.replace(self.config, language=language, task=task)
 
     def _decoder(self) -> Decoder:
@@ -280,14 +334,23 @@ class Whisper(SpeechModel):
         return self.decoder
 
 
+@functools.partial(jax.jit, static_argnames="graph")
+def _first_token(graph: Any, variables: Any, states: Array, start: Array) -> Array:
+    """The probabilities `[batch, vocab]` of what follows the start, which is the language."""
+    decoder: Decoder = nnx.merge(graph, variables, copy=True)
+    return jax.nn.softmax(decoder(start, decoder.remember(states))[0][:, 0])
+
+
 @functools.partial(jax.jit, static_argnames=("graph", "prompt", "limit"))
-def _greedy(graph: Any, variables: Any, states: Array, *, prompt: Prompt, limit: int) -> Array:
+def _greedy(
+    graph: Any, variables: Any, states: Array, prefixes: Array, *, prompt: Prompt, limit: int
+) -> Array:
     """`[batch, limit]`: the prefix, the best token at each step, and then end tokens."""
     decoder: Decoder = dequantized(nnx.merge(graph, variables, copy=True))
     batch, first, vocab = len(states), len(prompt.prefix), decoder.embed_tokens.weight.shape[0]
     memory = decoder.remember(states)
     caches = [KVCache.empty(batch, limit, *keys.shape[2:]) for keys, _ in memory]
-    tokens = jnp.full((batch, limit), prompt.end, jnp.int32).at[:, :first].set(jnp.array(prompt.prefix))
+    tokens = jnp.full((batch, limit), prompt.end, jnp.int32).at[:, :first].set(prefixes)
     if first > 1:
         caches = decoder(tokens[:, : first - 1], memory, caches)[1]
 

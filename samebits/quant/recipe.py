@@ -115,7 +115,9 @@ class Recipe:
             return schema.build(cls, data)
 
     def write(self, path: files.PathLike) -> None:
-        output.write_whole(Path(path), yaml.safe_dump(schema.plain(self), sort_keys=False).encode())
+        output.write_whole(
+            files.as_path(path, "path"), yaml.safe_dump(schema.plain(self), sort_keys=False).encode()
+        )
 
 
 def assign(rules: Sequence[Rule], kinds: Mapping[str, Kind | None]) -> dict[str, Rule]:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from samebits.data import midi
+from samebits.data.error_rate import normalize
 from samebits.data.mel import SAMPLE_RATE
 from samebits.data.midi_events import read_notes
-from samebits.data.speech import Clip, normalize
+from samebits.data.speech import Clip
 from samebits.errors import RunError
 from samebits.models.base import LanguageModel
 from samebits.reports.stages import Stage

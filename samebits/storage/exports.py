@@ -6,17 +6,17 @@ from flax import nnx
 
 from samebits import output
 from samebits.errors import InputError, some
-from samebits.models.base import Model
+from samebits.models.base import Model, Origin
 from samebits.progress import bar
-from samebits.storage import manifest
+from samebits.storage import manifest, run_folder
 from samebits.storage.loading import read_from
 from samebits.targets.base import Check, ExportOptions, Target, Written
 
 
 def check_place(out: Path, like: Path | None, model: nnx.Module) -> None:
     """Refuses an `out` that holds anything but an earlier export, or that the export is made from."""
-    origin = model.origin.source if isinstance(model, Model) else None
-    for name in filter(None, (like, origin, read_from(model))):
+    origin, place = model.origin if isinstance(model, Model) else Origin(), read_from(model)
+    for name in filter(None, (like, origin.source, origin.deployed, place, *run_folder.inputs_of(place))):
         source = Path(str(name)).expanduser()
         if source.exists() and source.resolve().is_relative_to(out.resolve()):
             raise InputError(
@@ -30,10 +30,18 @@ def check_place(out: Path, like: Path | None, model: nnx.Module) -> None:
 def write(model: nnx.Module, out: Path, target: Target, options: ExportOptions) -> Written:
     """Writes the target's files and the manifest, whole or not at all."""
     with bar(f"Writing {out.name}"), output.staged(out) as new:
-        written = target.write(model, new, options)
+        written = target.write(_with_stated_options(model), new, options)
         hashes = manifest.file_hashes(new)
         manifest.write(new, "export", model, target=target.name, untouched=written.untouched, files=hashes)
     return written
+
+
+def _with_stated_options(model: nnx.Module) -> nnx.Module:
+    """Format version 1 kept a run's language out of the generation settings, where clients look for it."""
+    if isinstance(model, Model) and any(model.options().values()):
+        model = nnx.clone(model)
+        model.set_options(language=None, task=None, train_batch_norm=False)
+    return model
 
 
 def check_files(folder: Path, hashes: dict[str, str] | None) -> Check:

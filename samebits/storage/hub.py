@@ -5,23 +5,30 @@ import errno
 import logging
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from samebits.errors import InputError, RunError
-from samebits.files import PathLike
+from samebits.errors import InputError, RunError, some
+from samebits.files import PathLike, as_path
 from samebits.models import assets
 from samebits.progress import bar
+from samebits.targets.safetensors import adapter
 from samebits.targets.safetensors.target import check_config
 
 _log = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
+"""With a branch, a tag or a commit after the `@`."""
 _WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
     "model.safetensors-*",
+    adapter.CONFIG,
+    adapter.WEIGHTS,
 )
+_OTHER_WEIGHTS = (("openvino_*.xml", "openvino_*.bin"), ("*.nemo",))
+"""What is looked for next, in turn."""
 _LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 _FILE_SUFFIXES = (
     ".xml",
@@ -53,7 +60,7 @@ def looks_like_hub_id(name: str) -> bool:
 def locate(source: PathLike, *, weights: bool = True) -> Path:
     """A local path for `source`. From the hub come only data files: no remote code is fetched or run."""
     if not is_hub_id(source):
-        path = Path(source).expanduser()
+        path = as_path(source, "the model")
         if not path.exists():
             raise InputError(f"{source}: no such file or folder")
         return path
@@ -63,6 +70,10 @@ def locate(source: PathLike, *, weights: bool = True) -> Path:
 def _download(name: str, *, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
+    def fetch(patterns: Sequence[str]) -> Path:
+        repository, _, revision = name.partition("@")
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
+
     try:
         with contextlib.ExitStack() as stack:
             if (
@@ -70,16 +81,25 @@ def _download(name: str, *, weights: bool) -> Path:
             ):  # Else the library's own bars show.
                 stack.enter_context(utils.disable_progress_bars())
                 stack.enter_context(bar(f"Downloading {name}"))
-            folder = Path(snapshot_download(name, allow_patterns=list(assets.NAMES)))
+            folder = fetch(assets.NAMES)
             if not weights:
                 return folder
             if (folder / "config.json").exists():
                 check_config(folder / "config.json")
-            return Path(snapshot_download(name, allow_patterns=[*assets.NAMES, *_WEIGHTS]))
+            for patterns in (_WEIGHTS, *_OTHER_WEIGHTS):
+                folder = fetch([*assets.NAMES, *patterns])
+                if found := sorted(path for pattern in patterns for path in folder.glob(pattern)):
+                    return _model_among(name, found)
+            raise InputError(
+                f"{name}: has no model.safetensors, PEFT adapter, OpenVINO model or .nemo archive; "
+                "download any other file yourself, and give its path"
+            )
     except InputError:
         raise
     except errors.GatedRepoError:
         raise InputError(f"{name}: is gated; accept its terms on the hub, and run `hf auth login`") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{name}: the repository has no such branch, tag or commit") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
             f"{name}: no such file or folder, and the hub has no such model; check the name, give a path, "
@@ -91,13 +111,22 @@ def _download(name: str, *, weights: bool) -> Path:
         return _cached(name, error, weights=weights)
 
 
+def _model_among(name: str, weights: Sequence[Path]) -> Path:
+    if weights[0].suffix != ".nemo":
+        return weights[0].parent
+    if len(weights) > 1:
+        raise InputError(f"{name}: has several archives; name one of {some(weights)}")
+    return weights[0]
+
+
 def _cached(name: str, error: Exception, *, weights: bool) -> Path:
     """What the cache has, when the hub does not answer. Other libraries cache fewer of a model's files."""
     from huggingface_hub import constants, try_to_load_from_cache
 
     needed = _WEIGHTS[:2] if weights else ("tokenizer.json",)
+    repository, _, revision = name.partition("@")
     for file in needed:
-        if isinstance(found := try_to_load_from_cache(name, file), str):
+        if isinstance(found := try_to_load_from_cache(repository, file, revision=revision or None), str):
             _log.warning("%s: the hub is out of reach, so only the files in the cache are read.", name)
             return Path(found).parent
     cause = (

@@ -17,6 +17,9 @@ from samebits.progress import bar
 from samebits.storage import hub, manifest, saved_model
 from samebits.storage.run_folder import latest_model
 from samebits.targets.base import Target
+from samebits.targets.safetensors import adapter
+from samebits.targets.safetensors.target import SafetensorsTarget
+from samebits.targets.safetensors.tensors import INDEX, SINGLE
 from samebits.targets.sizes import declare
 
 _log = logging.getLogger(__name__)
@@ -88,6 +91,20 @@ def create(family: str, config: Mapping[str, Any] | None = None, *, seed: int = 
     return model
 
 
+def _read_adapted(folder: Path, target: Target) -> Model:
+    """A PEFT adapter, merged into the weights beside it or else into the base that it names."""
+    base = folder
+    if isinstance(target, SafetensorsTarget) and not any(
+        (folder / name).exists() for name in (SINGLE, INDEX)
+    ):
+        name = adapter.base_of(folder)
+        with at(f"the base model of the adapter {folder}"):
+            target = target_of(base := hub.locate(name)) or target
+    if not isinstance(target, SafetensorsTarget) or not base.is_dir():
+        raise InputError(f"{folder}: has an adapter, which is merged only into a float checkpoint's folder")
+    return target.read(base, folder)
+
+
 def _declare(family: type[Model], config: Any) -> Model:
     return declare(family, schema.build(family.config_type, config))
 
@@ -110,7 +127,10 @@ def _import(path: Path, source: files.PathLike, *, for_runtime: bool = False) ->
     target = target_of(path)
     assert target is not None
     with bar(f"Loading {source}"):
-        model = target.read_for_runtime(path) if for_runtime else target.read(path)
+        if path.is_dir() and (path / adapter.CONFIG).exists():
+            model = _read_adapted(path, target)
+        else:
+            model = target.read_for_runtime(path) if for_runtime else target.read(path)
     description = manifest.read(path, "export")
     # A config that is cut at the end of a line still parses. Users may also edit one, so this is no error.
     if description is not None and (changed := manifest.changed_files(path, description.get("files", {}))):
@@ -119,6 +139,8 @@ def _import(path: Path, source: files.PathLike, *, for_runtime: bool = False) ->
         model.origin = schema.build(Origin, description.get("origin", {}))
     elif model.origin.sha256 is None:
         model.origin = dataclasses.replace(model.origin, sha256=files.sha256(*files.files_under(path)))
+    if target.stores_codes:
+        model.origin = dataclasses.replace(model.origin, deployed=str(path.resolve()))
     if hub.is_hub_id(source) and model.origin.source:
         model.origin = dataclasses.replace(model.origin, source=str(source))
     model.mark_head_untrained()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import filelock
 
+from samebits import files
 from samebits.errors import InputError
 
 RECORD, CHECKPOINTS, BEST, LOGS = "run.json", "checkpoints", "best", "logs"
@@ -41,6 +42,13 @@ def latest_model(path: Path) -> Path:
     if not (steps := checkpoint_steps(path)):
         raise InputError(f"{path}: the run has no checkpoint yet; run the same `train` command again")
     return model_at(path, steps[-1])
+
+
+def inputs_of(model: Path | None) -> list[str]:
+    """The paths that a run read, if `model` is one of its saved models."""
+    records = (parent / RECORD for parent in (model.parents[:3] if model else ()))
+    paths = next((files.read_json(path).get("paths") for path in records if path.is_file()), None)
+    return [name for name in paths.values() if isinstance(name, str)] if isinstance(paths, dict) else []
 
 
 def check_place(run: Path) -> None:

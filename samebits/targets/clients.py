@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from samebits.data.entries import Directions
 from samebits.errors import InputError
 from samebits.graph.tracing import Program
 from samebits.layers.compiled import compiled, compiled_by_layer
@@ -64,12 +65,12 @@ class WhisperRuntime(SpeechRuntime):
     def decoder_logits(self, states: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
         return self.decoding(states)(tokens) if self.has_decoder else None
 
-    def greedy(self, states: np.ndarray) -> list[list[int]] | None:
+    def greedy(self, states: np.ndarray, directions: Sequence[Directions] = ()) -> list[list[int]] | None:
         if not self.has_decoder:
             return None
         prompt, extend = self.model.prompt, self.decoding(states)
         banned = {first: prompt.banned(self.model.config.vocab_size, first=first) for first in (True, False)}
-        tokens = new = np.tile(prompt.prefix, (len(states), 1))
+        tokens = new = self.model.prefixes(len(states), directions).astype(np.int64)
         ended = np.zeros(len(states), bool)
         while tokens.shape[1] < self.model.max_tokens and not ended.all():
             best = np.where(banned[tokens is new], -np.inf, extend(new)[:, -1]).argmax(-1)

@@ -50,13 +50,15 @@ def check_text(stored: Assets, model: Assets) -> list[Check]:
 
 
 def _text_settings(assets: Assets) -> dict[str, Any]:
-    generation = {
-        k: x for k, x in assets.json("generation_config.json").items() if k != "transformers_version"
-    }
+    generation = assets.json("generation_config.json")
+    # A run of format version 1 had its language only in its config.
+    spoken = {key: generation.pop(key, None) for key in ("language", "task")}
+    for key in ("transformers_version", "forced_decoder_ids"):
+        generation.pop(key, None)
     template = assets.get("chat_template.jinja", b"").decode() or assets.json("tokenizer_config.json").get(
         "chat_template"
     )
-    found = {"generation settings": generation, "chat template": template}
+    found = {"generation settings": generation, "chat template": template, **spoken}
     if "tokenizer.json" in assets:
         parts = json.loads(assets.tokenizer.to_str())
         added = {token["id"]: token["content"] for token in parts["added_tokens"]}

@@ -93,6 +93,9 @@ class Task(abc.ABC):
         With `need_labels=None`, labels are checked if the data has them and the model can use them.
         """
 
+    def settle(self, dataset: Dataset, runtime: Runtime | None = None) -> None:  # noqa: B027
+        """Gives the model and the teacher, in place, any setting that follows from the data."""
+
     @abc.abstractmethod
     def inputs(self, examples: Sequence[Any]) -> Batch:
         """The model's plain inputs: `ids`, or `features` and `lengths`. For calibration and verification."""

@@ -27,7 +27,15 @@ class CustomTask(Task):
     """Its distance from the teacher is the relative squared error of what calling the model returns."""
 
     default_batch_size = 8
-    unused_options = ("sequence_length", "tokenizer", "head_from", "language", "task", "normalize_text")
+    unused_options = (
+        "template_options",
+        "sequence_length",
+        "tokenizer",
+        "head_from",
+        "language",
+        "task",
+        "normalize_text",
+    )
 
     @staticmethod
     def pair(model: nnx.Module, teacher: nnx.Module | None, head_donor: Any | None) -> None:

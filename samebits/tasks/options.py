@@ -20,15 +20,18 @@ class DataOptions:
     head_from: str | None = None
     """A checkpoint that lends its head and tokenizer, frozen, to a speech encoder without them."""
     language: str | None = None
-    """Whisper's language, as a code such as `de`. The default is the model's last one, or English."""
+    """Whisper's language, such as `de` or `german`. The default is each row's, then the model's own, then
+    the one that it plainly hears, then English."""
     task: Literal["transcribe", "translate"] | None = None
-    """Whisper's task. The default is the model's last one, or `transcribe`."""
+    """Whisper's task. The default is each row's, then the model's own, then `transcribe`."""
     max_examples: int | None = None
     """Use only this many recordings or sequences, from the start of the data."""
     skip_bad_rows: bool = False
     """Leave out rows of the data that cannot be used, and count them, instead of stopping."""
     normalize_text: bool = False
     """Respell transcripts as the speech model writes: in its letter case, without marks that it lacks."""
+    template_options: tuple[str, ...] = ()
+    """Variables for the chat template, each as in `enable_thinking=false`."""
 
     def __post_init__(self) -> None:
         schema.check_positive(self, "batch_size", "sequence_length", "max_examples")

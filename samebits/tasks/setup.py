@@ -40,12 +40,12 @@ def configure(
     task = task_class(model)
     kind = f"a {model.modality} model" if isinstance(model, Model) else "your own model"
     for name in task.unused_options:
-        if getattr(options, name) not in (None, False):
+        if getattr(options, name) not in (None, False, ()):
             raise InputError(f"--{name.replace('_', '-')} means nothing for {kind}; leave it out")
     if not isinstance(model, Model):
         return
     if options.tokenizer is not None:
-        model.assets = model.assets.updated(tokenizer_files(options))
+        model.assets = model.assets.with_tokenizer(tokenizer_files(options))
     if options.head_from is not None and model.has_head:
         raise InputError("the model has a head of its own; leave out --head-from")
     donor = None if options.head_from is None else as_model(options.head_from)
@@ -93,6 +93,6 @@ def tokenizer_files(options: DataOptions) -> Mapping[str, bytes]:
         return {}
     path = hub.locate(options.tokenizer, weights=False)
     if path.is_file():
-        return {"tokenizer.json": files.check_file(path).read_bytes()}
+        return {"tokenizer.json": files.check_file(path, files.MAX_JSON_BYTES).read_bytes()}
     files.check_file(path / "tokenizer.json")
     return Assets.read(path).of_tokenizer()

@@ -50,7 +50,7 @@ def read_config(path: files.PathLike) -> TrainConfig:
     moved: dict[str, Any] = {}
     for name in ("data", "eval_data", "out"):
         if (value := getattr(config, name)) is not None:
-            moved[name] = path.parent / value.expanduser()
+            moved[name] = path.parent / files.as_path(value, name)
     for name in ("model", "teacher", "head_from", "tokenizer", "recipe"):
         value = getattr(config, name)
         if value is None or value.startswith(NEW) or (name == "recipe" and is_preset(value)):

@@ -15,7 +15,9 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 from samebits import output, schema
+from samebits.errors import InputError, some
 from samebits.layers.variables import Tree
+from samebits.models.base import Model
 from samebits.storage import arrays, manifest, run_folder, saved_model
 from samebits.train import migration, progress
 from samebits.train.progress import Progress
@@ -72,7 +74,21 @@ def writer(run: Path, on_commit: Callable[[Progress], None]) -> Iterator[Writer]
 
 def restore_model(run: Path, step: int, model: nnx.Module) -> None:
     folder = run_folder.model_at(run, step)
-    saved_model.read(folder, manifest.read(folder, "model") or {}, model, trial=False)
+    description = manifest.read(folder, "model") or {}
+    if isinstance(model, Model) and "config" in description:
+        then, now = (vars(x) for x in (schema.build(model.config_type, description["config"]), model.config))
+        # An earlier release may have left the language unset, where this one takes it from the data.
+        changes = [
+            f"{name} was {then[name]!r}, and is now {value!r}"
+            for name, value in now.items()
+            if then[name] != value and not (then[name] is None and name in model.options())
+        ]
+        if changes:
+            raise InputError(
+                f"{run}: the model's config.json has changed: {some(changes, separator='; ')}. "
+                "Restore it, or choose another --out"
+            )
+    saved_model.read(folder, description, model, trial=False)
 
 
 def restore_optimizer(run: Path, step: int, model: nnx.Module, like: TrainState) -> tuple[Any, Tree | None]:

@@ -1,13 +1,20 @@
 """The share of a model's codes that training has changed, estimated from a fixed sample of each weight."""
 
+import io
+import logging
 import math
+import zipfile
+import zlib
 from pathlib import Path
 
 import jax
 import numpy as np
 from flax import nnx
 
+from samebits import output
 from samebits.layers.slots import slots
+
+_log = logging.getLogger(__name__)
 
 _PER_WEIGHT = 4096
 
@@ -22,12 +29,18 @@ def sample(model: nnx.Module) -> dict[str, np.ndarray]:
 
 
 def write(path: Path, codes: dict[str, np.ndarray]) -> None:
-    np.savez_compressed(path, **codes)  # type: ignore[arg-type]
+    np.savez_compressed(data := io.BytesIO(), **codes)  # type: ignore[arg-type]
+    output.write_whole(path, data.getvalue())
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
-    with np.load(path) as stored:
-        return dict(stored)
+    """Training does not need it, so a damaged file only costs the figure."""
+    try:
+        with path.open("rb") as file, np.load(file) as stored:
+            return dict(stored)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError):
+        _log.warning("%s: is damaged, so the share of changed codes is no longer reported.", path)
+        return {}
 
 
 def share(model: nnx.Module, start: dict[str, np.ndarray]) -> float:

@@ -141,6 +141,7 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     if is_new or (isinstance(inputs.model, Model) and inputs.model.origin.sha256 is None):
         task.prepare_new_model(inputs.data)
     data = task.read(inputs.data, need_labels=distill < 1 if inputs.loss is None else None)
+    task.settle(data)
     eval_data = None
     if inputs.eval_data is not None:
         eval_data = task.read(inputs.eval_data, need_labels=False if inputs.loss is None else None)

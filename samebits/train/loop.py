@@ -13,11 +13,12 @@ import jax
 import numpy as np
 
 from samebits import output
-from samebits.errors import RunError
+from samebits.errors import InputError, RunError
 from samebits.progress import bar
 from samebits.storage import run_folder, saved_model
 from samebits.tasks.base import Metrics
 from samebits.train import checkpoints, code_changes, devices
+from samebits.train.events import Events
 from samebits.train.job import Job
 from samebits.train.progress import Progress
 from samebits.train.signals import deferred_signals
@@ -26,8 +27,11 @@ from samebits.train.stepper import Stepper, StepResult
 _log = logging.getLogger(__name__)
 
 OnStep = Callable[[int, Metrics], object]
+Log = Callable[[str, Metrics], None]
 
 _LONGEST_BAD_STREAK = 10
+_DIVERGED = 1000
+"""How many times its first value the smoothed loss may reach."""
 _CURVE_POINTS, _CODE_COUNTS = 500, 10
 _STEPS_AHEAD, _STEPS_BETWEEN_POLLS = 3, 10
 
@@ -64,6 +68,7 @@ class Trainer:
     writer: checkpoints.Writer
     on_step: OnStep | None
     _bad_streak: int = 0
+    _first_loss: float | None = None
 
     def start(self, *, stored: bool) -> None:
         """Makes step 0, unless it is `stored`: calibrates the model, scores it and saves it."""
@@ -94,9 +99,11 @@ class Trainer:
             bar("Training", options.steps, progress.step) as show,
         ):
             for step in range(progress.step + 1, options.steps + 1):
+                with self._saving_on_failure(stepper, running, log):
+                    passes = [next(batches) for _ in range(options.accumulate)]
                 if step - 1 == options.quantize_from > 0:
                     stepper = self._start_quantizing(stepper)
-                running.append(stepper(step - 1, [next(batches) for _ in range(options.accumulate)]))
+                running.append(stepper(step - 1, passes))
                 if not ahead:  # A signal that comes during this step then makes it the last.
                     jax.block_until_ready(running[-1])
                 due = self._due(step, signalled.is_set())
@@ -107,7 +114,8 @@ class Trainer:
                     metrics = self._finish_step(
                         running.popleft().fetch(), log, first_codes if due.code_count else {}
                     )
-                    log("eval", scores := self._evaluate() if due.evaluation else {})
+                    with self._saving_on_failure(stepper, running, log):
+                        log("eval", scores := self._evaluate() if due.evaluation else {})
                     # A checkpoint in the middle of a bad streak would replace the last good one.
                     if due.end or (due.checkpoint and not self._bad_streak):
                         self.writer.save(stepper.snapshot(), stepper.state, progress)
@@ -130,9 +138,7 @@ class Trainer:
             end=last or (asks and devices.any_process(signalled)),
         )
 
-    def _finish_step(
-        self, result: StepResult, log: Callable[[str, Metrics], None], first_codes: dict[str, np.ndarray]
-    ) -> Metrics:
+    def _finish_step(self, result: StepResult, log: Log, first_codes: dict[str, np.ndarray]) -> Metrics:
         self.progress.step += 1
         self._bad_streak = 0 if result.applied else self._bad_streak + 1
         if not result.applied:
@@ -186,6 +192,7 @@ class Trainer:
         """Adds a finished step to the progress, and returns its scalars."""
         steps, progress = self.options.steps, self.progress
         progress.loss = result.loss if progress.loss is None else 0.9 * progress.loss + 0.1 * result.loss
+        self._check_divergence(result.loss)
         scalars = {"loss": result.loss, "gradient_norm": result.gradient_norm}
         if (rates := self.job.learning_rates) is not None:
             scalars["learning_rate"] = float(rates[progress.step - progress.skipped_steps - 1])
@@ -197,21 +204,41 @@ class Trainer:
             progress.curve += ({"step": progress.step, **scalars},)
         return scalars
 
+    def _check_divergence(self, loss: float) -> None:
+        if self._first_loss is None:
+            self._first_loss = loss
+        if min(loss, self.progress.loss or 0) > _DIVERGED * max(abs(self._first_loss), 1):
+            raise RunError(
+                f"the run has diverged: its loss went from {self._first_loss:.3g} to {loss:.3g}; "
+                f"{self.folder} keeps step {self.writer.manager.latest_step()}. "
+                "Start a new run with a lower --learning-rate"
+            )
+
     @contextmanager
-    def _events(self) -> Iterator[Callable[[str, Metrics], None]]:
-        from tensorboardX import SummaryWriter
+    def _events(self) -> Iterator[Log]:
+        folder = self.folder / run_folder.LOGS if devices.is_main_process() else None
+        with closing(Events(folder, self.progress.step + 1)) as events:
+            yield lambda group, scalars: events.add(group, scalars, self.progress.step)
 
-        def log(group: str, scalars: Metrics) -> None:
-            for name, value in scalars.items():
-                if isinstance(value, float):
-                    events.add_scalar(f"{group}/{name}", value, self.progress.step)
-
-        # tensorboardX takes a relative path that begins with `gs:` or `s3:` for a bucket.
-        place, step = str(self.folder.resolve() / run_folder.LOGS), self.progress.step
-        with closing(
-            SummaryWriter(place, purge_step=step + 1, write_to_disk=devices.is_main_process())
-        ) as events:
-            yield log
+    @contextmanager
+    def _saving_on_failure(self, stepper: Stepper, running: deque[StepResult], log: Log) -> Iterator[None]:
+        """Around the reading of data, which may have vanished since it was checked."""
+        try:
+            yield
+        except (InputError, OSError) as error:
+            if jax.process_count() > 1:  # The others would not join in the save.
+                raise
+            while running:
+                self._notify(self._finish_step(running.popleft().fetch(), log, {}))
+            self.writer.manager.wait_until_finished()
+            if not self._bad_streak and self.progress.step != self.writer.manager.latest_step():
+                stepper.sync()
+                self.writer.save(stepper.snapshot(), stepper.state, self.progress)
+            cause = str(error).partition("\n")[0]
+            raise (InputError if isinstance(error, InputError) else RunError)(
+                f"{cause}. {self.folder} keeps step {self.writer.manager.latest_step()}; "
+                "mend that, and run the same command to go on"
+            ) from None
 
     def _count_bad_step(self, streak: int) -> None:
         self.progress.skipped_steps += 1

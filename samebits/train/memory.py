@@ -85,7 +85,7 @@ def check(step: Step, make_batch: Callable[[], Any]) -> None:
         _log.warning(
             "That may not fit. Lower --batch-size and raise --accumulate, shorten the sequences, "
             "or give --dtype bfloat16%s.",
-            "" if step.recompute else " or --remat True",
+            "" if step.recompute else " or --remat",
         )
 
 

@@ -46,6 +46,11 @@ class RunRecord:
             if run_folder.checkpoint_steps(run):
                 self._check_same(earlier)
                 self.data["resumed_at"] = earlier.get("resumed_at", [])
+            elif earlier.get("best_step") is not None and (run / run_folder.BEST).exists():
+                raise InputError(
+                    f"{run}: has lost its checkpoints, and a new run would replace {run / run_folder.BEST}; "
+                    "move that away, or choose another --out"
+                )
 
     def _check_same(self, earlier: dict[str, Any]) -> None:
         # A setting that the run's own version did not have counts as its default.

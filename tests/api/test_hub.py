@@ -19,9 +19,12 @@ NAME, COMMIT = "someone/tiny", "a" * 40
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         contents, path = self.server.contents, self.path.partition("?")[0]
+        self.server.asked.append(path)
         status, headers, body = self.server.status, {"X-Repo-Commit": COMMIT}, b"{}"
         if NAME not in path:
             status, headers = 404, {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
+        elif "/revision/" in path and path.rpartition("/")[2] not in ("main", "v2"):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
             rows = [{"type": "file", "path": n, "size": len(d), "oid": etag(d)} for n, d in contents.items()]
             body = json.dumps(rows).encode()
@@ -50,7 +53,7 @@ def etag(data):
 @pytest.fixture
 def server(whisper_checkpoint, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.status = 200
+        server.status, server.asked = 200, []
         server.contents = {path.name: path.read_bytes() for path in whisper_checkpoint.iterdir()}
         config = json.loads(server.contents["config.json"]) | {"auto_map": {"AutoModel": "remote.Model"}}
         server.contents |= {"config.json": json.dumps(config).encode(), "remote.py": b"raise SystemExit"}
@@ -114,3 +117,27 @@ def test_remote_code_is_not_fetched(server):
 def test_a_model_that_the_hub_refuses_is_not_called_offline(server, name, message):
     with pytest.raises(InputError, match=f"{name}: .*{message}"):
         samebits.load(name)
+
+
+def test_a_revision_is_asked_for(server):
+    assert samebits.load(f"{NAME}@v2").origin.source == f"{NAME}@v2"
+    assert {path.rpartition("/")[2] for path in server.asked if "/revision/" in path} == {"v2"}
+    with pytest.raises(InputError, match="no such branch, tag or commit"):
+        samebits.load(f"{NAME}@v3")
+
+
+def test_a_repository_with_only_an_openvino_model_loads(server, whisper_checkpoint, tmp_path):
+    out = samebits.export(whisper_checkpoint, tmp_path / "ir", "openvino")
+    server.contents = {path.name: path.read_bytes() for path in out.iterdir()}
+    assert fingerprint(samebits.load(NAME)) == fingerprint(samebits.load(out))
+
+
+def test_a_repository_with_only_an_archive_gives_that(server):
+    server.contents = {"tiny.nemo": b"an archive", "README.md": b"about it"}
+    assert hub.locate(NAME).read_bytes() == b"an archive"
+
+
+def test_a_repository_without_weights_that_are_read_says_so(server):
+    server.contents["pytorch_model.bin"] = server.contents.pop("model.safetensors")
+    with pytest.raises(InputError, match=r"has no model\.safetensors, PEFT adapter, OpenVINO"):
+        samebits.load(NAME)

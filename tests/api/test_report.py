@@ -11,7 +11,7 @@ from flax import nnx
 
 import samebits
 from samebits import DataOptions, InputError, Recipe
-from samebits.data.speech import normalize
+from samebits.data.error_rate import normalize
 from samebits.layers.slots import slots
 from samebits.quant import NNCFInt
 from samebits.reports import charts, samples

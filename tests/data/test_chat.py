@@ -51,7 +51,7 @@ def test_ids_and_assistant_mask_equal_transformers(template, change):
     expected = upstream.apply_chat_template(
         CONVERSATION, tools, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
     )
-    ids, scored = codec.encode_spans(*codec.chat.render(read_messages(CONVERSATION), tools))
+    ids, scored = codec.encode_spans(*codec.chat.render(read_messages(CONVERSATION), {"tools": tools}))
     assert ids == expected["input_ids"] and 0 < scored.sum() < len(ids)
     assert scored.tolist() == expected["assistant_masks"]
 

@@ -9,9 +9,10 @@ import pytest
 from samebits import DataOptions, InputError
 from samebits.data import read_audio
 from samebits.data.bad_rows import BadRows
+from samebits.data.error_rate import word_error_rate
 from samebits.data.listings import read_listing
 from samebits.data.mel import spec_augment
-from samebits.data.speech import read_recordings, word_error_rate
+from samebits.data.speech import read_recordings
 from samebits.tasks.setup import task_for
 from tests.whispers import tiny_whisper, write_wav
 
@@ -157,9 +158,9 @@ def test_quotes_and_audio_folders_follow_the_corpus(tmp_path, monkeypatch, clips
     ("text", "message"),
     [
         (b'path,text\na.wav,"Go\na.WAV,now"\n', "line 2: a quote is left open"),
-        (b"path;text;offset\na.wav;Go;1,234\n", "line 2: offset is '1,234', not a number of seconds"),
+        (b"path\ttext\toffset\na.wav\tGo\t1,234\n", "line 2: offset is '1,234', not a number of seconds"),
         (b"path,text\na.wav,caf\xe9\n", "line 2: is not UTF-8"),
-        (b"path,text\na.wav,Go\0\n", r"line 2: the transcript has '\\x00'"),
+        (b"path,text\na.wav,Go\0\n", "line 2: has a NUL byte"),
         (b"path,text,Text\na.wav,a,b\n", "has two columns named 'text'"),
         (b"a.wav,Go\n", "has no header row"),
     ],

@@ -226,7 +226,7 @@ def test_a_row_past_the_size_limit_is_one_bad_row(tmp_path, monkeypatch):
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: is not UTF-8"),
         ("a.txt", "a cat".encode("utf-16")[:-1], "truncated utf-16"),
-        ("a.txt.gz", b"\x1f\x8b\x08\0\0\0", "uncompressed"),
+        ("a.txt.gz", b"\x1f\x8b\x08\0\0\0", "unpack it"),
         ("a.csv", b"text\na cat", "tables are not read"),
         ("a.npy", b"\x93NUMPY\x01\0", "is truncated"),
         ("a.npy", np.ones(4), r"holds float64 \[4\]"),

@@ -89,7 +89,7 @@ def test_missing_keys_mean_what_they_mean_in_transformers(kind):
 def test_what_is_not_implemented_is_refused_before_the_weights_download(
     config, message, tmp_path, monkeypatch
 ):
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
         assert not any("safetensors" in pattern for pattern in allow_patterns)
         return tmp_path
 

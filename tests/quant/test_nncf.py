@@ -3,8 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import samebits
 from samebits import InputError
 from samebits.quant import NNCFInt
+from samebits.targets.recipes import resolve
 
 MODES = [
     (4, True, 128),
@@ -113,3 +115,10 @@ def test_gradients_equal_pytorchs_learnable_fake_quantizer(symmetric):
 def test_shapes_that_nncf_cannot_store_are_refused(shape, message):
     with pytest.raises(InputError, match=message):
         NNCFInt(group_size=32).check(shape)
+
+
+def test_the_int4_preset_narrows_its_groups_where_128_does_not_divide():
+    sizes = {"vocab_size": 8, "hidden_size": 192, "intermediate_size": 128, "num_hidden_layers": 1}
+    model = samebits.create("llama", sizes | {"num_attention_heads": 3, "head_dim": 32})
+    formats = {rule.match.split(".")[-2]: rule.format for rule in resolve("openvino-int4", model).rules}
+    assert [formats[name].group_size for name in ("down_proj", "embed_tokens", "o_proj")] == [128, 64, 32]

@@ -14,6 +14,7 @@ from flax import nnx
 from jax import Array
 from tokenizers import Tokenizer
 
+from samebits.data.entries import Directions
 from samebits.errors import InputError, at
 from samebits.models.assets import Assets
 from samebits.models.base import SpeechModel
@@ -84,7 +85,7 @@ class Conformer(SpeechModel):
         """A transcript that the tokenizer knows better in lower case is read in lower case."""
         return min(text, text.lower(), key=lambda form: len(SpeechModel.unknown_characters(self, form)))
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, directions: Directions | None = None) -> list[int]:
         tokens = _as_sentencepiece(self.assets).encode(self._reading(text), add_special_tokens=False).ids
         if foreign := [
             token for token in tokens if token >= self.config.vocab_size or token == self.config.blank
@@ -104,7 +105,7 @@ class Conformer(SpeechModel):
         shortest = min(self.config.durations) if self.config.head == "tdt" else 0
         return len(tokens) * shortest + max(shortest, 1)
 
-    def greedy(self, states: Array, lengths: Array) -> list[list[int]]:
+    def greedy(self, states: Array, lengths: Array, directions: Sequence[Directions] = ()) -> list[list[int]]:
         self._need_head()
         if self.config.head == "ctc":
             best = np.asarray(_best_classes(self.ctc_head, states))

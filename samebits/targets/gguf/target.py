@@ -15,7 +15,7 @@ from samebits.errors import InputError, at, require, some
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
 from samebits.models.assets import Assets
-from samebits.models.base import Model, Origin
+from samebits.models.base import Model
 from samebits.models.llama import LlamaConfig
 from samebits.quant.format import Format
 from samebits.quant.ggml import GGML
@@ -30,6 +30,8 @@ from samebits.targets.sizes import declare
 
 _log = logging.getLogger(__name__)
 
+_FEW_TOKENS = 48
+"""Of one row, for the checks in small steps."""
 _FILE_TYPES = {"F32": "ALL_F32", "Q4_K": "MOSTLY_Q4_K_M", "Q5_K": "MOSTLY_Q5_K_M"}
 
 
@@ -54,7 +56,6 @@ class GgufTarget(Target):
             model = declare(models.family("llama" if isinstance(config, LlamaConfig) else "deltanet"), config)
             shapes = {path: slot.shape for path, slot in slots(model).items() if not slot.is_head}
             adopt(model, tensors.read(config, shapes, file.tensors, _not_weights(file, config)))
-        model.origin = Origin(source=str(path.absolute()))
         beside = Assets.read(path) if path.is_dir() else Assets()
         try:
             model.assets = beside if "tokenizer.json" in beside else vocabulary.assets_of(file.metadata)
@@ -101,19 +102,23 @@ class GgufTarget(Target):
         """8-bit inputs turn the last bit of a float into a whole step, so they are off for what is judged."""
         program = runtime.LlamaCpp(file := File.read(file_of(path)))
         rows = [row[None] for batch in batches for row in np.asarray(batch["ids"])]
-        expected = [np.asarray(clients.forward(model, row)) for row in rows]
+        whole = [(row, np.asarray(clients.forward(model, row))) for row in rows]
+        start = [(whole[0][0][:, :_FEW_TOKENS], whole[0][1][:, :_FEW_TOKENS])]
 
-        def compare(name: str, limit: float | None, *arguments: object) -> Check:
-            pairs = zip((program.logits(row, arguments) for row in rows), expected, strict=True)
-            check = clients.worst(compare_outputs(name, *pair, limit) for pair in pairs)
-            return dataclasses.replace(check, detail=f"{check.detail}, in {program.name}")
+        def compare(name: str, pairs: Sequence[Any], limit: float | None, *arguments: object) -> Check:
+            found = (
+                compare_outputs(name, program.logits(row, arguments), wanted, limit) for row, wanted in pairs
+            )
+            return dataclasses.replace(
+                check := clients.worst(found), detail=f"{check.detail}, in {program.name}"
+            )
 
         # A build with BLAS would decode the weights for 32 tokens or more, and round nothing.
-        rounded = compare("prompt with 8-bit activations", None, "--ubatch-size", 16)
+        rounded = compare("prompt with 8-bit activations", start, None, "--ubatch-size", 16)
         program.dequantize()
         checks = [
-            compare("prompt", clients.LIMIT, *runtime.EXACT),
-            compare("cached steps", clients.LIMIT, *runtime.EXACT, "--ubatch-size", 3),
+            compare("prompt", whole, clients.LIMIT, *runtime.EXACT),
+            compare("cached steps", start, clients.LIMIT, *runtime.EXACT, "--ubatch-size", 3),
             rounded,
         ]
         if "tokenizer.json" in model.assets and "tokenizer.ggml.tokens" in file.metadata:

@@ -16,7 +16,7 @@ from samebits.errors import InputError, at
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
 from samebits.models.assets import Assets
-from samebits.models.base import Model, Origin
+from samebits.models.base import Model
 from samebits.models.deltanet import DeltaNet
 from samebits.quant.format import Encoded, Format
 from samebits.quant.mlx import FLOATS, MLXInt
@@ -63,7 +63,6 @@ class MlxTarget(Target):
             weights[name].set_latent(encoded.decode())
             data[_A_LOG_TYPE] = str(encoded.format or "float32")
         model.assets = Assets.read(folder).updated({"config.json": json.dumps(data).encode()})
-        model.origin = Origin(source=str(path.absolute()))
         return model
 
     def unstorable(self, model: Any, weights: Iterable[Slot]) -> Iterable[Slot]:

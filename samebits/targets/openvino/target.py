@@ -12,7 +12,7 @@ from samebits import files, schema
 from samebits.errors import InputError, at
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
-from samebits.models.assets import Assets
+from samebits.models.assets import GENERATION, Assets
 from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
 from samebits.models.runtime import Runtime
@@ -111,6 +111,8 @@ class OpenVinoTarget(Target):
                 if (name := source.relative_to(like)).as_posix() not in ours:
                     (out / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(source, out / name)
+            if any(model.options().values()) and GENERATION in model.assets:
+                (out / GENERATION).write_bytes(model.assets[GENERATION])
         graphs[0].write(model, out / ENCODER)
         return Written() if len(graphs) < 2 else _write_decoder(model, graphs[1], out, quantized_head)
 

@@ -16,7 +16,7 @@ from samebits.targets.safetensors.reading import config_from, section
 
 _HEAD, _TABLE = "lm_head.weight", "embed_tokens.weight"
 _PREFIXES = ("model.language_model.", "model.", "language_model.", "")
-_NOT_TEXT = ("model.visual.*", "visual.*", "mtp.*", "model.mtp.*")
+_NOT_TEXT = tuple(f"{prefix}{part}.*" for prefix in ("", "*.") for part in ("visual", "vision_tower", "mtp"))
 """The vision tower and the multi-token-prediction layers, which next-token prediction does not use."""
 
 # What transformers assumes for a key that config.json leaves out, where our own default differs.

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
+import numpy as np
+
 from samebits import files, models, output
 from samebits.errors import InputError, at, suggest
 from samebits.layers.apply import check_finite, recipe_of
@@ -13,7 +15,7 @@ from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model, Origin
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.layout import Layout
-from samebits.targets.safetensors import nemo
+from samebits.targets.safetensors import adapter, nemo
 from samebits.targets.safetensors.reading import fill
 from samebits.targets.safetensors.tensors import INDEX, SINGLE, Tensors, weight_files, write_checkpoint
 from samebits.targets.sizes import declare
@@ -81,24 +83,32 @@ class SafetensorsTarget(Target):
     def recognizes(self, path: Path) -> bool:
         if path.is_file():
             return path.suffix in (".safetensors", ".nemo")
-        return any((path / name).exists() for name in (SINGLE, INDEX, "config.json"))
+        return any((path / name).exists() for name in (SINGLE, INDEX, "config.json", adapter.CONFIG))
 
-    def read(self, path: Path) -> Model:
+    def read(self, path: Path, adapted: Path | None = None) -> Model:
+        """`adapted` is a folder with a PEFT adapter for this checkpoint."""
         is_nemo = path.is_file() and path.suffix == ".nemo"
-        model = nemo.read(path) if is_nemo else self._read_folder(path)
-        paths = [path] if is_nemo else weight_files(path)
-        model.origin = Origin(source=str(path.absolute()), sha256=files.sha256(*paths))
+        model = nemo.read(path) if is_nemo else self._read_folder(path, adapted)
+        paths = [path] if is_nemo else weight_files(path) + ([adapted / adapter.WEIGHTS] if adapted else [])
+        model.origin = Origin(source=str((adapted or path).absolute()), sha256=files.sha256(*paths))
         return model
 
-    def _read_folder(self, path: Path) -> Model:
+    def _read_folder(self, path: Path, adapted: Path | None) -> Model:
         folder = path.parent if path.is_file() else path
         data = files.read_json(folder / "config.json")
-        tensors = Tensors(weight_files(path))
+        tensors: Mapping[str, np.ndarray] = Tensors(weight_files(path))
         with at(folder / "config.json"):
             model = declare_from(data, tensors.keys())
         model.assets = Assets.read(folder)
         with at(path):
-            fill(model, checkpoint(model.family).layout(model, tensors.keys()), tensors)
+            layout = checkpoint(model.family).layout(model, tensors.keys())
+        if adapted is not None:
+            tables = {path for path, slot in slots(model).items() if slot.weight.tied_as}
+            tied = [row.theirs for row in layout.rows if tables.intersection(row.paths)]
+            tensors = adapter.Merged(tensors, adapted, [*tied, *layout.copies])
+            model.assets = model.assets.updated(Assets.read(adapted))
+        with at(path):
+            fill(model, layout, tensors)
         return model
 
     def write(self, model: Model, out: Path, options: ExportOptions) -> Written:

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import files
 from samebits.data import midi
-from samebits.data.chat import read_messages
+from samebits.data.chat import Variables, read_messages
 from samebits.data.text import check_ids
 from samebits.errors import InputError, at
 from samebits.models.base import LanguageModel
@@ -25,6 +25,7 @@ def continue_prompt(
     sampling: Sampling,
     *,
     chat: bool,
+    variables: Variables,
     stop: set[int] | None,
     out: files.PathLike | None,
 ) -> Any:
@@ -35,7 +36,9 @@ def continue_prompt(
         raise InputError("`out` is for a MIDI prompt to Aria; other results are returned, so leave it out")
     has_messages = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
     if isinstance(prompt, str) or has_messages:
-        return _continue_text(model, prompt, chat or has_messages, max_tokens, sampling, stop)
+        return _continue_text(
+            model, prompt, variables if chat or has_messages else None, max_tokens, sampling, stop
+        )
     if chat:
         raise InputError("`chat` needs text or messages as the prompt, not token ids")
     try:
@@ -59,12 +62,18 @@ def _end_ids(model: LanguageModel) -> set[int]:
 
 
 def _continue_text(
-    model: LanguageModel, prompt: Any, chat: bool, max_tokens: int, sampling: Sampling, stop: set[int] | None
+    model: LanguageModel,
+    prompt: Any,
+    variables: Variables | None,
+    max_tokens: int,
+    sampling: Sampling,
+    stop: set[int] | None,
 ) -> str:
+    """With `variables`, even none, the prompt goes through the chat template."""
     codec = codec_of(model)
-    if chat:
+    if chat := variables is not None:
         messages = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        ids = codec.encode(codec.chat.prompt(messages))
+        ids = codec.encode(codec.chat.prompt(messages, variables))
     else:
         # With nothing to go on, the model starts as it does after the end of a document.
         ids = codec.opening + codec.encode(prompt) or codec.ending
@@ -92,7 +101,7 @@ def _continue_midi(
     piece = midi.midi_sequence(prompt)[:-1]
     if out is None:
         raise InputError("the continued piece needs a place; name a .mid file with --out")
-    out = Path(out)
+    out = files.as_path(out, "out")
     if out.is_dir() or (out.exists() and out.samefile(prompt)):
         raise InputError(f"{out}: is {'a folder' if out.is_dir() else 'the prompt'}; name a new .mid file")
     try:

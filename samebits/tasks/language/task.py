@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from samebits.data.chat import read_template_options
 from samebits.data.rows import Source
 from samebits.data.text import new_tokenizer, read_windows
 from samebits.data.text_tokens import TextCodec
@@ -68,7 +69,7 @@ class LanguageTask(Task):
         if not isinstance(teacher, LanguageModel) or teacher.vocab_size != model.vocab_size:
             raise InputError(f"the teacher has to be a language model with {model.vocab_size} tokens too")
         if "tokenizer.json" not in model.assets:
-            model.assets = model.assets.updated(teacher.assets.of_tokenizer())
+            model.assets = model.assets.with_tokenizer(teacher.assets.of_tokenizer())
 
     def check(self, objective: Objective, *, augment: bool) -> None:
         if augment:
@@ -105,6 +106,7 @@ class LanguageTask(Task):
             codec,
             limit=self.options.max_examples,
             skip_bad_rows=self.options.skip_bad_rows,
+            template_options=read_template_options(self.options.template_options),
         )
         return Dataset(windows, windows.fingerprint, skipped=skipped, most_documents=windows.most_documents)
 

@@ -14,8 +14,10 @@ import numpy as np
 from jax import Array
 
 from samebits import output
+from samebits.data.entries import Directions
+from samebits.data.error_rate import word_errors
 from samebits.data.mel import SAMPLE_RATE
-from samebits.data.speech import Clip, normalize, word_error_rate
+from samebits.data.speech import Clip
 from samebits.errors import InputError
 from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
@@ -54,7 +56,7 @@ def example_scores(task: Task, dataset: Dataset, runtime: SpeechRuntime | None =
             group = list(clips[start : start + size])
             batch = task.inputs(group + group[-1:] * (size - len(group)))
             texts = [clip.text if ok else None for clip, ok in zip(group, alone[start:], strict=False)]
-            pieces += scorer.add(start, batch, texts)
+            pieces += scorer.add(start, batch, texts, [clip.directions for clip in group])
     if scorer.unspelled:
         _log.warning(
             "The loss leaves out %d transcripts with characters that the tokenizer lacks; "
@@ -66,7 +68,9 @@ def example_scores(task: Task, dataset: Dataset, runtime: SpeechRuntime | None =
     spans = itertools.pairwise([*starts, len(clips)]) if pieces else ()
     transcripts = [" ".join(filter(None, pieces[start:stop])) for start, stop in spans]
     if transcripts:
-        errors = map(_word_errors, (clips[start].text for start in starts), transcripts)
+        errors = (
+            _word_errors(clips[start], text, model) for start, text in zip(starts, transcripts, strict=True)
+        )
         sums = {"wer": np.array(list(errors), float), **sums}
     return Scores({name: rows for name, rows in sums.items() if rows[:, 1].any()}, transcripts)
 
@@ -83,24 +87,24 @@ def check_transcripts_place(path: Path) -> None:
         raise InputError(f"{path}: exists and was not written by --transcripts; name a new file")
 
 
-def write_transcripts(path: Path, clips: Sequence[Clip], heard: Sequence[str]) -> None:
+def write_transcripts(path: Path, clips: Sequence[Clip], heard: Sequence[str], model: SpeechModel) -> None:
     """A line of JSON for each recording."""
     lines = []
     for clip, text in zip((clip for clip in clips if not clip.continues), heard, strict=True):
-        errors, words = _word_errors(clip.text, text)
+        errors, words = _word_errors(clip, text, model)
         row = {"reference": clip.text, "heard": text, "errors": errors, "words": words}
         place = {"audio": str(clip.path), "offset": clip.start / SAMPLE_RATE}
         lines.append(json.dumps(row | place, ensure_ascii=False) + "\n")
     output.write_whole(path, "".join(lines).encode(errors="backslashreplace"))
 
 
-def _word_errors(reference: str | None, transcript: str) -> tuple[int, int]:
-    """The errors, and the words that they are out of."""
-    if reference is None:
-        return 0, 0
-    if not (words := len(normalize(reference).split())):
-        return len(normalize(transcript).split()), 0
-    return round(word_error_rate([reference], [transcript]) * words), words
+def _word_errors(clip: Clip, transcript: str, model: SpeechModel) -> tuple[int, int]:
+    language, task = clip.directions.or_else(Directions(**model.options()))
+    return (
+        (0, 0)
+        if clip.text is None
+        else word_errors(clip.text, transcript, "en" if task == "translate" else language)
+    )
 
 
 class _Scorer:
@@ -113,7 +117,9 @@ class _Scorer:
         self.unspelled = 0
         self.sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros((clips, 2)))
 
-    def add(self, start: int, batch: Batch, texts: Sequence[str | None]) -> list[str]:
+    def add(
+        self, start: int, batch: Batch, texts: Sequence[str | None], told: Sequence[Directions]
+    ) -> list[str]:
         """Scores the first `len(texts)` rows as the clips from `start` on, and returns their transcripts."""
         places = range(start, start + len(texts))
         encoded = self._encode(batch, functools.partial(transcription.states_of, self.model, self.runtime))
@@ -121,12 +127,15 @@ class _Scorer:
             teacher = self.teacher
             same = teacher is self.model and self.runtime is None
             self._add_distance(
-                encoded, encoded if same else self._encode(batch, lambda part: encode(teacher, part)), places
+                encoded,
+                encoded if same else self._encode(batch, lambda part: encode(teacher, part)),
+                places,
+                told,
             )
         if not self.model.writes_text:
             return []
-        self._add_loss(encoded, [*texts, *[None] * (len(batch["lengths"]) - len(texts))], places)
-        return transcription.decode(self.model, self.runtime, encoded)[: len(texts)]
+        self._add_loss(encoded, [*texts, *[None] * (len(batch["lengths"]) - len(texts))], places, told)
+        return transcription.decode(self.model, self.runtime, encoded, told)[: len(texts)]
 
     def _encode(self, batch: Batch, run: Callable[[Batch], Encoded]) -> Encoded:
         """Window by window where the runtime's is fixed. The teacher is run alike, so the frames line up."""
@@ -146,7 +155,9 @@ class _Scorer:
             None if self.runtime is None else self.runtime.decoder_logits(np.asarray(states), tokens[:, :-1])
         )
 
-    def _add_distance(self, encoded: Encoded, wanted: Encoded, places: range) -> None:
+    def _add_distance(
+        self, encoded: Encoded, wanted: Encoded, places: range, told: Sequence[Directions]
+    ) -> None:
         assert self.teacher is not None
         found, expected = np.asarray(encoded[0]), np.asarray(wanted[0])
         if found.shape == expected.shape:
@@ -156,7 +167,7 @@ class _Scorer:
                     np.square(x, dtype=float).sum() for x in (ours - theirs, theirs)
                 ]
         if self.model.has_head:
-            transcripts = pad_tokens(self.teacher.greedy(*wanted), self.teacher.max_tokens)
+            transcripts = pad_tokens(self.teacher.greedy(*wanted, told), self.teacher.max_tokens)
             teacher_logits, mask = _logits(self.teacher, *wanted, *transcripts)
             logits = self._exported_logits(encoded[0], transcripts[0])
             if logits is None:
@@ -165,11 +176,14 @@ class _Scorer:
             for place, values, real in zip(places, kl, np.asarray(mask), strict=False):
                 self.sums["kl"][place] = values[real].sum(dtype=float), real.sum()
 
-    def _add_loss(self, encoded: Encoded, texts: Sequence[str | None], places: range) -> None:
+    def _add_loss(
+        self, encoded: Encoded, texts: Sequence[str | None], places: range, told: Sequence[Directions]
+    ) -> None:
         spelled = [None if text is None or self.model.unknown_characters(text) else text for text in texts]
         self.unspelled += spelled.count(None) - list(texts).count(None)
         texts = spelled
-        rows, limit = [self.model.tokenize(text or "") for text in texts], self.model.max_tokens
+        rows = [self.model.tokenize(text or "", own) for text, own in itertools.zip_longest(texts, told)]
+        limit = self.model.max_tokens
         scored = np.array(
             [
                 text is not None and len(row) <= (limit or len(row))

@@ -16,6 +16,7 @@ from jax import Array
 
 from samebits.data import mel, speech
 from samebits.data.bad_rows import BadRows
+from samebits.data.entries import Directions
 from samebits.data.rows import Source
 from samebits.data.speech import Clip
 from samebits.data.transcript_style import restyled
@@ -29,6 +30,7 @@ from samebits.tasks import losses
 from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
 from samebits.tasks.options import DataOptions
 from samebits.tasks.scores import Scores
+from samebits.tasks.speech import language, transcription
 from samebits.tasks.speech import scores as speech_scores
 from samebits.tasks.speech.arrays import LONGEST_FRAMES, encode, packed, pad_features, pad_tokens
 
@@ -40,7 +42,7 @@ _KEPT_STATE_BYTES, _KEPT_TRANSCRIPTS = 1 << 28, 100_000
 
 class SpeechTask(Task):
     default_batch_size = 2
-    unused_options = ("sequence_length",)
+    unused_options = ("sequence_length", "template_options")
     model: SpeechModel
     teacher: SpeechModel | None
 
@@ -48,6 +50,7 @@ class SpeechTask(Task):
         super().__init__(model, teacher, options)
         self._transcripts: dict[Clip, list[int]] = {}
         self._knows_style = options.normalize_text
+        self._explained_wer = False
         self._kept_states: dict[Clip, np.ndarray] = {}
         self._on_accelerator = current_device().is_accelerator
         # An accelerator runs the teacher faster inside the step, on the whole batch.
@@ -101,6 +104,7 @@ class SpeechTask(Task):
     ) -> Dataset:
         bad_rows = BadRows()
         recordings = speech.read_recordings(data, bad_rows, self.options.max_examples)
+        recordings = language.under_options(recordings, self.options)
         labelled = any(recording.text is not None for recording in recordings)
         if need_labels is None:
             need_labels = labelled and self.model.writes_text
@@ -113,6 +117,7 @@ class SpeechTask(Task):
         clips = []
         for recording in recordings:
             with bad_rows.row(recording.place):
+                self.model.check_directions(recording.directions)
                 if need_labels:
                     self._check_transcript(recording)
                     clips.append(recording)
@@ -122,6 +127,18 @@ class SpeechTask(Task):
         if not clips:
             raise InputError(f"{data}: has no recording that can be used")
         return Dataset(clips, speech.fingerprint(clips), labelled, skipped)
+
+    def settle(self, dataset: Dataset, runtime: Runtime | None = None) -> None:
+        """The model takes on a language that all rows have or, if no row has one, that it plainly hears."""
+        shared = language.shared_directions(dataset.examples)
+        if self.model.lacks_language and not any(clip.directions.language for clip in dataset.examples):
+            assert runtime is None or isinstance(runtime, SpeechRuntime)
+            clips = next(self.spread(dataset, 1))
+            batch = self.inputs(clips + clips[-1:] * (self.batch_size - len(clips)))
+            states = transcription.states_of(self.model, runtime, batch)[0]
+            shared = shared._replace(language=language.heard_language(self.model, states))
+        for model in filter(None, (self.model, self.teacher)):
+            model.adopt_directions(shared)
 
     def _restyled(self, text: str) -> str:
         return restyled(self.model.assets.tokenizer, text)
@@ -192,9 +209,13 @@ class SpeechTask(Task):
             return iter(batches)
         texts: list[list[int]] = [[] for _ in rows]
         if labelled:
-            texts = [self.model.tokenize(clip.text or "") for clip in clips]
+            texts = [self.model.tokenize(clip.text or "", clip.directions) for clip in clips]
         elif self.model.head_reads_tokens and (teacher := self.teacher) is not None:
-            heard = (teacher.greedy(*encode(teacher, b)) for b in track(batches, "Transcribing the data"))
+            told = [clip.directions for clip in clips] if self.model.window else []  # Else rows were joined.
+            heard = (
+                _transcribe(teacher, batch, told[start:])
+                for start, batch in zip(starts, track(batches, "Transcribing the data"), strict=True)
+            )
             texts = list(itertools.chain(*heard))
         tokens, counts = pad_tokens(texts, self.model.max_tokens)
         for start, batch in zip(starts, batches, strict=True):
@@ -222,7 +243,7 @@ class SpeechTask(Task):
                 frames = (clip.stop - clip.start) // mel.HOP
                 batch["features"][row] = mel.spec_augment(batch["features"][row], frames, augment)
         if objective.distill < 1 and (objective.user_loss is None or self.model.writes_text):
-            rows = [self.model.tokenize(clip.text or "") for clip in examples]
+            rows = [self.model.tokenize(clip.text or "", clip.directions) for clip in examples]
             batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
         return batch
 
@@ -260,7 +281,7 @@ class SpeechTask(Task):
         for clip in dict.fromkeys(clip for clip in clips if clip not in self._transcripts):
             if clip in states:
                 lengths = teacher.encoded_lengths(jnp.array([teacher.window], jnp.int32))
-                heard[clip] = teacher.greedy(jnp.asarray(states[clip]), lengths)[0]
+                heard[clip] = teacher.greedy(jnp.asarray(states[clip]), lengths, [clip.directions])[0]
             else:
                 row = self.inputs([clip])
                 by_shape[row["features"].shape].append((clip, row))
@@ -270,7 +291,8 @@ class SpeechTask(Task):
                 named, inputs = zip(*rows[start : start + size], strict=True)
                 filled = itertools.islice(itertools.cycle(inputs), size)
                 batch = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
-                heard |= zip(named, teacher.greedy(*encode(teacher, batch)), strict=False)
+                told = [clip.directions for clip in named]
+                heard |= zip(named, _transcribe(teacher, batch, told), strict=False)
         if len(self._transcripts) < _KEPT_TRANSCRIPTS:
             self._transcripts |= heard
         return [heard[clip] if clip in heard else self._transcripts[clip] for clip in clips]
@@ -317,7 +339,24 @@ class SpeechTask(Task):
             raise InputError("there are no transcripts without a head and a tokenizer; give --head-from")
         self._warn_about_style(dataset.examples)
         scores = speech_scores.example_scores(self, dataset, runtime)
+        if "wer" not in scores.sums and not self._explained_wer:
+            self._explained_wer = True
+            _log.warning("There is no WER: %s.", self._why_no_wer(dataset))
         if transcripts is not None:
-            speech_scores.write_transcripts(transcripts, dataset.examples, scores.transcripts)
+            speech_scores.write_transcripts(transcripts, dataset.examples, scores.transcripts, self.model)
         recordings = sum(not clip.continues for clip in dataset.examples)
         return {"recordings": recordings} | {name: scores.mean(name) for name in scores.sums}
+
+    def _why_no_wer(self, dataset: Dataset) -> str:
+        if not self.model.has_head:
+            return "the encoder has no head; borrow one with --head-from"
+        if not self.model.writes_text:
+            return "the model has no tokenizer.json; give --tokenizer"
+        if dataset.labelled:
+            return "the transcripts have no words"
+        return "the data has no transcripts; give a listing with `text`, or a .txt beside each recording"
+
+
+def _transcribe(model: SpeechModel, batch: Batch, directions: Sequence[Directions]) -> list[list[int]]:
+    states, lengths = encode(model, batch)
+    return model.greedy(states, lengths, directions)

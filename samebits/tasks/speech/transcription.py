@@ -1,6 +1,6 @@
 """Greedy transcription of audio of any length, in JAX or through a runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 
 from samebits.data import mel
+from samebits.data.entries import Directions
 from samebits.data.speech import SHORTEST
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import SpeechRuntime
 from samebits.progress import track
 from samebits.tasks.base import Batch
 from samebits.tasks.speech.arrays import LONGEST_FRAMES, encode, pad_features
+from samebits.tasks.speech.language import heard_language
 
 _PAUSE = mel.SAMPLE_RATE // 5
 
@@ -24,11 +26,15 @@ def transcribe(model: SpeechModel, runtime: SpeechRuntime | None, samples: np.nd
         return ""
     window = (runtime and runtime.window) or model.window
     longest = min(filter(None, (window, model.window)), default=LONGEST_FRAMES) * mel.HOP
-    texts = []
+    texts: list[str] = []
+    told = Directions()
     with jax.default_matmul_precision("highest"):
         for piece in track(list(cut_at_pauses(samples, longest)), "Transcribing"):
             batch = pad_features([model.features(piece)[:window]], window)
-            texts += decode(model, runtime, states_of(model, runtime, batch))
+            encoded = states_of(model, runtime, batch)
+            if model.lacks_language and told.language is None:
+                told = Directions(heard_language(model, encoded[0]))
+            texts += decode(model, runtime, encoded, [told])
     return " ".join(filter(None, texts))
 
 
@@ -51,7 +57,12 @@ def states_of(model: SpeechModel, runtime: SpeechRuntime | None, batch: Batch) -
     return jnp.asarray(states, jnp.float32), model.encoded_lengths(jnp.asarray(batch["lengths"]))
 
 
-def decode(model: SpeechModel, runtime: SpeechRuntime | None, encoded: tuple[Array, Array]) -> list[str]:
+def decode(
+    model: SpeechModel,
+    runtime: SpeechRuntime | None,
+    encoded: tuple[Array, Array],
+    told: Sequence[Directions],
+) -> list[str]:
     """Each row's text, from the runtime's decoder if it has one."""
-    rows = runtime and runtime.greedy(np.asarray(encoded[0]))
-    return list(map(model.detokenize, rows or model.greedy(*encoded)))
+    rows = runtime and runtime.greedy(np.asarray(encoded[0]), told)
+    return list(map(model.detokenize, rows or model.greedy(*encoded, told)))
