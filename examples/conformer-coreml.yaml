@@ -1,5 +1,9 @@
 # A fit test: a small Conformer learns 30 utterances of --data by heart.
-# docs/conformer.md has all the commands.
+#
+#   samebits train --config examples/conformer-coreml.yaml --data SPEECH --out fit
+#   samebits train fit --config examples/conformer-coreml-qat.yaml --data SPEECH --out qat
+#   samebits export qat --to coreml --out trained.mlpackage
+#   samebits eval trained.mlpackage --data SPEECH --max-examples 30
 model: new:conformer
 architecture:
   head: ctc

@@ -1,5 +1,8 @@
 # A small gated-DeltaNet hybrid and its tokenizer, trained from scratch through fp16 on the text of --data.
-# docs/coreml.md has the commands that export it to Core ML and score it.
+#
+#   samebits train --config examples/deltanet-coreml.yaml --data corpus.txt --out run
+#   samebits export run --to coreml --data corpus.txt --out LM.mlpackage
+#   samebits eval LM.mlpackage --data held-out.txt
 model: new:deltanet
 architecture:
   vocab_size: 2048

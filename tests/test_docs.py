@@ -1,6 +1,7 @@
 """The manual's examples run, and its links and flags exist."""
 
 import contextlib
+import dataclasses
 import doctest
 import importlib
 import inspect
@@ -11,11 +12,24 @@ import shlex
 import pytest
 
 import samebits
-from samebits import Recipe, TrainConfig, schema, yamls
+from samebits import Recipe, TrainConfig, schema, targets, yamls
 from samebits.cli import entry
+from samebits.cli.commands import COMMANDS
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+FIELDS = [field for command in COMMANDS.values() for field in dataclasses.fields(command)]
+FLAGS = {field.name for field in FIELDS}
+SWITCHES = {field.name for field in FIELDS if "bool" in str(field.type)}
+OTHERS_FLAGS = ("help", "peer-windows", "ratio")
+"""Those of the benchmarks and of optimum-cli."""
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def blocks(page, language):
@@ -25,8 +39,15 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_commands_and_yaml_are_valid(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", re.sub("`[^`]*`", "", page.read_text())):
-        assert (page.parent / link).exists(), link
+    text = page.read_text()
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub("`[^`]*`", "", text)):
+        assert (linked := page.parent / (name or page.name)).exists(), name
+        assert not anchor or anchor in anchors(linked), (name, anchor)
+    for flags in re.findall(r"`(?:samebits \w+ [^`]*?)?(--[^`]*)`", re.sub(r"(?s)```.*?```", "", text)):
+        for flag, value in re.findall(r"--([a-z-]+)(?: (\w+))?", flags):
+            name = flag.removeprefix("no-").replace("-", "_")
+            assert name in FLAGS or flag in OTHERS_FLAGS, flag
+            assert not (value and name in SWITCHES), f"--{flag} takes no value"
     for block in blocks(page, "sh"):
         for line in block.replace("\\\n", " ").splitlines():
             if line.startswith("samebits "):
@@ -41,6 +62,12 @@ def test_links_commands_and_yaml_are_valid(page, monkeypatch):
 def test_every_setting_is_in_the_reference():
     page = (ROOT / "docs" / "training.md").read_text()
     assert [name for name in vars(TrainConfig()) if f"`{name}`" not in page] == []
+    names = [name for target in targets.all_targets() for name in target.presets]
+    for name in samebits.quant.__all__:
+        if isinstance(kind := getattr(samebits.quant, name), type) and dataclasses.is_dataclass(kind):
+            names += [name, *(field.name for field in dataclasses.fields(kind))]
+    page = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in names if name not in page] == []
 
 
 @pytest.mark.slow

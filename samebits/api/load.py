@@ -35,7 +35,7 @@ def create(family: str, config: Mapping[str, Any] | None = None, *, seed: int = 
     """Makes a model with random weights.
 
     Args:
-        family: `deltanet`, `conformer`, `whisper`, `gpt2` or `aria`.
+        family: `deltanet`, `llama`, `conformer`, `whisper`, `gpt2` or `aria`.
         config: The fields that differ from the family's defaults.
         seed: The same seed gives the same weights.
 
