@@ -2,8 +2,8 @@
 
     python -m benchmarks.smollm [--rows PATTERN] [--work runs/smollm]
 
-Everything is calibrated on the same windows of WikiText-2's training text. Each file is read back, and its
-decoded weights are scored in JAX: on `wiki.valid.raw`, and on the float model's own answers in chats. What is
+Everything is calibrated on windows of WikiText-2's training text. Each file is read back, and its decoded
+weights are scored in JAX: on `wiki.valid.raw`, and on the float model's own answers in chats. What is
 finished stays in the work folder. llama.cpp's programs have to be on the PATH.
 """
 
@@ -139,7 +139,7 @@ class Bench:
             **{f"llama.cpp-{mix}-imatrix": functools.partial(self.llama_cpp, mix, True) for mix in weighted},
             "mlx-lm": self.mlx_lm,
             "samebits-q4_0": functools.partial(self.ours, GGUF, "gguf-q4_0"),
-            "samebits-iq4_nl": functools.partial(self.ours, GGUF, "gguf-iq4_nl"),
+            "samebits-iq4_nl": lambda row: self.ours(GGUF, "gguf-iq4_nl", row, "--calibration-batches", 12),
             "samebits-planned": self.planned,
             "samebits-mlx": functools.partial(self.ours, MLX, "mlx-int4"),
         }

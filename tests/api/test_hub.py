@@ -141,3 +141,11 @@ def test_a_repository_without_weights_that_are_read_says_so(server):
     server.contents["pytorch_model.bin"] = server.contents.pop("model.safetensors")
     with pytest.raises(InputError, match=r"has no model\.safetensors, PEFT adapter, OpenVINO"):
         samebits.load(NAME)
+
+
+def test_a_speech_models_config_is_checked_before_its_weights_download(server):
+    config = json.loads(server.contents["config.json"]) | {"activation_function": "relu"}
+    server.contents["config.json"] = json.dumps(config).encode()
+    with pytest.raises(InputError, match="activation_function is 'relu'"):
+        samebits.load(NAME)
+    assert not [path for path in server.asked if path.endswith(".safetensors")]

@@ -12,7 +12,7 @@ from samebits.errors import InputError, at, suggest
 from samebits.layers.apply import check_finite, recipe_of
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
-from samebits.models.base import LanguageModel, Model, Origin
+from samebits.models.base import Model, Origin
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.layout import Layout
 from samebits.targets.safetensors import adapter, nemo
@@ -72,8 +72,7 @@ def check_config(path: Path) -> None:
     """Refuses, by its `config.json` alone, a model that could not be loaded."""
     data = files.read_json(path)
     with at(path):
-        if issubclass(models.family(family := _family_of(data)), LanguageModel):
-            checkpoint(family).read_config(data, ())
+        checkpoint(_family_of(data)).read_config(data, ())
 
 
 class SafetensorsTarget(Target):

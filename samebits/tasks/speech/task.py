@@ -135,8 +135,10 @@ class SpeechTask(Task):
             assert runtime is None or isinstance(runtime, SpeechRuntime)
             clips = next(self.spread(dataset, 1))
             batch = self.inputs(clips + clips[-1:] * (self.batch_size - len(clips)))
-            states = transcription.states_of(self.model, runtime, batch)[0]
-            shared = shared._replace(language=language.heard_language(self.model, states))
+            # Before calibration, a narrow model may hear nothing plainly.
+            listener = self.teacher if self.teacher and self.teacher.lacks_language else self.model
+            states = transcription.states_of(listener, runtime if listener is self.model else None, batch)[0]
+            shared = shared._replace(language=language.heard_language(listener, states))
         for model in filter(None, (self.model, self.teacher)):
             model.adopt_directions(shared)
 
