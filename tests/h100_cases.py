@@ -16,7 +16,7 @@ from samebits.train.stepper import make_stepper
 from tests import families
 from tests.quant.test_contract import FORMATS
 
-W = jax.ShapeDtypeStruct((16, 64), jnp.float32)
+W = jax.ShapeDtypeStruct((16, 256), jnp.float32)
 
 
 def divisions(function, *arguments):

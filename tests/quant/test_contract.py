@@ -42,6 +42,11 @@ def test_the_contract_covers_every_format():
     assert formats - set(map(type, FORMATS)) == {Format}
 
 
+def width_for(format):
+    """One that ends inside a block, where the format allows that."""
+    return 256 if format.searches_scales else 48
+
+
 def weights(width):
     w = np.random.default_rng(0).normal(0, 0.5, (12, width)).astype(np.float32)
     w[0], w[1], w[2], w[3] = 0, 0.25, w[2] * 1e-7, (np.arange(width) % 15 - 7.5) / 8
@@ -50,7 +55,7 @@ def weights(width):
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_contract(format):
-    w = weights(width := 256 if format.searches_scales else 48)
+    w = weights(width := width_for(format))
     format.check(w.shape)
     state = format.fit(jnp.asarray(w))
 

@@ -8,7 +8,7 @@ import pytest
 from samebits.quant import divide, division
 from samebits.quant.format import same_bits
 from tests.platforms import branches_of
-from tests.quant.test_contract import FORMATS
+from tests.quant.test_contract import FORMATS, weights, width_for
 
 SMALLEST = np.finfo(np.float32).tiny
 
@@ -56,15 +56,13 @@ def test_the_gpus_formula_equals_numpy(pairs):
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_division_batches_and_every_format_gives_the_cpus_bits(platform):
-    w = np.random.default_rng(0).normal(0, 0.5, (12, 48)).astype(np.float32)
-    w[0], w[1] = 0, (np.arange(48) % 15 - 7.5) / 8
-
     def results(format):
+        w = weights(width_for(format))
         state = format.fit(jnp.asarray(w))
         return state, jax.jit(lambda w, state: (format.encode(w, state), format.apply(w, state)))(w, state)
 
-    expected = list(map(results, FORMATS))
+    expected, w = list(map(results, FORMATS)), weights(48)
     with branches_of(platform):
-        assert same_bits(jax.jit(jax.vmap(divide, (0, None)))(w, w[2]), w / w[2])
+        assert same_bits(jax.jit(jax.vmap(divide, (0, None)))(w, w[4]), w / w[4])
         for format, wanted in zip(FORMATS, expected, strict=True):
             assert same_bits(results(format), wanted), format

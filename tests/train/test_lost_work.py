@@ -83,7 +83,7 @@ def test_a_clip_that_vanishes_ends_the_run_with_a_save(settings, finished, tmp_p
 
 def test_a_run_that_diverges_fails_and_keeps_its_good_checkpoint(settings, speech, tmp_path):
     with pytest.raises(samebits.RunError, match=r"has diverged.* keeps step 0.*--learning-rate"):
-        samebits.finetune(**settings | {"recipe": "none"}, data=speech, out=tmp_path, learning_rate=3e5)
+        samebits.finetune(**settings | {"recipe": "none"}, data=speech, out=tmp_path, learning_rate=3e2)
     assert run_folder.checkpoint_steps(tmp_path) == [0]
 
 
