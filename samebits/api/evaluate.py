@@ -21,6 +21,7 @@ def evaluate(
     options: DataOptions | None = None,
     transcripts: files.PathLike | None = None,
     loss: UserLoss | None = None,
+    runtime_defaults: bool = False,
 ) -> Metrics:
     """Scores a model on data. An export runs in its target's runtime, and any other model in JAX.
 
@@ -33,6 +34,8 @@ def evaluate(
         transcripts: For speech, a file that gets a line of JSON for each recording, with its `reference` and
             what was `heard`.
         loss: `loss(model, batch)`, as for `finetune`. Its mean over the data is returned as `loss`.
+        runtime_defaults: Run an export with its runtime's default settings, which may round activations, in
+            place of the exact ones.
 
     Returns:
         A dict with `wer` for a speech model and `perplexity` for a language model; `kl` per token if there
@@ -46,7 +49,9 @@ def evaluate(
     check_callable("loss", loss, "model", "batch")
     if transcripts is not None:
         check_transcripts_place(transcripts := files.as_path(transcripts, "transcripts"))
-    scored, runtime, origin = open_model(model)
+    scored, runtime, origin = open_model(model, defaults=runtime_defaults)
+    if runtime_defaults and runtime is None:
+        raise InputError("--runtime-defaults is for an export, and this model runs in JAX; export it first")
     if isinstance(teacher, str) and teacher == "none":
         reference = None
         borrow_original_head(scored, origin, options)
@@ -70,4 +75,5 @@ def evaluate(
     else:
         raise InputError("--transcripts means nothing for a model that hears no speech; leave it out")
     skipped = {"skipped_rows": dataset.skipped} if dataset.skipped else {}
-    return {**metrics, **skipped, "runtime": "JAX" if runtime is None else runtime.name}
+    name = "JAX" if runtime is None else runtime.name + ", default settings" * runtime_defaults
+    return {**metrics, **skipped, "runtime": name}

@@ -1,17 +1,12 @@
 """`plan`: a mixed-precision recipe within a size."""
 
-from flax import nnx
 
 from samebits import targets
 from samebits.calibration import planning
 from samebits.data.rows import DataLike, as_source
 from samebits.errors import check_count
-from samebits.layers.apply import apply_recipe
-from samebits.quant.recipe import Recipe
 from samebits.storage.sources import ModelLike, as_model
-from samebits.targets.base import ExportOptions
 from samebits.tasks.options import DataOptions, as_options
-from samebits.tasks.setup import task_for
 
 
 def plan(
@@ -42,6 +37,4 @@ def plan(
     source, options = as_source(data), as_options(options)
     limit, target = planning.parse_size(size), targets.target(to)
     check_count("batches", batches)
-    target.check_request(model := nnx.clone(as_model(model)), ExportOptions())
-    apply_recipe(model, Recipe())
-    return planning.plan(task_for(model, nnx.clone(model), options), source, target, limit, batches)
+    return planning.plan(as_model(model), source, target, limit, batches, options)

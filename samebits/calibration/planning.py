@@ -18,8 +18,9 @@ from samebits.layers.slots import Slot, slots
 from samebits.models.base import Model
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe, assign, rules_for
-from samebits.targets.base import Target
-from samebits.tasks.base import Task
+from samebits.targets.base import ExportOptions, Target
+from samebits.tasks.options import DataOptions
+from samebits.tasks.setup import task_for
 
 Formats = dict[str, Format | None]
 
@@ -38,9 +39,11 @@ class Plan:
     """The sum of the weights' own distances from the float model: an estimate of the KL after calibration."""
 
 
-def plan(task: Task, data: Source, target: Target, limit: int, batches: int) -> Plan:
-    """See `samebits.plan`. The task's model and teacher are both the float model."""
-    model, to = task.model, target.name
+def plan(model: Model, data: Source, target: Target, limit: int, batches: int, options: DataOptions) -> Plan:
+    """See `samebits.plan`."""
+    target.check_request(model := nnx.clone(model), ExportOptions())
+    apply_recipe(model, Recipe())
+    task, to = task_for(model, nnx.clone(model), options), target.name
     base, offered = target.plan_choices(model)
     by_path = slots(model)
     rules = assign(base.rules, {path: slot.kind for path, slot in by_path.items()})

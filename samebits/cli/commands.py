@@ -148,6 +148,8 @@ class Eval(DataOptions):
     """For speech, a JSON Lines file to write, with each reference beside what was heard."""
     recipe: str | None = None
     """Score the model, in JAX, under plain rounding to this preset or recipe file."""
+    runtime_defaults: Switch = False
+    """Run an export with its runtime's default settings, as an app would, and not with exact ones."""
     json: Switch = False
     """Print one JSON object."""
 
@@ -157,7 +159,12 @@ class Eval(DataOptions):
             samebits.quantize(model := as_model(model), self.recipe)
         options = schema.select(DataOptions, self)
         metrics = samebits.evaluate(
-            model, self.data, teacher=self.teacher, options=options, transcripts=self.transcripts
+            model,
+            self.data,
+            teacher=self.teacher,
+            options=options,
+            transcripts=self.transcripts,
+            runtime_defaults=self.runtime_defaults,
         )
         if (
             self.teacher is None and metrics.get("state_error", metrics.get("kl")) == 0

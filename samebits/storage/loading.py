@@ -56,10 +56,11 @@ def load(source: files.PathLike, *, into: nnx.Module | None = None) -> Any:
     return model
 
 
-def load_with_runtime(source: files.PathLike) -> tuple[Model, Runtime | None]:
+def load_with_runtime(source: files.PathLike, *, defaults: bool = False) -> tuple[Model, Runtime | None]:
     """A model and, if `source` is an export that runs outside JAX, its runtime.
 
-    The model may then lack the weights that the runtime has, so it is only for running beside it.
+    The model may then lack the weights that the runtime has, so it is only for running beside it. With
+    `defaults`, the runtime has its own default settings, and not the exact ones.
     """
     if str(source).startswith(NEW) or (target := target_of(path := hub.locate(source))) is None:
         return load(source), None
@@ -67,7 +68,7 @@ def load_with_runtime(source: files.PathLike) -> tuple[Model, Runtime | None]:
     model.eval()
     _READ_FROM[model] = path.resolve()
     with bar(f"Opening {source} in its runtime"):
-        return model, target.runtime(path, model)
+        return model, (target.default_runtime if defaults else target.runtime)(path, model)
 
 
 def read_from(model: nnx.Module) -> Path | None:

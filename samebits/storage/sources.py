@@ -44,12 +44,12 @@ def copy_for_inference(source: ModelLike, name: str = "model") -> nnx.Module:
     return model
 
 
-def open_model(source: ModelLike) -> tuple[nnx.Module, Runtime | None, Origin]:
+def open_model(source: ModelLike, *, defaults: bool = False) -> tuple[nnx.Module, Runtime | None, Origin]:
     """A copy of a model to run, the runtime if it is an export, and where its weights began."""
     if not isinstance(source, str | os.PathLike):
         copy = copy_for_inference(source)
         return copy, None, copy.origin if isinstance(copy, Model) else Origin()
-    model, runtime = load_with_runtime(source)
+    model, runtime = load_with_runtime(source, defaults=defaults)
     exported = (path := read_from(model)) and manifest.read(path, "export")
     return model, runtime, schema.build(Origin, exported.get("origin", {})) if exported else model.origin
 

@@ -128,6 +128,10 @@ class Target(abc.ABC):
         """The export under exact settings, or None if it runs in JAX. `model` was read from `path`."""
         return None
 
+    def default_runtime(self, path: Path, model: Model) -> Runtime | None:
+        """As `runtime`, but with the settings that an app gets if it sets none."""
+        return self.runtime(path, model)
+
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:
         """The recipe in a vendor's own configuration file, or None if the file is not this vendor's."""
         return None

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from samebits import files, schema, yamls
+from samebits.calibration.planning import parse_size
 from samebits.data.rows import Source, as_source
 from samebits.errors import InputError, at, some
 from samebits.quant.recipe import Recipe
@@ -85,6 +86,7 @@ def parse(
     needed = {"MODEL": config.model, "--data": config.data, "--out": config.out}
     if missing := [flag for flag, value in needed.items() if value is None]:
         raise InputError(f"training needs {' and '.join(missing)}, on the command line or in the config file")
+    _check_size(config)
     for name in {"model", "teacher"}.intersection(in_memory):
         check_model_like(given[name], name)
     if "recipe" in in_memory and not isinstance(given["recipe"], Recipe):
@@ -100,6 +102,18 @@ def parse(
         optimizer=None if optimizer is None else _checked_optimizer(optimizer, config),
         loss=loss,
     )
+
+
+def _check_size(config: TrainConfig) -> None:
+    if config.size is None:
+        return
+    parse_size(config.size)
+    if config.recipe is not None:
+        raise InputError(f"--size makes a recipe, and the recipe {config.recipe} is given too; leave one out")
+    if config.to is None:
+        raise InputError("--size needs --to, the target among whose formats the plan chooses")
+    if str(config.model).startswith(NEW):
+        raise InputError("--size measures trained weights, and this model's are random; give --recipe")
 
 
 def _builtin(value: Any) -> Any:

@@ -22,6 +22,10 @@ class TrainConfig(DataOptions):
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
     to: str | None = None
     """The target that the model is for. A recipe that it cannot hold is refused before any training."""
+    size: int | str | None = None
+    """In place of a recipe: plan one for the target `to` within this size, such as 300MB, and train that."""
+    plan_batches: int = 2
+    """With `size`, how many batches of the training data each weight's sensitivity is measured on."""
     state: StateMode | None = None
     """What training does to scales and tables, in place of every rule's own setting."""
     freeze: tuple[str, ...] = ()
@@ -94,7 +98,7 @@ class TrainConfig(DataOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         schema.check_positive(
-            self, "accumulate", "calibration_batches", "clip_norm", "eval_every", "save_every"
+            self, "accumulate", "calibration_batches", "plan_batches", "clip_norm", "eval_every", "save_every"
         )
         for name in (
             "steps",

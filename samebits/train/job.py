@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 
 from samebits import schema, targets
-from samebits.calibration import sequential
+from samebits.calibration import planning, sequential
 from samebits.calibration.passes import forward_for
 from samebits.errors import InputError
 from samebits.layers.apply import apply_recipe, recipe_of
@@ -27,7 +27,7 @@ from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe, Rule
 from samebits.storage import saved_model
 from samebits.storage.loading import NEW, create
-from samebits.storage.sources import copy_for_inference
+from samebits.storage.sources import as_model, copy_for_inference
 from samebits.targets.recipes import resolve
 from samebits.tasks.base import Dataset, Objective, Task, batch_loss
 from samebits.tasks.options import DataOptions
@@ -37,6 +37,7 @@ from samebits.train.arguments import Inputs
 from samebits.train.batches import Batches, BatchOptions
 from samebits.train.config import TrainConfig
 from samebits.train.optimizer import OptimizerOptions, schedule_of
+from samebits.train.record import stored_plan
 from samebits.train.stepper import Stepper, make_stepper
 
 _log = logging.getLogger(__name__)
@@ -116,6 +117,10 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     is_new = str(config.model).startswith(NEW)
     model = _starting_model(config, inputs)
     start, as_loaded = saved_model.fingerprint(model), nnx.clone(model)
+    if config.size is not None:
+        inputs = dataclasses.replace(
+            inputs, recipe=stored_plan(config, start) or _plan(model, config, inputs)
+        )
     distill = config.distill
     if distill is None and (inputs.loss is not None or (config.quantize_from and inputs.teacher is None)):
         distill = 0.0 if inputs.teacher is None else 0.5
@@ -205,6 +210,15 @@ def _starting_model(config: TrainConfig, inputs: Inputs) -> nnx.Module:
             f"`architecture` is for models that start as `{NEW}FAMILY`, and {source} has its own"
         )
     return copy_for_inference(inputs.model)
+
+
+def _plan(model: nnx.Module, config: TrainConfig, inputs: Inputs) -> Recipe:
+    assert config.size is not None and config.to is not None
+    target, limit = targets.target(config.to), planning.parse_size(config.size)
+    options = schema.select(DataOptions, config)
+    plan = planning.plan(as_model(model), inputs.data, target, limit, config.plan_batches, options)
+    _log.info("The plan takes %s bytes.", f"{plan.bytes:,}")
+    return plan.recipe
 
 
 def _recipe(model: nnx.Module, config: TrainConfig, inputs: Inputs, refines: bool) -> Recipe:

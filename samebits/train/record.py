@@ -9,6 +9,7 @@ import jax
 
 from samebits import files, output, schema
 from samebits.errors import InputError
+from samebits.quant.recipe import Recipe
 from samebits.storage import manifest, run_folder
 from samebits.train import devices
 from samebits.train.config import TrainConfig
@@ -99,6 +100,20 @@ class RunRecord:
             self.data["finished"] = progress.step >= self.data["config"]["steps"]
         if devices.is_main_process():
             output.write_json(self.path, self.data)
+
+
+def stored_plan(config: TrainConfig, model_hash: str) -> Recipe | None:
+    """The recipe that this run planned when it began. Planning again would take long, and might differ."""
+    run = files.as_path(config.out, "out")
+    if not (run / run_folder.RECORD).is_file():
+        return None
+    earlier = files.read_json(run / run_folder.RECORD)
+    then, contents = earlier.get("config", {}), earlier.get("contents", {})
+    # A run without a checkpoint starts anew under other settings. One with a checkpoint refuses them.
+    goes_on = then == schema.plain(config) or run_folder.checkpoint_steps(run)
+    return (
+        schema.build(Recipe, contents["recipe"]) if goes_on and contents.get("model") == model_hash else None
+    )
 
 
 def _same_loss(then: Any, now: Any) -> bool:

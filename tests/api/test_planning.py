@@ -78,3 +78,35 @@ def test_bad_requests_are_refused_before_any_work(ids, tmp_path):
         planning.check_place(tmp_path / "config.yaml")
     Recipe().write(tmp_path / "config.yaml")
     planning.check_place(tmp_path / "config.yaml")
+
+
+def test_a_run_plans_for_its_size_once(ids, tmp_path, cli, monkeypatch):
+    model = samebits.create("aria", families.SHAPES["aria"] | {"hidden_size": 64})
+    source = samebits.export(model, tmp_path / "float", to="safetensors")
+    samebits.quantize(model, "onnx-int4")
+    size = (samebits.export(model, tmp_path / "uniform") / "model.onnx.data").stat().st_size * 5 // 4
+    flags = "--data", ids, "--sequence-length", 32, "--calibration-batches", 2, "--out", tmp_path / "run"
+    train = "train", source, "--to", "onnx", "--plan-batches", 1, *flags
+    assert cli(*train, "--size", size, "--steps", 0)[0] == 0
+
+    monkeypatch.setattr(planning, "plan", lambda *_: pytest.fail("it planned again"))
+    assert cli(*train, "--size", size, "--steps", 1)[0] == 0
+    out = samebits.export(tmp_path / "run", tmp_path / "out")
+    assert 0.9 * size < (out / "model.onnx.data").stat().st_size <= size
+    code, _, message = cli(*train, "--size", "1MB", "--steps", 1)
+    assert code == 2 and f"size: was {size}, is now '1MB'" in message
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"to": None}, "--size needs --to"),
+        ({"recipe": "onnx-int4"}, "the recipe onnx-int4 is given too"),
+        ({"size": "1,5MB"}, "write it as in 300MB"),
+        ({"model": "new:gpt2"}, "are random"),
+    ],
+)
+def test_a_size_is_checked_before_the_model_is_loaded(settings, cause, ids, tmp_path):
+    usual = {"model": "missing", "to": "onnx", "size": "1MB", "data": ids, "out": tmp_path / "run"}
+    with pytest.raises(InputError, match=cause):
+        samebits.finetune(**usual | settings)

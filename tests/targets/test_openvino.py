@@ -186,3 +186,27 @@ def test_the_reference_graph_gets_the_bytes_that_optimum_intel_wrote(shared, tmp
     assert scores["runtime"].startswith("OpenVINO")
     assert 0 < scores["wer"] < 0.4
     assert 0.01 < scores["kl"] < 0.4
+
+
+def test_eval_can_leave_the_runtime_its_default_settings(
+    whisper_checkpoint, speech, tmp_path, cli, monkeypatch
+):
+    import openvino
+
+    samebits.quantize(model := samebits.load(whisper_checkpoint), INT4)
+    out, settings, original = samebits.export(model, tmp_path / "ir"), [], openvino.Core.compile_model
+
+    def spy(core, xml, device, config):
+        settings.append(config)
+        return original(core, xml, device, config)
+
+    monkeypatch.setattr(openvino.Core, "compile_model", spy)
+    flags = "--data", speech, "--max-examples", 2, "--json"
+    exact = json.loads(cli("eval", out, *flags)[1])
+    assert [config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] for config in settings[:1]] == ["0"]
+    settings.clear()
+    usual = json.loads(cli("eval", out, *flags, "--runtime-defaults")[1])
+    assert settings and not any(settings)
+    assert usual["runtime"] == f"{exact['runtime']}, default settings"
+    code, _, message = cli("eval", whisper_checkpoint, *flags, "--runtime-defaults")
+    assert code == 2 and "is for an export" in message

@@ -97,13 +97,16 @@ class MlxTarget(Target):
     def runtime(self, path: Path, model: Model) -> MlxLm:
         return MlxLm(path.parent if path.is_file() else path)
 
+    def default_runtime(self, path: Path, model: Model) -> MlxLm:
+        return MlxLm(path.parent if path.is_file() else path, exact=False)
+
     def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:
         exact = self.runtime(path, model)
         rows = [row for batch in batches for row in np.asarray(batch["ids"])]
         if not exact.has_gpu:
             rows = [rows[0][:_TOKENS_ON_A_CPU]]
         checks = clients.check_language(exact.decoding, model, rows, clients.LIMIT)
-        usual = MlxLm(path.parent if path.is_file() else path, exact=False)
+        usual = self.default_runtime(path, model)
         rounded = clients.check_language(usual.decoding, model, rows, None, cached=False)[0]
         checks.append(dataclasses.replace(rounded, name="prompt in the file's float type"))
         return [dataclasses.replace(check, detail=f"{check.detail}, in {exact.name}") for check in checks]

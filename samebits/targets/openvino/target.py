@@ -9,14 +9,16 @@ import numpy as np
 from flax import nnx
 
 from samebits import files, schema
+from samebits.data.entries import Directions
 from samebits.errors import InputError, at
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
-from samebits.models.assets import GENERATION, Assets
+from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
 from samebits.models.runtime import Runtime
 from samebits.models.whisper import Whisper, WhisperConfig
+from samebits.models.whisper_prompt import prompt_tokens
 from samebits.quant.format import Format
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.recipe import Recipe, rules_for
@@ -111,15 +113,19 @@ class OpenVinoTarget(Target):
                 if (name := source.relative_to(like)).as_posix() not in ours:
                     (out / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(source, out / name)
-            if any(model.options().values()) and GENERATION in model.assets:
-                (out / GENERATION).write_bytes(model.assets[GENERATION])
+            if any(directions := Directions(**model.options())):
+                tokens = prompt_tokens(Assets.read(like), model.config.vocab_size)
+                tokens.assets_that_state(directions).write(out)
         graphs[0].write(model, out / ENCODER)
         return Written() if len(graphs) < 2 else _write_decoder(model, graphs[1], out, quantized_head)
 
-    def runtime(self, path: Path, model: Model) -> Runtime:
+    def default_runtime(self, path: Path, model: Model) -> Runtime:
+        return self.runtime(path, model, exact=False)
+
+    def runtime(self, path: Path, model: Model, *, exact: bool = True) -> Runtime:
         if isinstance(model, Whisper):
-            return OpenVinoRuntime(*graph_files(path), model)
-        graph = Compiled(graph_files(path)[0])
+            return OpenVinoRuntime(*graph_files(path), model, exact=exact)
+        graph = Compiled(graph_files(path)[0], exact=exact)
         if isinstance(model, LanguageModel):
             return LanguageRequests(graph, model.max_positions)
         return clients.NemoRuntime(graph.name, graph)

@@ -1,0 +1,7 @@
+# whisper-tiny's encoder in the mix of OpenVINO's formats that is best within the size of uniform int4.
+#   samebits train --config examples/whisper-planned.yaml --data SPEECH --out run
+model: openai/whisper-tiny
+to: openvino
+size: 6.57MB
+calibration_batches: 32
+steps: 0
