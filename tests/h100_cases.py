@@ -28,7 +28,7 @@ def divisions(function, *arguments):
 
 def of_format(format):
     # Palettes are fitted on the host.
-    fits_on_device = "callback" not in str(jax.make_jaxpr(format.fit)(W))
+    fits_on_device = format.exact_fit and "callback" not in str(jax.make_jaxpr(format.fit)(W))
 
     def everything(w, state):
         codes, fitted = format.encode(w, state), format.fit(w) if fits_on_device else None

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from samebits import files, targets
 from samebits.data.rows import DataLike
 from samebits.errors import check_type
-from samebits.storage import exports, hub
+from samebits.storage import exports, hub, run_folder
+from samebits.storage.loading import read_from
 from samebits.storage.sources import ModelLike, as_module
 from samebits.targets.base import Batch, ExportOptions
 from samebits.tasks.options import DataOptions, as_options
@@ -38,8 +39,8 @@ def export(
     Args:
         model: A module, a hub id, a checkpoint, a run or an export.
         out: A new folder, or an earlier export, which is replaced. It appears whole or not at all.
-        to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `dmx` or `safetensors`. The default is the one that
-            stores the recipe's formats, or else `openvino`.
+        to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `gguf`, `mlx`, `dmx` or `safetensors`. The default
+            is a run's own `to`, or else the one that stores the recipe's formats, or else `openvino`.
         like: An existing graph, of which only the constants change. Without it, a graph is built.
         data: For Core ML, which measures the activations' ranges: rows, a path or batches.
         lengths: The token counts of a new Core ML program, or the longest sequence of a new ONNX graph.
@@ -63,6 +64,8 @@ def export(
     check_type("lengths", lengths, Sequence | None, "a list of token counts")
     check_type("window", window, int | None, "a number of frames")
     model = as_module(model)
+    if target is None and (trained_for := run_folder.target_of(read_from(model))):
+        target = targets.target(trained_for)
     target = target or targets.target_for(model) or targets.target("openvino")
     request = ExportOptions(
         like=None if like is None else hub.locate(files.as_path(like, "like")),

@@ -1,6 +1,5 @@
 """`plan`: a mixed-precision recipe within a size."""
 
-
 from samebits import targets
 from samebits.calibration import planning
 from samebits.data.rows import DataLike, as_source

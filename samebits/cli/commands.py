@@ -90,7 +90,7 @@ class Export(DataOptions):
     """A hub id, checkpoint, run or export."""
     out: Path
     to: Literal["safetensors", "openvino", "coreml", "onnx", "onnx-genai", "gguf", "mlx", "dmx"] | None = None
-    """The default is the target that stores the recipe's formats, or else OpenVINO."""
+    """The default is a run's own --to, or the target that stores the recipe's formats, or else OpenVINO."""
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
     like: Path | None = None

@@ -39,6 +39,8 @@ class Format(abc.ABC):
     """What happens to the state in training, where a rule does not say."""
     searches_scales: ClassVar[bool] = False
     """Whether `fit_weighted` searches for each group's scale, so that calibration need not."""
+    exact_fit: ClassVar[bool] = True
+    """Whether `fit` gives the same bits on every device. A search sums in the device's own order."""
 
     @abc.abstractmethod
     def fit(self, w: Array) -> State:

@@ -125,7 +125,7 @@ _BOUNDS = (-138.5, *((a + b) / 2 for a, b in itertools.pairwise(_LEVELS)), 125.0
 class IQ4_NL(GGML):
     """`w = level[q] * scale` in blocks of 32, with 16 levels that are denser near zero. 4.5 bits a weight."""
 
-    bits, block_bytes = 4, 18
+    bits, block_bytes, exact_fit = 4, 18, False
 
     def fit_groups(self, groups: Array) -> State:
         return self.search(groups, jnp.ones(()))
@@ -158,6 +158,7 @@ class KQuant(GGML):
 
     multiples: ClassVar[tuple[int, int]]
     """The range of the integers."""
+    exact_fit = False
 
     @abc.abstractmethod
     def inputs_per_group(self, shape: Shape) -> int: ...

@@ -44,7 +44,7 @@ class Tiled(Format):
         if not isinstance(self.format, Format) or self.format.stochastic:
             raise InputError(f"format is {self.format!r}; it must be a format that rounds deterministically")
         schema.check_positive(self, "groups", "repeats")
-        for name in ("default_state", "searches_scales"):
+        for name in ("default_state", "searches_scales", "exact_fit"):
             object.__setattr__(self, name, getattr(self.format, name))
 
     def __str__(self) -> str:

@@ -68,10 +68,11 @@ def locate(source: PathLike, *, weights: bool = True) -> Path:
 
 
 def _download(name: str, *, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
+    from huggingface_hub import errors, hf_hub_download, snapshot_download, utils
+
+    repository, _, revision = name.partition("@")
 
     def fetch(patterns: Sequence[str]) -> Path:
-        repository, _, revision = name.partition("@")
         return Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
 
     try:
@@ -81,6 +82,10 @@ def _download(name: str, *, weights: bool) -> Path:
             ):  # Else the library's own bars show.
                 stack.enter_context(utils.disable_progress_bars())
                 stack.enter_context(bar(f"Downloading {name}"))
+            # As in transformers, all files come from the config's commit. A mirror may list a later one.
+            with contextlib.suppress(errors.EntryNotFoundError):
+                config = hf_hub_download(repository, "config.json", revision=revision or None)
+                revision = Path(config).parent.name
             folder = fetch(assets.NAMES)
             if not weights:
                 return folder

@@ -41,11 +41,10 @@ def versions() -> dict[str, str]:
 def write(folder: Path, kind: Kind, model: nnx.Module, **more: Any) -> None:
     data: dict[str, Any] = {"format_version": 1, "kind": kind, "versions": versions()}
     if isinstance(model, Model):
-        data |= {
-            "family": model.family,
-            "config": schema.plain(model.config),
-            "origin": schema.plain(model.origin),
-        }
+        origin = schema.plain(model.origin)
+        if kind == "export":  # Whoever loads it has read this export, and no earlier one.
+            del origin["deployed"]
+        data |= {"family": model.family, "config": schema.plain(model.config), "origin": origin}
     output.write_json(folder / NAME, {**data, "recipe": schema.plain(recipe_of(model)), **more})
 
 

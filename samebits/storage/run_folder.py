@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -44,11 +45,20 @@ def latest_model(path: Path) -> Path:
     return model_at(path, steps[-1])
 
 
+def _recorded(model: Path | None, key: str) -> dict[str, Any]:
+    records = (parent / RECORD for parent in (model.parents[:3] if model else ()))
+    found = next((files.read_json(path).get(key) for path in records if path.is_file()), None)
+    return found if isinstance(found, dict) else {}
+
+
 def inputs_of(model: Path | None) -> list[str]:
     """The paths that a run read, if `model` is one of its saved models."""
-    records = (parent / RECORD for parent in (model.parents[:3] if model else ()))
-    paths = next((files.read_json(path).get("paths") for path in records if path.is_file()), None)
-    return [name for name in paths.values() if isinstance(name, str)] if isinstance(paths, dict) else []
+    return [name for name in _recorded(model, "paths").values() if isinstance(name, str)]
+
+
+def target_of(model: Path | None) -> str | None:
+    """The target that a run was told to train for, if `model` is one of its saved models."""
+    return _recorded(model, "config").get("to")
 
 
 def check_place(run: Path) -> None:

@@ -73,4 +73,5 @@ def _results(format: Format, w: np.ndarray, hard: np.ndarray, state: Any, device
 
     with jax.default_device(device):
         codes, values = jax.jit(rounded)(*jax.device_put((hard, state), device))
-        return {"scales": format.fit(jax.device_put(w, device)), "codes": codes, "values": values}
+        fitted = {"scales": format.fit(jax.device_put(w, device))} if format.exact_fit else {}
+        return {**fitted, "codes": codes, "values": values}

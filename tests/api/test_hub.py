@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import re
 import threading
 
 import pytest
@@ -23,14 +24,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
         status, headers, body = self.server.status, {"X-Repo-Commit": COMMIT}, b"{}"
         if NAME not in path:
             status, headers = 404, {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
-        elif "/revision/" in path and path.rpartition("/")[2] not in ("main", "v2"):
+        elif revision_in(path) not in ("main", "v2", COMMIT):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
             rows = [{"type": "file", "path": n, "size": len(d), "oid": etag(d)} for n, d in contents.items()]
             body = json.dumps(rows).encode()
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in contents]
-            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": NAME, "sha": self.server.listed, "siblings": siblings}).encode()
+        elif path.rpartition("/")[2] not in contents:
+            status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
         else:
             body = contents[path.rpartition("/")[2]]
         self.send_response(status)
@@ -46,6 +49,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def revision_in(path):
+    return re.search(r"/(?:revision|tree|resolve)/(\w+)", path)[1]
+
+
 def etag(data):
     return hashlib.sha1(data).hexdigest()
 
@@ -53,7 +60,7 @@ def etag(data):
 @pytest.fixture
 def server(whisper_checkpoint, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.status, server.asked = 200, []
+        server.status, server.asked, server.listed = 200, [], COMMIT
         server.contents = {path.name: path.read_bytes() for path in whisper_checkpoint.iterdir()}
         config = json.loads(server.contents["config.json"]) | {"auto_map": {"AutoModel": "remote.Model"}}
         server.contents |= {"config.json": json.dumps(config).encode(), "remote.py": b"raise SystemExit"}
@@ -121,9 +128,14 @@ def test_a_model_that_the_hub_refuses_is_not_called_offline(server, name, messag
 
 def test_a_revision_is_asked_for(server):
     assert samebits.load(f"{NAME}@v2").origin.source == f"{NAME}@v2"
-    assert {path.rpartition("/")[2] for path in server.asked if "/revision/" in path} == {"v2"}
+    assert set(map(revision_in, server.asked)) == {"v2", COMMIT}
     with pytest.raises(InputError, match="no such branch, tag or commit"):
         samebits.load(f"{NAME}@v3")
+
+
+def test_a_mirror_that_lists_a_later_commit_than_it_holds_is_enough(server):
+    server.listed = "b" * 40
+    assert hub.locate(NAME).name == COMMIT
 
 
 def test_a_repository_with_only_an_openvino_model_loads(server, whisper_checkpoint, tmp_path):

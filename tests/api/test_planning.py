@@ -83,8 +83,7 @@ def test_bad_requests_are_refused_before_any_work(ids, tmp_path):
 def test_a_run_plans_for_its_size_once(ids, tmp_path, cli, monkeypatch):
     model = samebits.create("aria", families.SHAPES["aria"] | {"hidden_size": 64})
     source = samebits.export(model, tmp_path / "float", to="safetensors")
-    samebits.quantize(model, "onnx-int4")
-    size = (samebits.export(model, tmp_path / "uniform") / "model.onnx.data").stat().st_size * 5 // 4
+    size = (samebits.export(model, tmp_path / "whole", to="onnx") / "model.onnx.data").stat().st_size * 2 // 5
     flags = "--data", ids, "--sequence-length", 32, "--calibration-batches", 2, "--out", tmp_path / "run"
     train = "train", source, "--to", "onnx", "--plan-batches", 1, *flags
     assert cli(*train, "--size", size, "--steps", 0)[0] == 0
@@ -95,6 +94,12 @@ def test_a_run_plans_for_its_size_once(ids, tmp_path, cli, monkeypatch):
     assert 0.9 * size < (out / "model.onnx.data").stat().st_size <= size
     code, _, message = cli(*train, "--size", "1MB", "--steps", 1)
     assert code == 2 and f"size: was {size}, is now '1MB'" in message
+
+
+def test_a_run_is_exported_to_the_target_that_it_was_trained_for(ids, tmp_path):
+    model, run = samebits.create("aria", families.SHAPES["aria"]), tmp_path / "run"
+    samebits.finetune(model=model, to="onnx", data=ids, sequence_length=32, steps=0, out=run)
+    assert (samebits.export(run, tmp_path / "out") / "model.onnx").is_file()
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def test_what_is_not_implemented_is_refused_before_the_weights_download(
         return tmp_path
 
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: tmp_path / "config.json")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(InputError, match=message):
         samebits.load("some/model")

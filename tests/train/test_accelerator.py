@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import samebits
-from samebits import RunError, TrainConfig
+from samebits import RunError, TrainConfig, quant
 from samebits.layers.stack import _repeats
 from samebits.machine import Device
 from samebits.quant import NNCFInt, Recipe, Rule
@@ -154,3 +154,17 @@ def test_a_device_that_rounds_another_way_stops_the_run(tmp_path, monkeypatch):
     with pytest.raises(RunError, match=r"computes other codes than a CPU does for"):
         train_a_line(tmp_path / "run")
     device_check._first_difference.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("format", "difference"), [(quant.Q4_0(), "scales"), (quant.IQ4_NL(), None)], ids=str
+)
+def test_only_a_search_may_find_other_scales_on_a_device(format, difference, monkeypatch):
+    fit, nudges = type(format).fit, iter((1, 2, 3))
+
+    def another_each_time(self, w):
+        return fit(self, w * next(nudges))
+
+    monkeypatch.setattr(type(format), "fit", another_each_time)
+    cpu = jax.local_devices(backend="cpu")[0]
+    assert device_check._first_difference.__wrapped__(format, (4, 64), cpu, cpu) == difference
