@@ -83,7 +83,8 @@ def test_bad_requests_are_refused_before_any_work(ids, tmp_path):
 def test_a_run_plans_for_its_size_once(ids, tmp_path, cli, monkeypatch):
     model = samebits.create("aria", families.SHAPES["aria"] | {"hidden_size": 64})
     source = samebits.export(model, tmp_path / "float", to="safetensors")
-    size = (samebits.export(model, tmp_path / "whole", to="onnx") / "model.onnx.data").stat().st_size * 2 // 5
+    whole = (samebits.export(model, tmp_path / "whole", to="onnx") / "model.onnx.data").stat().st_size
+    size = whole - 3 * sum(slot.value().size for slot in slots(model).values())  # A byte for each weight.
     flags = "--data", ids, "--sequence-length", 32, "--calibration-batches", 2, "--out", tmp_path / "run"
     train = "train", source, "--to", "onnx", "--plan-batches", 1, *flags
     assert cli(*train, "--size", size, "--steps", 0)[0] == 0
