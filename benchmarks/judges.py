@@ -27,7 +27,7 @@ _logits = compiled(lambda model, *arrays: model.logits(*arrays))
 _kl = jax.jit(losses.kl_divergence)
 
 
-def _summary(scores: Scores, *names: str) -> dict[str, Any]:
+def summary(scores: Scores, *names: str) -> dict[str, Any]:
     return {name: [scores.mean(name), *(scores.interval(name) or ())] for name in names}
 
 
@@ -51,12 +51,12 @@ class SpeechJudge:
             found.append((batch, encoded, pad_tokens(self.teacher.greedy(*encoded), self.teacher.max_tokens)))
         return found
 
-    def __call__(self, path: Any) -> dict[str, Any]:
-        """Scores a path or a model; or, given None, the float model itself."""
+    def __call__(self, path: Any, *, exact: bool = True) -> dict[str, Any]:
+        """Scores a path or a model; or, given None, the float model itself. `exact` is for OpenVINO."""
         if path is None:
             run = lambda batch: next(encoded[0] for own, encoded, _ in self._wanted if own is batch)  # noqa: E731
         elif isinstance(path, Path) and (path / ENCODER).exists():
-            runtime = OpenVinoRuntime(path / ENCODER, None, self.teacher)
+            runtime = OpenVinoRuntime(path / ENCODER, None, self.teacher, exact=exact)
             run = lambda batch: runtime.encode(**batch)  # noqa: E731
         else:
             model = dequantized(as_model(path))
@@ -76,7 +76,7 @@ class SpeechJudge:
         errors = [
             (word_error_rate([c.text], [h]) * n, n) for c, h, n in zip(self.clips, heard, words, strict=True)
         ]
-        return _summary(
+        return summary(
             Scores({"kl": np.array(distances, float), "wer": np.array(errors, float)}), "kl", "wer"
         )
 
@@ -84,13 +84,14 @@ class SpeechJudge:
 class TextJudge:
     """On `windows` of 256 tokens, spread evenly over the text."""
 
-    def __init__(self, checkpoint: str, data: Path, windows: int) -> None:
-        self.teacher = samebits.load(checkpoint)
+    def __init__(self, checkpoint: str, data: Path, windows: int, *, with_kl: bool = True) -> None:
+        self.teacher, self.with_kl = samebits.load(checkpoint), with_kl
         self.task = task_for(self.teacher, None, samebits.DataOptions(batch_size=1))
         self.dataset = Dataset([rows[0] for rows in self.task.spread(self.task.read(data), windows)], "")
 
-    def __call__(self, path: Path) -> dict[str, Any]:
-        graph, options = path / "model.onnx", samebits.DataOptions()
+    def __call__(self, path: Path | str) -> dict[str, Any]:
+        graph, teacher = Path(path) / "model.onnx", self.teacher if self.with_kl else None
         runtime = Session(Graph(graph), self.teacher.max_positions) if graph.exists() else None
-        task = task_for(self.teacher if runtime else samebits.load(path), self.teacher, options)
-        return _summary(language_scores.example_scores(task, self.dataset, runtime), "kl", "perplexity")
+        task = task_for(self.teacher if runtime else samebits.load(path), teacher, samebits.DataOptions())
+        scores = language_scores.example_scores(task, self.dataset, runtime)
+        return summary(scores, *["kl"] * self.with_kl, "perplexity")

@@ -68,33 +68,31 @@ class Suite:
         def run() -> Path:
             return self.run(example, recipe=str(recipe))
 
-        def calibrated(out: Path) -> None:
-            self.ship(samebits.load(self.run(example, "run-calibrated", recipe=str(recipe), **UNGUIDED)), out)
+        def without_steps(out: Path) -> None:
+            self.ship(samebits.load(start if (start := run() / "start").exists() else run()), out)
+
+        def unguided(out: Path) -> None:
+            self.ship(samebits.load(self.run(example, "run-unguided", recipe=str(recipe), **UNGUIDED)), out)
 
         return {
             "rounded": functools.partial(self.rounded, recipe),
-            "trained": lambda out: self.ship(samebits.load(run()), out),
-            "calibrated": calibrated,
+            "example": lambda out: self.ship(samebits.load(run()), out),
+            "without steps": without_steps,
+            "unguided": unguided,
         }
 
-    def planned(self, example: str) -> Rows:
-        """To compare with the row `calibrated`. It is no larger than that, and calibrated alike."""
-
-        def plan(out: Path) -> None:
-            if not (path := self.work / "recipe.yaml").exists():
-                size = json.loads((self.work / "rounded.json").read_text())["bytes"]
-                samebits.plan(self.model, self.data, to=self.target, size=size).recipe.write(path)
-            self.ship(samebits.load(self.run(example, "run-planned", recipe=str(path), **UNGUIDED)), out)
-
-        return {"planned, calibrated": plan}
+    def planned(self, example: str, **settings: Any) -> Rows:
+        return {
+            "planned": lambda out: self.ship(samebits.load(self.run(example, "run-planned", **settings)), out)
+        }
 
     def without_text(self, example: str) -> Rows:
-        """To compare with the row `calibrated`, on as many tokens."""
+        """To compare with the row `unguided`, on as many tokens."""
 
         def sampled(out: Path) -> None:
             if not (data := self.work / "sampled.npy").exists():
                 samebits.sample(
-                    self.model, data, sequences=4 * read_config(EXAMPLES / example).calibration_batches
+                    self.model, data, sequences=2 * read_config(EXAMPLES / example).calibration_batches
                 )
             self.ship(
                 samebits.finetune(EXAMPLES / example, data=data, out=self.work / "run-sampled", **UNGUIDED),
@@ -102,6 +100,18 @@ class Suite:
             )
 
         return {"calibrated on its own text": sampled}
+
+    def kmeans(self, recipe: Any, bits: int, channels: int | None, out: Path) -> None:
+        """coremltools' palettes on the weights that the recipe quantizes, one for so many `channels`."""
+        model, formats = samebits.load(self.model), samebits.load(self.model)
+        samebits.quantize(formats, recipe)
+        for path, slot in slots(model).items():
+            if slots(formats)[path].format is not None:
+                groups = np.split(slot.value(), slot.shape[0] // channels if channels else 1)
+                slot.set_unquantized(
+                    np.concatenate([vendor_quantizers.coreml_kmeans(w, bits) for w in groups])
+                )
+        self.ship(model, out)
 
     def peer(
         self, quantizer: Callable[..., None], key: str, *arguments: Any, **settings: Any
@@ -128,28 +138,19 @@ def whisper(suite: Suite) -> Rows:
         "NNCF AWQ, scale estimation, GPTQ at damping 0.01": nncf(
             0.01, awq=True, scale_estimation=True, gptq=True
         ),
-        **suite.planned("whisper-openvino.yaml"),
+        **suite.planned("whisper-planned.yaml"),
     }
 
 
 def palette(suite: Suite) -> Rows:
     recipe = EXAMPLES / "whisper-palette4.recipe.yaml"
 
-    def kmeans(channels: int | None, out: Path) -> None:
-        model, formats = samebits.load(suite.model), samebits.load(suite.model)
-        samebits.quantize(formats, recipe)
-        for path, slot in slots(model).items():
-            if slots(formats)[path].format is not None:
-                groups = np.split(slot.value(), slot.shape[0] // channels if channels else 1)
-                slot.set_unquantized(np.concatenate([vendor_quantizers.coreml_kmeans(w, 4) for w in groups]))
-        suite.ship(model, out)
-
     ours = suite.ours("whisper-palette4.yaml", recipe)
     return {
-        "coremltools k-means": functools.partial(kmeans, None),
-        "coremltools k-means per 16 channels": functools.partial(kmeans, 16),
-        "trained": ours["trained"],
-        "calibrated": ours["calibrated"],
+        "coremltools k-means": functools.partial(suite.kmeans, recipe, 4, None),
+        "coremltools k-means per 16 channels": functools.partial(suite.kmeans, recipe, 4, 16),
+        "example": ours["example"],
+        "unguided": ours["unguided"],
     }
 
 
@@ -161,7 +162,7 @@ def onnx(suite: Suite) -> Rows:
         **{f"ONNX Runtime {method}": runtime(method, 4) for method in ("default", "k_quant", "hqq", "gptq")},
         "ONNX Runtime gptq, mse": runtime("gptq", 4, mse=True),
         **{f"ONNX Runtime {m}, float head": runtime(m, 4, head=False) for m in ("k_quant", "hqq")},
-        **suite.planned("gpt2-onnx.yaml"),
+        **suite.planned("gpt2-onnx.yaml", recipe=None, to="onnx", size="49.6MB"),
         **suite.without_text("gpt2-onnx.yaml"),
     }
 
@@ -201,6 +202,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=ROOT / "runs" / "quality")
     parser.add_argument("--peer-windows", type=int, help="what the vendors calibrate on; by default, ours")
     parser.add_argument("--text-windows", type=int, default=64, help="what language models are scored on")
+    parser.add_argument("--runtime-defaults", action="store_true", help="score in OpenVINO under those too")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("samebits").setLevel(logging.INFO)
@@ -220,6 +222,9 @@ def main() -> None:
         if "scores" not in (result := json.loads(record.read_text())):
             output.write_json(record, result := result | {"scores": judge(out)})
         print(_line(name, result), flush=True)
+        if arguments.runtime_defaults and isinstance(judge, SpeechJudge):
+            scores = judge(out, exact=False)
+            print(_line(f"{name}, under OpenVINO's defaults", result | {"scores": scores}), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@
 model: distilbert/distilgpt2
 recipe: dmx-bfp4
 sequence_length: 256
-batch_size: 4
-calibration_batches: 20
-steps: 15
-learning_rate: 3e-5
+batch_size: 2
+calibration_batches: 40
+# Only norms and biases learn. Steps on the matrices would flip codes that make up for each other.
+freeze: ["*.c_*.weight", "*.wte", "*.wpe"]
+steps: 150
+learning_rate: 1.5e-3

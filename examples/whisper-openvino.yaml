@@ -1,7 +1,6 @@
-# whisper-tiny's encoder at int4, distilled from the float model. Any speech will do; it needs no transcripts.
+# whisper-tiny's encoder at int4, by calibration with guided rounding. Any speech will do, without transcripts.
 #   samebits train --config examples/whisper-openvino.yaml --data SPEECH --out run
 model: openai/whisper-tiny
 recipe: openvino-int4
 distill: 1
-calibration_batches: 32
-steps: 40
+calibration_batches: 48

@@ -21,12 +21,13 @@ from samebits.storage.run_folder import IN_MEMORY
 from samebits.storage.sources import ModelLike, check_model_like
 from samebits.targets.recipes import RecipeLike, is_preset
 from samebits.tasks.base import UserLoss
-from samebits.train.config import TrainConfig
+from samebits.train.config import TrainConfig, Unset
 from samebits.train.optimizer import OptimizerOptions
 
 _log = logging.getLogger(__name__)
 
 _MAY_BE_OBJECTS = ("model", "teacher", "recipe", "data", "eval_data")
+_OF_THE_LOOP = ("steps", "quantize_from")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Inputs:
     eval_data: Source | None
     optimizer: optax.GradientTransformation | None
     loss: UserLoss | None
+    unset: frozenset[str] = frozenset()
+    """The settings that are left for the run to choose."""
 
 
 def read_config(path: files.PathLike) -> TrainConfig:
@@ -80,7 +83,8 @@ def parse(
         if config is None
         else read_config(config)
     )
-    given = {name: _builtin(value) for name, value in (vars(base) | dict(settings)).items()}
+    merged = vars(base) | dict(settings)
+    given = {name: _builtin(value) for name, value in merged.items()}
     in_memory = [name for name in _MAY_BE_OBJECTS if not isinstance(given[name], str | None)]
     config = schema.build(TrainConfig, given | dict.fromkeys(in_memory, IN_MEMORY))
     needed = {"MODEL": config.model, "--data": config.data, "--out": config.out}
@@ -101,6 +105,7 @@ def parse(
         eval_data=None if config.eval_data is None else as_source(given["eval_data"], "eval_data"),
         optimizer=None if optimizer is None else _checked_optimizer(optimizer, config),
         loss=loss,
+        unset=frozenset(name for name, value in merged.items() if isinstance(value, Unset)),
     )
 
 
@@ -119,6 +124,8 @@ def _check_size(config: TrainConfig) -> None:
 def _builtin(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, Unset):
+        return int(value) if isinstance(value, int) else float(value)  # type: ignore[arg-type]
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -127,7 +134,7 @@ def _checked_optimizer(optimizer: Any, config: TrainConfig) -> optax.GradientTra
         raise InputError(
             f"optimizer is {optimizer!r:.60}; give an optax transformation, such as optax.adamw(1e-4)"
         )
-    names = [field.name for field in dataclasses.fields(OptimizerOptions) if field.name != "steps"]
+    names = [field.name for field in dataclasses.fields(OptimizerOptions) if field.name not in _OF_THE_LOOP]
     if unused := [name for name in names if getattr(config, name) != getattr(TrainConfig, name)]:
         _log.warning("Your optimizer replaces the default one, so these have no effect: %s.", some(unused))
     return optimizer

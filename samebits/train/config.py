@@ -10,6 +10,18 @@ from samebits.quant.format import StateMode
 from samebits.tasks.options import DataOptions
 
 
+class Unset:
+    """Marks a default that a run may replace by its own choice. The same number from the user is kept."""
+
+
+class _UnsetInt(Unset, int):
+    pass
+
+
+class _UnsetFloat(Unset, float):
+    pass
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(DataOptions):
     """The settings of `samebits.finetune`."""
@@ -34,8 +46,9 @@ class TrainConfig(DataOptions):
     """Train matrices as Q(W + BA), through adapters of this rank; 0 trains them in full."""
     train_batch_norm: bool = False
     """Let the Conformer's batch norm use and update batch statistics."""
-    quantize_from: int = 0
-    """Take this many steps in float first. New formats are then fitted, and calibrated, on the result."""
+    quantize_from: int = _UnsetInt(0)
+    """Take this many steps in float first. New formats are then fitted, and calibrated, on the result. With
+    `--distill 0`, a pretrained model and a new recipe, the default is half of the steps."""
 
     data: Path | None = None
     """Training data."""
@@ -60,15 +73,16 @@ class TrainConfig(DataOptions):
     guided_rounding: bool = True
     """In a run that distils, calibration weighs each position and output by its effect on the predictions."""
 
-    steps: int = 200
-    """Optimizer steps. 0 gives calibration alone."""
+    steps: int = _UnsetInt(200)
+    """Optimizer steps. 0 gives calibration alone, and is the default for distilling into 4 bits or more."""
     accumulate: int = 1
     """Passes whose gradients make one step."""
-    learning_rate: float = 3e-5
+    learning_rate: float = _UnsetFloat(3e-5)
     """AdamW's peak rate. With 0, only scales and tables learn, and the weights take no memory for gradients
-    or the optimizer."""
-    state_learning_rate: float = 3e-4
-    """The peak rate of learned scales and tables, relative to their size."""
+    or the optimizer. In distillation after calibration, the default grows as the formats get narrower."""
+    state_learning_rate: float = _UnsetFloat(3e-4)
+    """The peak rate of learned scales and tables, relative to their size. After calibration, the default
+    grows as the formats get narrower."""
     warmup: float = 0.05
     """The share of the steps over which the rate rises linearly."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"

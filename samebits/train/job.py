@@ -32,12 +32,12 @@ from samebits.targets.recipes import resolve
 from samebits.tasks.base import Dataset, Objective, Task, batch_loss
 from samebits.tasks.options import DataOptions
 from samebits.tasks.setup import task_for
-from samebits.train import device_check, devices, memory
+from samebits.train import defaults, device_check, devices, memory
 from samebits.train.arguments import Inputs
 from samebits.train.batches import Batches, BatchOptions
 from samebits.train.config import TrainConfig
 from samebits.train.optimizer import OptimizerOptions, schedule_of
-from samebits.train.record import stored_plan
+from samebits.train.record import stored_choices, stored_plan
 from samebits.train.stepper import Stepper, make_stepper
 
 _log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Job:
 
     @property
     def guided(self) -> bool:
-        wanted = self.config.guided_rounding and self.objective.distill > 0
+        wanted = self.config.guided_rounding and (self.objective.distill > 0 or self.config.quantize_from > 0)
         return bool(self.to_calibrate) and wanted and isinstance(self.task.model, Model)
 
     @functools.cached_property
@@ -119,19 +119,29 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     start, as_loaded = saved_model.fingerprint(model), nnx.clone(model)
     if config.size is not None:
         inputs = dataclasses.replace(
-            inputs, recipe=stored_plan(config, start) or _plan(model, config, inputs)
+            inputs, recipe=stored_plan(config, inputs.unset, start) or _plan(model, config, inputs)
         )
+    stored = stored_choices(config, inputs.unset)
+    config, unset = schema.build(TrainConfig, vars(config) | stored), inputs.unset - stored.keys()
+    recipe = recipe_of(model) if inputs.recipe is None else resolve(inputs.recipe, model)
+    calibrates = config.calibrate is not False and not is_new
+    is_usual = isinstance(model, Model) and inputs.optimizer is None
+    may_choose = is_usual and calibrates and config.state in (None, "tuned")
+    if may_choose and "quantize_from" in unset and defaults.starts_in_float(config, model, recipe):  # type: ignore[arg-type]
+        config = dataclasses.replace(config, quantize_from=config.steps // 2)
     distill = config.distill
     if distill is None and (inputs.loss is not None or (config.quantize_from and inputs.teacher is None)):
         distill = 0.0 if inputs.teacher is None else 0.5
-    refines = distill in (None, 1) and config.calibrate is not False and not is_new
-    apply_recipe(model, _recipe(model, config, inputs, refines), state="keep")
+    refines = calibrates and (distill in (None, 1) or (is_usual and config.quantize_from > 0))
+    apply_recipe(model, _with_settings(recipe, model, config, refines), state="keep")
     if config.steps and not variables(model, nnx.Param):
         raise InputError("every weight is frozen, so there is nothing to train")
     _check_target(model, config.to)
     if current_device().is_accelerator:
         device_check.check_formats(model, jax.local_devices()[0])
     newly_quantized = _newly_quantized(as_loaded, model)
+    if may_choose and refines and newly_quantized and inputs.loss is None:
+        config = defaults.after_calibration(config, unset, model)
     teacher = None if inputs.teacher is None else copy_for_inference(inputs.teacher, "teacher")
     if teacher is None and not is_new and (newly_quantized or distill):
         teacher = as_loaded
@@ -221,9 +231,8 @@ def _plan(model: nnx.Module, config: TrainConfig, inputs: Inputs) -> Recipe:
     return plan.recipe
 
 
-def _recipe(model: nnx.Module, config: TrainConfig, inputs: Inputs, refines: bool) -> Recipe:
-    """`refines` says that the steps only bring a calibrated model closer to its teacher."""
-    recipe = recipe_of(model) if inputs.recipe is None else resolve(inputs.recipe, model)
+def _with_settings(recipe: Recipe, model: nnx.Module, config: TrainConfig, refines: bool) -> Recipe:
+    """`refines` says that the quantized steps only polish a calibrated model."""
     present = set(_formats(model).values())
 
     def with_state(rule: Rule) -> Rule:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +103,19 @@ class RunRecord:
             output.write_json(self.path, self.data)
 
 
-def stored_plan(config: TrainConfig, model_hash: str) -> Recipe | None:
+def stored_choices(config: TrainConfig, names: Collection[str]) -> dict[str, Any]:
+    """What a run that has begun took for those settings. Its own version may have had other defaults."""
+    run = files.as_path(config.out, "out")
+    if not (run / run_folder.RECORD).is_file() or not run_folder.checkpoint_steps(run):
+        return {}
+    then = files.read_json(run / run_folder.RECORD).get("config", {})
+    chosen = {name: then.get(name, getattr(config, name)) for name in names}
+    if chosen.get("steps"):  # A short run goes on to the default number.
+        chosen["steps"] = config.steps
+    return chosen
+
+
+def stored_plan(config: TrainConfig, unset: Collection[str], model_hash: str) -> Recipe | None:
     """The recipe that this run planned when it began. Planning again would take long, and might differ."""
     run = files.as_path(config.out, "out")
     if not (run / run_folder.RECORD).is_file():
@@ -110,7 +123,8 @@ def stored_plan(config: TrainConfig, model_hash: str) -> Recipe | None:
     earlier = files.read_json(run / run_folder.RECORD)
     then, contents = earlier.get("config", {}), earlier.get("contents", {})
     # A run without a checkpoint starts anew under other settings. One with a checkpoint refuses them.
-    goes_on = then == schema.plain(config) or run_folder.checkpoint_steps(run)
+    given = {name: value for name, value in schema.plain(config).items() if name not in unset}
+    goes_on = given.items() <= then.items() or run_folder.checkpoint_steps(run)
     return (
         schema.build(Recipe, contents["recipe"]) if goes_on and contents.get("model") == model_hash else None
     )
