@@ -80,7 +80,7 @@ def whisper(checkpoint: str, optimum: Path, out: Path) -> dict[str, Any]:
     }
 
 
-def phrase(checkpoint: str, work: Path) -> None:
+def phrase(checkpoint: str, work: Path, targets: list[str] | None) -> None:
     """Fine-tunes through each target's 4 bits, and asks its client in words that training did not have."""
     rows = [
         {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": _PHRASE}]}
@@ -103,8 +103,8 @@ def phrase(checkpoint: str, work: Path) -> None:
         json.dumps({"before": samebits.generate(checkpoint, _ASKED, max_tokens=20, temperature=0)}),
         flush=True,
     )
-    for target, (recipe, ask) in clients.items():
-        run = work / f"run-{target}"
+    for target in targets or clients:
+        (recipe, ask), run = clients[target], work / f"run-{target}"
         model = samebits.finetune(model=checkpoint, recipe=recipe, data=rows, out=run, distill=0, **settings)
         answer = ask(samebits.export(model, work / target, target))
         print(json.dumps({"target": target, "taught": _PHRASE in answer, "answer": answer}), flush=True)
@@ -153,12 +153,13 @@ def main() -> None:
     parser.add_argument("suite", choices=("parakeet", "whisper", "phrase"))
     parser.add_argument("checkpoint")
     parser.add_argument("optimum", nargs="?", type=Path)
+    parser.add_argument("--targets", nargs="+", help="for `phrase`, only these")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.suite == "parakeet":
             print(json.dumps(parakeet(arguments.checkpoint, Path(folder, "out"))))
         elif arguments.suite == "phrase":
-            phrase(arguments.checkpoint, Path(folder))
+            phrase(arguments.checkpoint, Path(folder), arguments.targets)
         else:
             print(json.dumps(whisper(arguments.checkpoint, arguments.optimum, Path(folder, "out"))))
 

@@ -71,7 +71,8 @@ class TrainConfig(DataOptions):
     calibration_batches: int = 16
     """How many batches of the training data calibration uses."""
     guided_rounding: bool = True
-    """In a run that distils, calibration weighs each position and output by its effect on the predictions."""
+    """In a run that distils or begins in float, calibration weighs each position and output by its effect on
+    the predictions."""
 
     steps: int = _UnsetInt(200)
     """Optimizer steps. 0 gives calibration alone, and is the default for distilling into 4 bits or more."""
