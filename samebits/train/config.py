@@ -48,7 +48,7 @@ class TrainConfig(DataOptions):
     """Let the Conformer's batch norm use and update batch statistics."""
     quantize_from: int = _UnsetInt(0)
     """Take this many steps in float first. New formats are then fitted, and calibrated, on the result. With
-    `--distill 0`, a pretrained model and a new recipe, the default is half of the steps."""
+    `--distill 0`, a pretrained model and a new recipe, the default is all steps, or half below 4 bits."""
 
     data: Path | None = None
     """Training data."""
@@ -131,8 +131,8 @@ class TrainConfig(DataOptions):
             raise InputError(f"adapter_rank is {self.adapter_rank}; it must be zero or more")
         if self.ema_decay is not None and not 0 < self.ema_decay < 1:
             raise InputError(f"ema_decay is {self.ema_decay}; it must be between 0 and 1, such as 0.99")
-        if self.quantize_from and self.quantize_from >= self.steps:
-            raise InputError(f"quantize_from is {self.quantize_from}; it must be below steps, {self.steps}")
+        if self.quantize_from > self.steps:
+            raise InputError(f"quantize_from is {self.quantize_from}; it must be at most steps, {self.steps}")
         for name in ("distill", "warmup"):
             if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise InputError(f"{name} is {getattr(self, name)}; it must be from 0 to 1")

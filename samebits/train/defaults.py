@@ -37,20 +37,21 @@ def starts_in_float(config: TrainConfig, model: Model, recipe: Recipe) -> bool:
 
 def after_calibration(config: TrainConfig, unset: Set[str], model: nnx.Module) -> TrainConfig:
     """Chooses the `unset` rates and steps by how much the model, plainly rounded as it is, has lost."""
-    # With float steps first, the weights' rate is the one for learning the task.
-    names = [name for name in _RATES[bool(config.quantize_from) :] if name in unset]
-    if not names:
+    if not unset:
         return config
     factor = max(_squared_error(model) / _USUAL_ERROR**2, 1)
+    # With float steps first, the weights' rate is the one for learning the task.
+    names = [name for name in _RATES[bool(config.quantize_from) :] if name in unset]
     # Two digits are the same on any machine.
-    rates: dict[str, Any] = {name: float(f"{factor * getattr(config, name):.2g}") for name in names}
-    only_rounded = config.teacher is None and not any(site.format for site in sites(model).values())
-    if unset >= {"steps", *_RATES} and not config.quantize_from and only_rounded and factor < _WORTH_STEPS:
-        _log.info("At these widths steps add nothing to calibration, so there are none without --steps.")
-        return dataclasses.replace(config, steps=0, **rates)
-    if config.steps:
-        _log.info("For these formats, %s.", " and ".join(f"{name} is {x:g}" for name, x in rates.items()))
-    return dataclasses.replace(config, **rates)
+    chosen: dict[str, Any] = {name: float(f"{factor * getattr(config, name):.2g}") for name in names}
+    if factor < _WORTH_STEPS and not any(site.format for site in sites(model).values()):
+        if config.quantize_from and "quantize_from" in unset:
+            chosen["quantize_from"] = config.steps
+        elif not config.quantize_from and config.teacher is None and unset >= {"steps", *_RATES}:
+            chosen["steps"] = 0
+    if chosen and config.steps:
+        _log.info("For these formats, %s.", ", ".join(f"{name} is {x:g}" for name, x in chosen.items()))
+    return dataclasses.replace(config, **chosen)
 
 
 def _squared_error(model: nnx.Module) -> float:

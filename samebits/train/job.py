@@ -128,7 +128,7 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     is_usual = isinstance(model, Model) and inputs.optimizer is None
     may_choose = is_usual and calibrates and config.state in (None, "tuned")
     if may_choose and "quantize_from" in unset and defaults.starts_in_float(config, model, recipe):  # type: ignore[arg-type]
-        config = dataclasses.replace(config, quantize_from=config.steps // 2)
+        config = dataclasses.replace(config, quantize_from=-(-config.steps // 2))
     distill = config.distill
     if distill is None and (inputs.loss is not None or (config.quantize_from and inputs.teacher is None)):
         distill = 0.0 if inputs.teacher is None else 0.5

@@ -101,8 +101,6 @@ class Trainer:
             for step in range(progress.step + 1, options.steps + 1):
                 with self._saving_on_failure(stepper, running, log):
                     passes = [next(batches) for _ in range(options.accumulate)]
-                if step - 1 == options.quantize_from > 0:
-                    stepper = self._start_quantizing(stepper)
                 running.append(stepper(step - 1, passes))
                 if not ahead:  # A signal that comes during this step then makes it the last.
                     jax.block_until_ready(running[-1])
@@ -110,6 +108,8 @@ class Trainer:
                 while len(running) > (1 if any(due) else ahead):
                     self._notify(self._finish_step(running.popleft().fetch(), log, {}))
                 if any(due):
+                    if due.quantizing:
+                        stepper = self._start_quantizing(stepper, is_last=step == options.steps)
                     stepper.sync()
                     metrics = self._finish_step(
                         running.popleft().fetch(), log, first_codes if due.code_count else {}
@@ -153,17 +153,15 @@ class Trainer:
 
     def _restored_stepper(self) -> Stepper:
         step, model = self.progress.step, self.job.task.model
-        stepper = self.job.stepper(
-            quantized=step > self.options.quantize_from or not self.options.quantize_from
-        )
+        stepper = self.job.stepper(quantized=step >= self.options.quantize_from)
         if step:
             stepper.start(*checkpoints.restore_optimizer(self.folder, step, model, stepper.step.state))
         return stepper
 
-    def _start_quantizing(self, in_float: Stepper) -> Stepper:
-        """Ends the float steps. The optimizer's state goes on."""
-        _log.info("Step %d: the quantizer is on from here.", self.progress.step)
-        in_float.sync(average=False)
+    def _start_quantizing(self, in_float: Stepper, *, is_last: bool) -> Stepper:
+        """Ends the float steps. The optimizer's state goes on, or else the moving average is calibrated."""
+        _log.info("Step %d: the quantizer is on from here.", self.options.quantize_from)
+        in_float.sync(average=is_last)
         self.job.fit_formats()
         self.job.calibrate(self._calibration_folder())
         stepper = self.job.stepper(quantized=True)

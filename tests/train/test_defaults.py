@@ -57,7 +57,8 @@ def test_the_command_line_leaves_the_same_settings_open(usual, cli, tmp_path):
     assert (record["step"], record["finished"], record["calibrated"]) == (0, True, True)
 
 
-def test_fine_tuning_takes_half_of_its_steps_in_float(chosen):
+def test_fine_tuning_begins_in_float(chosen):
+    assert chosen(recipe="onnx-int4", distill=0, steps=10).config.quantize_from == 10
     tuned = chosen(recipe="onnx-int2", distill=0, steps=10)
     assert (tuned.config.quantize_from, tuned.config.learning_rate, tuned.guided) == (5, 3e-5, True)
     assert slots(tuned.task.model)["lm_head.weight"].quantizer.mode == "tuned"
@@ -89,6 +90,17 @@ def test_a_fine_tuning_run_resumes_across_the_switch_and_keeps_its_choices(usual
     samebits.finetune(**settings | {"steps": 6}, out=tmp_path / "run")
     assert json.loads((tmp_path / "run" / "run.json").read_text())["config"]["quantize_from"] == 2
     assert samebits.verify(samebits.export(tmp_path / "run", tmp_path / "out"), against=tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_fine_tuning_into_four_bits_is_float_steps_and_then_guided_rounding(usual, tmp_path):
+    settings = usual | {"distill": 0, "steps": 3, "learning_rate": 1e-2}
+    ours = samebits.finetune(**settings, recipe="onnx-int4", out=tmp_path / "run")
+    in_float = samebits.finetune(**settings, out=tmp_path / "float")
+    wanted = samebits.finetune(**usual | {"model": in_float}, recipe="onnx-int4", out=tmp_path / "later")
+    for model in (ours, samebits.load(tmp_path / "run")):
+        for path, slot in slots(model).items():
+            np.testing.assert_array_equal(slot.value(), slots(wanted)[path].value(), path)
 
 
 def test_a_run_that_began_under_other_defaults_keeps_those(chosen, tmp_path):

@@ -260,7 +260,7 @@ def test_speech_rows_go_through_every_function(speech, tmp_path):
         ({"on_step": 3}, r"a function of \(step, metrics\)"),
         ({"recipe": RECIPE.rules}, "give a preset's name"),
         ({"steps": "many"}, "steps"),
-        ({"quantize_from": 12}, "must be below steps"),
+        ({"quantize_from": 13}, "must be at most steps"),
     ],
 )
 def test_wrong_arguments_are_named_and_leave_no_run(tmp_path, change, message):
