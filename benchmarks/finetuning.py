@@ -65,8 +65,7 @@ class Bench:
 
         return {
             f"{name}-calibrated": calibrated,
-            f"{name}-qat": functools.partial(self.train, recipe=recipe),
-            f"{name}-qat-from-start": functools.partial(self.train, recipe=recipe, quantize_from=0),
+            f"{name}-qat": functools.partial(self.train, recipe=recipe, quantize_from=0),
         }
 
     def floats(self) -> Rows:

@@ -27,7 +27,6 @@ from samebits.train.optimizer import OptimizerOptions
 _log = logging.getLogger(__name__)
 
 _MAY_BE_OBJECTS = ("model", "teacher", "recipe", "data", "eval_data")
-_OF_THE_LOOP = ("steps", "quantize_from")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,7 +133,7 @@ def _checked_optimizer(optimizer: Any, config: TrainConfig) -> optax.GradientTra
         raise InputError(
             f"optimizer is {optimizer!r:.60}; give an optax transformation, such as optax.adamw(1e-4)"
         )
-    names = [field.name for field in dataclasses.fields(OptimizerOptions) if field.name not in _OF_THE_LOOP]
+    names = [field.name for field in dataclasses.fields(OptimizerOptions) if field.name != "steps"]
     if unused := [name for name in names if getattr(config, name) != getattr(TrainConfig, name)]:
         _log.warning("Your optimizer replaces the default one, so these have no effect: %s.", some(unused))
     return optimizer

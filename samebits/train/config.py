@@ -48,7 +48,7 @@ class TrainConfig(DataOptions):
     """Let the Conformer's batch norm use and update batch statistics."""
     quantize_from: int = _UnsetInt(0)
     """Take this many steps in float first. New formats are then fitted, and calibrated, on the result. With
-    `--distill 0`, a pretrained model and a new recipe, the default is all steps, or half below 4 bits."""
+    `--distill 0`, pretrained float weights and a recipe of 4 bits or more, the default is all steps."""
 
     data: Path | None = None
     """Training data."""

@@ -11,47 +11,48 @@ from flax import nnx
 from jax import Array
 
 from samebits.calibration.passes import current_value
-from samebits.layers.apply import is_quantized
+from samebits.calibration.sequential import roundable
 from samebits.layers.placement import on_one_device
 from samebits.layers.slots import sites, slots
-from samebits.models.base import Model
-from samebits.quant.half import Float16
-from samebits.quant.recipe import Recipe
 from samebits.train.config import TrainConfig
 
 _log = logging.getLogger(__name__)
 
 _USUAL_ERROR = 0.08
 """The relative rounding error that the default rates suit, which is about that of four bits."""
-_WORTH_STEPS = 4
-"""How many times that error, squared, steps need in order to gain. It lies between four bits and three."""
+_COARSE_ERROR = 0.16
+"""From this error on, which lies between those of four bits and three, steps gain on calibration."""
 _RATES = ("learning_rate", "state_learning_rate")
 
 
-def starts_in_float(config: TrainConfig, model: Model, recipe: Recipe) -> bool:
-    """Whether pretrained float weights are to learn from labels, through formats that calibration helps."""
-    is_pretrained_float = model.origin.sha256 is not None and not is_quantized(model)
-    narrows = any(rule.format not in (None, Float16()) for rule in recipe.rules)
-    return config.distill == 0 and config.learning_rate > 0 and is_pretrained_float and narrows
-
-
-def after_calibration(config: TrainConfig, unset: Set[str], model: nnx.Module) -> TrainConfig:
-    """Chooses the `unset` rates and steps by how much the model, plainly rounded as it is, has lost."""
-    if not unset:
+def for_distillation(config: TrainConfig, unset: Set[str], model: nnx.Module) -> TrainConfig:
+    """The `unset` rates and steps, for a model that is still plainly rounded and about to be calibrated."""
+    if not (names := [name for name in _RATES if name in unset]):
         return config
-    factor = max(_squared_error(model) / _USUAL_ERROR**2, 1)
-    # With float steps first, the weights' rate is the one for learning the task.
-    names = [name for name in _RATES[bool(config.quantize_from) :] if name in unset]
+    error = _squared_error(model)
+    factor = max(error / _USUAL_ERROR**2, 1)
     # Two digits are the same on any machine.
-    chosen: dict[str, Any] = {name: float(f"{factor * getattr(config, name):.2g}") for name in names}
-    if factor < _WORTH_STEPS and not any(site.format for site in sites(model).values()):
-        if config.quantize_from and "quantize_from" in unset:
-            chosen["quantize_from"] = config.steps
-        elif not config.quantize_from and config.teacher is None and unset >= {"steps", *_RATES}:
-            chosen["steps"] = 0
-    if chosen and config.steps:
-        _log.info("For these formats, %s.", ", ".join(f"{name} is {x:g}" for name, x in chosen.items()))
-    return dataclasses.replace(config, **chosen)
+    rates: dict[str, Any] = {name: float(f"{factor * getattr(config, name):.2g}") for name in names}
+    if unset >= {"steps", *_RATES} and config.teacher is None and _calibration_is_enough(model, error):
+        _log.info("At these widths, steps add little to calibration, so there are none without --steps.")
+        return dataclasses.replace(config, steps=0, **rates)
+    if config.steps:
+        _log.info("For these formats, %s.", " and ".join(f"{name} is {x:g}" for name, x in rates.items()))
+    return dataclasses.replace(config, **rates)
+
+
+def for_fine_tuning(config: TrainConfig, unset: Set[str], model: nnx.Module) -> TrainConfig:
+    """An `unset` `quantize_from`, for pretrained float weights that are to learn from labels."""
+    if "quantize_from" not in unset or not config.steps or not config.learning_rate:
+        return config
+    if not roundable(model) or not _calibration_is_enough(model, _squared_error(model)):
+        return config
+    _log.info("At these widths, the steps are in float and rounding follows; --quantize-from 0 rounds first.")
+    return dataclasses.replace(config, quantize_from=config.steps)
+
+
+def _calibration_is_enough(model: nnx.Module, squared_error: float) -> bool:
+    return squared_error < _COARSE_ERROR**2 and not any(site.format for site in sites(model).values())
 
 
 def _squared_error(model: nnx.Module) -> float:

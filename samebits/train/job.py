@@ -17,7 +17,7 @@ from samebits import schema, targets
 from samebits.calibration import planning, sequential
 from samebits.calibration.passes import forward_for
 from samebits.errors import InputError
-from samebits.layers.apply import apply_recipe, recipe_of
+from samebits.layers.apply import apply_recipe, is_quantized, recipe_of
 from samebits.layers.placement import on_one_device
 from samebits.layers.slots import sites, slots
 from samebits.layers.variables import variables
@@ -123,25 +123,24 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
         )
     stored = stored_choices(config, inputs.unset)
     config, unset = schema.build(TrainConfig, vars(config) | stored), inputs.unset - stored.keys()
-    recipe = recipe_of(model) if inputs.recipe is None else resolve(inputs.recipe, model)
-    calibrates = config.calibrate is not False and not is_new
-    is_usual = isinstance(model, Model) and inputs.optimizer is None
-    may_choose = is_usual and calibrates and config.state in (None, "tuned")
-    if may_choose and "quantize_from" in unset and defaults.starts_in_float(config, model, recipe):  # type: ignore[arg-type]
-        config = dataclasses.replace(config, quantize_from=-(-config.steps // 2))
     distill = config.distill
     if distill is None and (inputs.loss is not None or (config.quantize_from and inputs.teacher is None)):
         distill = 0.0 if inputs.teacher is None else 0.5
-    refines = calibrates and (distill in (None, 1) or (is_usual and config.quantize_from > 0))
-    apply_recipe(model, _with_settings(recipe, model, config, refines), state="keep")
+    calibrates = config.calibrate is not False and not is_new
+    refines = calibrates and distill in (None, 1)
+    apply_recipe(model, _recipe(model, config, inputs, refines), state="keep")
     if config.steps and not variables(model, nnx.Param):
         raise InputError("every weight is frozen, so there is nothing to train")
     _check_target(model, config.to)
     if current_device().is_accelerator:
         device_check.check_formats(model, jax.local_devices()[0])
     newly_quantized = _newly_quantized(as_loaded, model)
-    if may_choose and refines and newly_quantized and inputs.loss is None:
-        config = defaults.after_calibration(config, unset, model)
+    is_usual = inputs.optimizer is None and inputs.loss is None and config.state is None
+    if isinstance(model, Model) and is_usual and calibrates and newly_quantized:
+        if refines and not config.quantize_from:
+            config = defaults.for_distillation(config, unset, model)
+        elif distill == 0 and model.origin.sha256 is not None and not is_quantized(as_loaded):
+            config = defaults.for_fine_tuning(config, unset, model)
     teacher = None if inputs.teacher is None else copy_for_inference(inputs.teacher, "teacher")
     if teacher is None and not is_new and (newly_quantized or distill):
         teacher = as_loaded
@@ -231,8 +230,9 @@ def _plan(model: nnx.Module, config: TrainConfig, inputs: Inputs) -> Recipe:
     return plan.recipe
 
 
-def _with_settings(recipe: Recipe, model: nnx.Module, config: TrainConfig, refines: bool) -> Recipe:
-    """`refines` says that the quantized steps only polish a calibrated model."""
+def _recipe(model: nnx.Module, config: TrainConfig, inputs: Inputs, refines: bool) -> Recipe:
+    """`refines` says that the steps only bring a calibrated model closer to its teacher."""
+    recipe = recipe_of(model) if inputs.recipe is None else resolve(inputs.recipe, model)
     present = set(_formats(model).values())
 
     def with_state(rule: Rule) -> Rule:

@@ -26,22 +26,12 @@ class OptimizerOptions:
     schedule: Literal["cosine", "linear", "constant"]
     weight_decay: float
     clip_norm: float
-    quantize_from: int = 0
 
 
 def schedule_of(options: OptimizerOptions) -> optax.Schedule:
-    """The share of the peak rates, by the number of finished updates. No step of the run has a rate of 0.
-
-    The float steps and the quantized ones each rise and fall, so that a settled model is calibrated.
-    """
-    if not (switch := options.quantize_from):
-        return _phase(options, options.steps)
-    return optax.join_schedules([_phase(options, switch), _phase(options, options.steps - switch)], [switch])
-
-
-def _phase(options: OptimizerOptions, steps: int) -> optax.Schedule:
-    rising = int(options.warmup * steps) + 1
-    falling = steps + 2 - rising
+    """The share of the peak rates, by the number of finished updates. No step of the run has a rate of 0."""
+    rising = int(options.warmup * options.steps) + 1
+    falling = options.steps + 2 - rising
     after = {
         "cosine": optax.cosine_decay_schedule(1, falling),
         "linear": optax.linear_schedule(1, 0, falling),

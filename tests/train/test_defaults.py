@@ -12,7 +12,6 @@ from samebits import TrainConfig
 from samebits.layers.slots import slots
 from samebits.storage.saved_model import fingerprint
 from samebits.train import arguments, job
-from samebits.train.optimizer import OptimizerOptions, schedule_of
 from tests import families
 
 
@@ -57,38 +56,33 @@ def test_the_command_line_leaves_the_same_settings_open(usual, cli, tmp_path):
     assert (record["step"], record["finished"], record["calibrated"]) == (0, True, True)
 
 
-def test_fine_tuning_begins_in_float(chosen):
-    assert chosen(recipe="onnx-int4", distill=0, steps=10).config.quantize_from == 10
-    tuned = chosen(recipe="onnx-int2", distill=0, steps=10)
-    assert (tuned.config.quantize_from, tuned.config.learning_rate, tuned.guided) == (5, 3e-5, True)
-    assert slots(tuned.task.model)["lm_head.weight"].quantizer.mode == "tuned"
-    for given in ({"quantize_from": 0}, {"calibrate": False}, {"state": "learned"}, {"recipe": "none"}):
-        assert chosen(**{"recipe": "onnx-int2", "distill": 0, "steps": 10} | given).config.quantize_from == 0
-
-
-def test_each_phase_has_a_whole_schedule():
-    usual = {"learning_rate": 1, "state_learning_rate": 1, "weight_decay": 0, "clip_norm": 1, "warmup": 0.3}
-
-    def rates(steps, **more):
-        schedule = schedule_of(OptimizerOptions(steps=steps, schedule="cosine", **usual, **more))
-        return [float(schedule(count)) for count in range(steps)]
-
-    assert rates(11, quantize_from=4) == pytest.approx(rates(4) + rates(7))
+def test_fine_tuning_is_in_float_where_rounding_afterwards_is_enough(chosen):
+    usual = {"recipe": "onnx-int4", "distill": 0, "steps": 10}
+    late = chosen(**usual)
+    assert (late.config.quantize_from, late.config.learning_rate, late.guided) == (10, 3e-5, True)
+    for given in (
+        {"quantize_from": 0},
+        {"calibrate": False},
+        {"state": "learned"},
+        {"learning_rate": 0},
+        *({"recipe": name} for name in ("none", "onnx-int2", "onnx-int4-level4")),
+    ):
+        assert chosen(**usual | given).config.quantize_from == 0, given
 
 
 @pytest.mark.slow
-def test_a_fine_tuning_run_resumes_across_the_switch_and_keeps_its_choices(usual, tmp_path):
+def test_a_fine_tuning_run_resumes_in_float_and_keeps_its_choices(usual, tmp_path):
     def stop(step, _):
         if step == 2:
             raise KeyboardInterrupt
 
-    settings = usual | {"recipe": "onnx-int2", "distill": 0, "steps": 4, "save_every": 1}
+    settings = usual | {"recipe": "onnx-int4", "distill": 0, "steps": 4, "save_every": 1}
     whole = samebits.finetune(**settings, out=tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         samebits.finetune(**settings, on_step=stop, out=tmp_path / "run")
     assert fingerprint(samebits.finetune(**settings, out=tmp_path / "run")) == fingerprint(whole)
     samebits.finetune(**settings | {"steps": 6}, out=tmp_path / "run")
-    assert json.loads((tmp_path / "run" / "run.json").read_text())["config"]["quantize_from"] == 2
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["config"]["quantize_from"] == 4
     assert samebits.verify(samebits.export(tmp_path / "run", tmp_path / "out"), against=tmp_path / "run")
 
 
@@ -105,5 +99,6 @@ def test_fine_tuning_into_four_bits_is_float_steps_and_then_guided_rounding(usua
 
 def test_a_run_that_began_under_other_defaults_keeps_those(chosen, tmp_path):
     shutil.copytree(Path(__file__).with_name("stored_run") / "run", tmp_path / "run")
-    config = chosen(recipe="onnx-int2", distill=0).config
-    assert (config.steps, config.quantize_from, config.state_learning_rate) == (200, 0, 3e-4)
+    assert chosen(recipe="onnx-int4", distill=0).config.quantize_from == 0
+    assert chosen(recipe="onnx-int4").config.steps == 200
+    assert chosen(recipe="onnx-int2").config.state_learning_rate == 3e-4
