@@ -25,6 +25,7 @@ from scipy import signal
 import samebits
 from benchmarks import quality, torchao_qat, vendor_quantizers
 from benchmarks.judges import TextJudge, summary
+from benchmarks.quality import Rows
 from benchmarks.released_models import Row
 from samebits import output
 from samebits.data.mel import SAMPLE_RATE
@@ -33,15 +34,14 @@ from samebits.targets.openvino.runtime import OpenVinoRuntime
 from samebits.tasks.setup import task_for
 from samebits.tasks.speech.scores import example_scores
 
-Rows = dict[str, Callable[[Path], Any]]
-"""A row makes its model in the folder that it is given, and returns the model or its path."""
-
 _SIGNAL_TO_NOISE_DB = 5
 _PALETTE = Recipe([Rule("encoder", Palette(bits=3))])
 
 
 @dataclasses.dataclass(frozen=True)
 class Bench:
+    """A row makes its model in the folder that it is given, and returns the model's path or name."""
+
     work: Path
     settings: dict[str, Any]
 

@@ -82,8 +82,8 @@ class TrainConfig(DataOptions):
     """AdamW's peak rate. With 0, only scales and tables learn, and the weights take no memory for gradients
     or the optimizer. In distillation after calibration, the default grows as the formats get narrower."""
     state_learning_rate: float = _UnsetFloat(3e-4)
-    """The peak rate of learned scales and tables, relative to their size. After calibration, the default
-    grows as the formats get narrower."""
+    """The peak rate of learned scales and tables, relative to their size. In distillation after
+    calibration, the default grows as the formats get narrower."""
     warmup: float = 0.05
     """The share of the steps over which the rate rises linearly."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
