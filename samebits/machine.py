@@ -1,9 +1,11 @@
 """The kind of device that this process computes on, and how much memory it may use."""
 
 import contextlib
+import ctypes
 import dataclasses
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -23,6 +25,12 @@ class Device:
     @property
     def is_accelerator(self) -> bool:
         return self.platform != "cpu"
+
+
+def release_freed_memory() -> None:
+    """Gives the system back what glibc keeps of freed arrays, which can be gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def current_device() -> Device:

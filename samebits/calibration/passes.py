@@ -38,6 +38,16 @@ def current_value(slot: Slot) -> Array:
     return w if slot.quantizer is None else slot.quantizer.decoded(w)
 
 
+def rounding_error(slot: Slot) -> float:
+    """`|Q(W) - W|^2 / |W|^2`, or 0 for a weight of zeros."""
+    return float(_relative_squared_error(on_one_device(slot.weight.unquantized()), current_value(slot)))
+
+
+@jax.jit
+def _relative_squared_error(w: Array, rounded: Array) -> Array:
+    return jnp.nan_to_num(jnp.square(rounded - w).sum() / jnp.square(w).sum(), posinf=0)
+
+
 class Tracer:
     """Traces functions of a model, once for each shape of batch, with its quantized weights as inputs."""
 

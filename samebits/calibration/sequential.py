@@ -23,13 +23,23 @@ from threadpoolctl import threadpool_limits
 
 from samebits.calibration import rounding, statistics
 from samebits.calibration.curvature import Curvature
-from samebits.calibration.passes import Forward, Pass, Stages, Tracer, Weights, current_value, predict
+from samebits.calibration.passes import (
+    Forward,
+    Pass,
+    Stages,
+    Tracer,
+    Weights,
+    current_value,
+    predict,
+    rounding_error,
+)
 from samebits.calibration.program import Executables, Live
 from samebits.calibration.saved import Saved, fingerprint
 from samebits.errors import InputError, some
 from samebits.files import PathLike
 from samebits.layers.placement import on_one_device
 from samebits.layers.slots import Slot, sites, slots
+from samebits.machine import release_freed_memory
 from samebits.models.base import Model
 from samebits.progress import bar
 from samebits.quant.format import State
@@ -169,6 +179,7 @@ class _Calibration:
                 if last or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                     self._save(phase, stages[: index + 1], [] if last else own + prepared.float_live)
                     saved_at = time.monotonic()
+                release_freed_memory()
                 show(index + 1, "")
 
     def _prepare(self, floating: Pass, stage: Stage) -> _Prepared:
@@ -230,9 +241,7 @@ class _Calibration:
 
 def _is_coarse(chosen: Mapping[str, Slot]) -> bool:
     """Whether plain rounding loses as much of the largest matrix as two bits do."""
-    slot = max(chosen.values(), key=lambda slot: math.prod(slot.shape))
-    w = on_one_device(slot.weight.unquantized())
-    return bool(jnp.linalg.norm(current_value(slot) - w) > _COARSE * jnp.linalg.norm(w))
+    return rounding_error(max(chosen.values(), key=lambda slot: math.prod(slot.shape))) > _COARSE**2
 
 
 def _one_ahead(

@@ -1,14 +1,18 @@
 """Sums of outer products over the positions of many batches, on the device."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _CHUNK = 512
 """Positions in one product."""
+_GROUP_BYTES = 1 << 28
+"""Batches are copied into one array to be summed, so no more than this is at a time."""
 _PANEL = 1024
 """A wider symmetric matrix is computed in four panels, without most of its upper half."""
 
@@ -30,16 +34,29 @@ def effective_count(weights: Any) -> Any:
     return 1 / (shares * shares).sum()
 
 
-@jax.jit
 def of_inputs(
-    inputs: Sequence[Array], float_inputs: Sequence[Array], weights: Array | None, matrices: Sequence[Array]
+    inputs: Sequence[Array], float_inputs: Sequence[Array], weights: Any | None, matrices: Sequence[Array]
 ) -> InputStatistics:
     """Each of the `inputs` is a batch's `[..., in]`, and `weights` has one item for each of their rows."""
+    starts = np.cumsum([0, *(math.prod(x.shape[:-1]) for x in inputs)])
+    weights = np.ones(starts[-1], np.float32) if weights is None else weights
+    size, total = max(_GROUP_BYTES // max(x.nbytes for x in inputs), 1), None
+    for first in range(0, len(inputs), size):
+        end = min(first + size, len(inputs))
+        own = weights[starts[first] : starts[end]]
+        sums = _of_group(inputs[first:end], float_inputs[first:end], own, matrices)
+        total = jax.block_until_ready(sums if total is None else jax.tree.map(jnp.add, total, sums))
+    assert total is not None
+    return InputStatistics(total[0], total[1], effective_count(weights))
+
+
+@jax.jit
+def _of_group(
+    inputs: Sequence[Array], float_inputs: Sequence[Array], weights: Array, matrices: Sequence[Array]
+) -> tuple[Array, list[Array]]:
     x = _rows(inputs)
-    weights = jnp.ones(len(x)) if weights is None else weights
-    count = effective_count(weights)
     if not matrices:
-        return InputStatistics(_symmetric(_sum(_lower_panels, [x], weights)), [], count)
+        return _symmetric(_sum(_lower_panels, [x], weights)), []
     stacked = jnp.concatenate([w.reshape(len(w), -1) for w in matrices])
     early = 2 * len(stacked) < x.shape[1]  # A short matrix is cheaper to apply before the outer product.
 
@@ -48,7 +65,7 @@ def of_inputs(
 
     panels, drift = _sum(products, [x, _rows(float_inputs)], weights)
     ends = [sum(map(len, matrices[:index])) for index in range(1, len(matrices))]
-    return InputStatistics(_symmetric(panels), jnp.split(drift if early else stacked @ drift, ends), count)
+    return _symmetric(panels), jnp.split(drift if early else stacked @ drift, ends)
 
 
 @jax.jit

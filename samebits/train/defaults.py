@@ -2,17 +2,14 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Set
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 
-from samebits.calibration.passes import current_value
+from samebits.calibration.passes import rounding_error
 from samebits.calibration.sequential import roundable
-from samebits.layers.placement import on_one_device
 from samebits.layers.slots import sites, slots
 from samebits.train.config import TrainConfig
 
@@ -60,12 +57,6 @@ def _squared_error(model: nnx.Module) -> float:
     total = count = 0.0
     for slot in slots(model).values():
         if slot.format is not None and slot.kind != "vector" and not slot.is_head:
-            w = on_one_device(slot.weight.unquantized())
-            total += w.size * float(_relative_error(w, current_value(slot)))
-            count += w.size
+            total += math.prod(slot.shape) * rounding_error(slot)
+            count += math.prod(slot.shape)
     return total / max(count, 1)
-
-
-@jax.jit
-def _relative_error(w: Array, rounded: Array) -> Array:
-    return jnp.nan_to_num(jnp.square(rounded - w).sum() / jnp.square(w).sum(), posinf=0)

@@ -1,8 +1,6 @@
 """Running optimizer steps on the devices at hand."""
 
-import ctypes
 import functools
-import platform
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +15,7 @@ from samebits.layers.placement import place
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
 from samebits.layers.variables import Tree, assign, values_of, variables, with_values
-from samebits.machine import Device, current_device
+from samebits.machine import Device, current_device, release_freed_memory
 from samebits.tasks.base import SummedLoss
 from samebits.train import devices
 from samebits.train.config import TrainConfig
@@ -50,8 +48,7 @@ class _Program:
         key = structure, tuple(getattr(x, "shape", ()) for x in leaves)
         if key not in self._compiled:
             self._compiled[key] = self._jitted.lower(*arguments).compile()
-            if platform.libc_ver()[0] == "glibc":
-                ctypes.CDLL(None).malloc_trim(0)
+            release_freed_memory()
         return self._compiled[key](*arguments)
 
 

@@ -108,8 +108,9 @@ def test_a_weighted_palette_is_scikit_learns_weighted_k_means():
     assert weighted < 1.01 * best.inertia_ < plain / 1.5
 
 
-@pytest.mark.parametrize("heights", [(3,), (700, 50)])
-def test_the_statistics_are_the_weighted_sums(heights):
+@pytest.mark.parametrize(("heights", "group_bytes"), [((3,), 1 << 28), ((700, 50), 1 << 28), ((3,), 1)])
+def test_the_statistics_are_the_weighted_sums(heights, group_bytes, monkeypatch):
+    monkeypatch.setattr(statistics, "_GROUP_BYTES", group_bytes)
     generator = np.random.default_rng(0)
     x, wanted = generator.normal(size=(2, 650, 1030)).astype(np.float32)
     weights = generator.uniform(-0.2, 1, 650).clip(0).astype(np.float32)
