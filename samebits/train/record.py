@@ -42,9 +42,7 @@ class RunRecord:
             "paths": {name: _absolute(getattr(config, name)) for name in _BY_CONTENT if name != "recipe"},
             "versions": manifest.versions(),
         }
-        if self.path.is_file():
-            earlier = files.read_json(self.path)
-            manifest.check_version(earlier, self.path)
+        if earlier := _read(run):
             if run_folder.checkpoint_steps(run):
                 self._check_same(earlier)
                 self.data["resumed_at"] = earlier.get("resumed_at", [])
@@ -106,21 +104,24 @@ class RunRecord:
 def stored_choices(config: TrainConfig, names: Collection[str]) -> dict[str, Any]:
     """What a run that has begun took for those settings. Its own version may have had other defaults."""
     run = files.as_path(config.out, "out")
-    if not (run / run_folder.RECORD).is_file() or not run_folder.checkpoint_steps(run):
+    if not (then := _read(run).get("config")) or not run_folder.checkpoint_steps(run):
         return {}
-    then = files.read_json(run / run_folder.RECORD).get("config", {})
     chosen = {name: then.get(name, getattr(config, name)) for name in names}
     if chosen.get("steps"):  # A short run goes on to the default number.
         chosen["steps"] = config.steps
+    if (last := chosen.get("quantize_from", 0)) > config.steps:
+        raise InputError(
+            f"{run}: holds a run that is in float until step {last}, and is rounded only then; "
+            f"give --steps {last} or more, or choose another --out"
+        )
     return chosen
 
 
 def stored_plan(config: TrainConfig, unset: Collection[str], model_hash: str) -> Recipe | None:
     """The recipe that this run planned when it began. Planning again would take long, and might differ."""
     run = files.as_path(config.out, "out")
-    if not (run / run_folder.RECORD).is_file():
+    if not (earlier := _read(run)):
         return None
-    earlier = files.read_json(run / run_folder.RECORD)
     then, contents = earlier.get("config", {}), earlier.get("contents", {})
     # A run without a checkpoint starts anew under other settings. One with a checkpoint refuses them.
     given = {name: value for name, value in schema.plain(config).items() if name not in unset}
@@ -128,6 +129,14 @@ def stored_plan(config: TrainConfig, unset: Collection[str], model_hash: str) ->
     return (
         schema.build(Recipe, contents["recipe"]) if goes_on and contents.get("model") == model_hash else None
     )
+
+
+def _read(run: Path) -> dict[str, Any]:
+    """The record that is in the folder, or an empty one."""
+    if not (path := run / run_folder.RECORD).is_file():
+        return {}
+    manifest.check_version(record := files.read_json(path), path)
+    return record
 
 
 def _same_loss(then: Any, now: Any) -> bool:

@@ -80,6 +80,8 @@ def test_a_fine_tuning_run_resumes_in_float_and_keeps_its_choices(usual, tmp_pat
     whole = samebits.finetune(**settings, out=tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         samebits.finetune(**settings, on_step=stop, out=tmp_path / "run")
+    with pytest.raises(samebits.InputError, match="in float until step 4"):
+        samebits.finetune(**settings | {"steps": 3}, out=tmp_path / "run")
     assert fingerprint(samebits.finetune(**settings, out=tmp_path / "run")) == fingerprint(whole)
     samebits.finetune(**settings | {"steps": 6}, out=tmp_path / "run")
     assert json.loads((tmp_path / "run" / "run.json").read_text())["config"]["quantize_from"] == 4
