@@ -76,6 +76,13 @@ def test_cuda_gets_attention_and_its_cache_in_float16(family, to, tmp_path):
         samebits.export(tiny.model(family, "onnx-int4"), tmp_path / "out", to, contract="cuda")
 
 
+def test_cuda_is_refused_for_heads_that_it_has_no_kernel_for(tmp_path):
+    model = tiny.model("aria", "onnx-int4-fp16", hidden_size=32, num_attention_heads=8)
+    with pytest.raises(InputError, match="8 divides, not 4"):
+        samebits.export(model, tmp_path / "out", "onnx", contract="cuda")
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize(
     ("family", "recipe", "to", "message"),
     [

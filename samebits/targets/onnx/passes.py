@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from samebits.errors import InputError
 from samebits.graph.nodes import Builder, Graph, Node, Value, rewrite
 
 Replaced = Mapping[Value, Value] | None
@@ -81,6 +82,10 @@ def _rope(b: Builder, node: Node, x: Value, positions: Value) -> Replaced:
 def _grouped_attention(b: Builder, node: Node, inputs: Sequence[Value], decoder: Decoder) -> Replaced:
     (_, heads, _, size), kv_heads = inputs[0].shape, inputs[1].shape[1]
     if size % 8:  # GroupQueryAttention has no kernel for it.
+        if decoder.dtype != np.float32:
+            raise InputError(
+                f"CUDA's attention needs a head size that 8 divides, not {size}; drop --contract"
+            )
         return None
     q, k, v = (_flat(b, b.transpose(x, _SWAP)) for x in inputs[:3])
     shape, tables = q.shape, []
