@@ -3,8 +3,8 @@
     python -m benchmarks.finetuning text|speech [--rows PATTERN] [--steps 40] [--work runs/finetuning]
 
 Every row sees the same batches at the same peak rate. `text` adapts DistilGPT2 to WikiText-2, and `speech`
-adapts whisper-tiny's encoder to a noisy telephone line. What is finished stays in the work folder.
-The torchao rows need `pip install torchao`.
+adapts whisper-tiny to a mistuned radio, with its encoder quantized. What is finished stays in the work
+folder. The torchao rows need `pip install torchao`.
 """
 
 import argparse
@@ -34,7 +34,7 @@ from samebits.targets.openvino.runtime import OpenVinoRuntime
 from samebits.tasks.setup import task_for
 from samebits.tasks.speech.scores import example_scores
 
-_SIGNAL_TO_NOISE_DB = 5
+_SHIFT_HZ, _SIGNAL_TO_NOISE_DB = 300, 15
 _PALETTE = Recipe([Rule("encoder", Palette(bits=3))])
 
 
@@ -94,14 +94,16 @@ def text(work: Path, settings: dict[str, Any]) -> tuple[Rows, Callable[[Any], An
     return rows, TextJudge(quality.GPT2, quality.VALID, 32, with_kl=False)
 
 
-def _telephone(source: Path, out: Path, every: int = 1) -> Path:
-    """Each recording with white noise, and then only what lies between 300 and 3,400 Hz."""
+def _radio(source: Path, out: Path, every: int = 1) -> Path:
+    """Each recording shifted in frequency, with white noise, in the telephone band of 300 to 3,400 Hz."""
     if not out.exists():
         task = task_for(samebits.load(quality.WHISPER), None, samebits.DataOptions())
         band, rows = signal.butter(6, (300, 3400), "bandpass", fs=SAMPLE_RATE, output="sos"), []
         with output.staged(out) as new:
             for index, clip in enumerate(task.read(source, need_labels=True).examples[::every]):
-                audio = clip.audio()
+                analytic = signal.hilbert(clip.audio())
+                turns = _SHIFT_HZ * np.arange(len(analytic)) / SAMPLE_RATE
+                audio = (analytic * np.exp(2j * np.pi * turns)).real
                 level = audio.std() * 10 ** (-_SIGNAL_TO_NOISE_DB / 20)
                 noise = np.random.default_rng([len(audio), index]).normal(0, level, len(audio))
                 soundfile.write(new / f"{index}.flac", signal.sosfilt(band, audio + noise) / 2, SAMPLE_RATE)
@@ -111,8 +113,8 @@ def _telephone(source: Path, out: Path, every: int = 1) -> Path:
 
 
 def speech(work: Path, settings: dict[str, Any]) -> tuple[Rows, Callable[[Any], Any]]:
-    train, dev = _telephone(quality.SPEECH, work / "train"), _telephone(quality.DEV, work / "dev", 2)
-    own = {"model": quality.WHISPER, "data": train, "freeze": ("decoder",), "calibration_batches": 8}
+    train, dev = _radio(quality.SPEECH, work / "train"), _radio(quality.DEV, work / "dev", 2)
+    own = {"model": quality.WHISPER, "data": train, "calibration_batches": 8}
     bench = Bench(work, settings | own | {"normalize_text": True, "language": "en"})
 
     def nncf(folder: Path) -> Path:
@@ -124,7 +126,7 @@ def speech(work: Path, settings: dict[str, Any]) -> tuple[Rows, Callable[[Any], 
 
     def judge(path: Any) -> dict[str, Any]:
         in_openvino = (encoder := Path(path) / vendor_quantizers.ENCODER).exists()
-        model = samebits.load(quality.WHISPER if in_openvino else path)
+        model = samebits.load(bench.in_float() if in_openvino else path)
         task = task_for(model, None, samebits.DataOptions(normalize_text=True, language="en"))
         runtime = OpenVinoRuntime(encoder, None, task.model) if in_openvino else None
         return summary(example_scores(task, task.read(dev), runtime), "loss", "wer")

@@ -48,6 +48,8 @@ class Suite:
     target: str | None
     work: Path
     peer_windows: int
+    steps: int | None = None
+    """In place of each example's own."""
 
     def ship(self, model: Any, out: Path) -> None:
         if self.target is None:
@@ -61,30 +63,29 @@ class Suite:
         self.ship(model, out)
 
     def run(self, example: str, name: str = "run", **settings: Any) -> Path:
-        samebits.finetune(EXAMPLES / example, data=self.data, out=self.work / name, **settings)
+        steps = {} if self.steps is None else {"steps": self.steps}
+        samebits.finetune(EXAMPLES / example, data=self.data, out=self.work / name, **steps | settings)
         return self.work / name
 
+    def trained(self, example: str, name: str, out: Path, **settings: Any) -> None:
+        self.ship(samebits.load(self.run(example, name, **settings)), out)
+
+    def before_steps(self, example: str, name: str, out: Path, **settings: Any) -> None:
+        run = self.run(example, name, **settings)
+        self.ship(samebits.load(run / "start" if (run / "start").exists() else run), out)
+
     def ours(self, example: str, recipe: Any) -> Rows:
-        def run() -> Path:
-            return self.run(example, recipe=str(recipe))
-
-        def without_steps(out: Path) -> None:
-            self.ship(samebits.load(start if (start := run() / "start").exists() else run()), out)
-
-        def unguided(out: Path) -> None:
-            self.ship(samebits.load(self.run(example, "run-unguided", recipe=str(recipe), **UNGUIDED)), out)
-
+        own = {"recipe": str(recipe)}
         return {
             "rounded": functools.partial(self.rounded, recipe),
-            "example": lambda out: self.ship(samebits.load(run()), out),
-            "without steps": without_steps,
-            "unguided": unguided,
+            "example": functools.partial(self.trained, example, "run", **own),
+            "without steps": functools.partial(self.before_steps, example, "run", **own),
+            "unguided": functools.partial(self.trained, example, "run-unguided", **own, **UNGUIDED),
         }
 
     def planned(self, example: str, **settings: Any) -> Rows:
-        return {
-            "planned": lambda out: self.ship(samebits.load(self.run(example, "run-planned", **settings)), out)
-        }
+        makers = {"planned": self.trained, "planned, without steps": self.before_steps}
+        return {name: functools.partial(f, example, "run-planned", **settings) for name, f in makers.items()}
 
     def without_text(self, example: str) -> Rows:
         """To compare with the row `unguided`, on as many tokens."""
@@ -200,6 +201,7 @@ def main() -> None:
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--rows", nargs="+", default=["*"], help="shell patterns of the rows to make")
     parser.add_argument("--work", type=Path, default=ROOT / "runs" / "quality")
+    parser.add_argument("--steps", type=int, help="in place of each example's own")
     parser.add_argument("--peer-windows", type=int, help="what the vendors calibrate on; by default, ours")
     parser.add_argument("--text-windows", type=int, default=64, help="what language models are scored on")
     parser.add_argument("--runtime-defaults", action="store_true", help="score in OpenVINO under those too")
@@ -207,7 +209,8 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("samebits").setLevel(logging.INFO)
     rows, model, data, target, windows = SUITES[arguments.suite]
-    suite = Suite(model, data, target, arguments.work / arguments.suite, arguments.peer_windows or windows)
+    work = arguments.work / arguments.suite
+    suite = Suite(model, data, target, work, arguments.peer_windows or windows, arguments.steps)
     judge = SpeechJudge(model, DEV) if model == WHISPER else TextJudge(model, VALID, arguments.text_windows)
     for name, make in rows(suite).items():
         out = suite.work / name.replace(",", "").replace(" ", "-")
@@ -217,7 +220,8 @@ def main() -> None:
         if not out.exists():
             start = time.process_time()
             make(out)
-            stored = sum(path.stat().st_size for path in out.iterdir() if path.suffix in (".bin", ".data"))
+            weights = out.glob("*encoder*.bin" if model == WHISPER else "*.data")
+            stored = sum(path.stat().st_size for path in weights)
             output.write_json(record, {"cpu_seconds": time.process_time() - start, "bytes": stored})
         if "scores" not in (result := json.loads(record.read_text())):
             output.write_json(record, result := result | {"scores": judge(out)})

@@ -3,4 +3,4 @@
 model: openai/whisper-tiny
 recipe: openvino-int4
 distill: 1
-calibration_batches: 48
+calibration_batches: 93

@@ -3,5 +3,5 @@
 model: openai/whisper-tiny
 to: openvino
 size: 6.57MB
-calibration_batches: 32
+calibration_batches: 93
 steps: 0
