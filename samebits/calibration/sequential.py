@@ -200,7 +200,8 @@ class _Calibration:
         metric = _input_metric(paths[0], sums)
         if sum(x.size for x in prepared.float_inputs) < sums.gram.size:
             self._undersampled += paths
-        for path, w, drift in zip(paths, matrices, sums.drifts or [None] * len(paths), strict=True):
+        drifts: Sequence[Array | None] = sums.drifts or [None for _ in paths]
+        for path, w, drift in zip(paths, matrices, drifts, strict=True):
             slot = self._chosen[path]
             assert slot.format is not None
             solution = rounding.solve(slot.format, w, metric, drift, prepared.outputs[path])
