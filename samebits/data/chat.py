@@ -1,5 +1,7 @@
 """Conversations through a chat template, and the parts of the result that the assistant says."""
 
+import datetime
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +27,11 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 """The template of a tokenizer that is trained here."""
+
+NOW = "strftime_now"
+"""The function with which a template asks for the date."""
+DATE = "date"
+"""The template option that fixes that date."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_NAMES = {
@@ -139,6 +146,19 @@ class _Generation(jinja2.ext.Extension):
         return _OPEN + caller() + _CLOSE
 
 
+@functools.cache
+def today() -> datetime.date:
+    """The day on which this process first asked, so that midnight changes no tokens."""
+    return datetime.date.today()
+
+
+def _write_date(date: Any, pattern: str) -> str:
+    try:
+        return datetime.datetime.fromisoformat(str(date or today())).strftime(pattern)
+    except ValueError:
+        raise InputError(f"the template option {DATE} is {date}; write it like 2025-01-31") from None
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -245,6 +265,7 @@ class ChatTemplate:
 
     def _run(self, messages: Sequence[Message], variables: Variables | None, *, prompt: bool) -> str:
         given = {"tools": None, **(variables or {}), "messages": messages, "add_generation_prompt": prompt}
+        given[NOW] = functools.partial(_write_date, given.get(DATE))
         try:
             return self._template.render(given)
         except Exception as error:  # A template is a program, and can fail in any way.

@@ -11,10 +11,11 @@ import numpy as np
 
 from samebits.data import midi, tables
 from samebits.data.bad_rows import BadRows
-from samebits.data.chat import Variables, is_learned
+from samebits.data.chat import Variables
+from samebits.data.conversation import ModelError, RowEncoder
 from samebits.data.rows import Rows, Source, to_builtins
 from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
-from samebits.data.text_rows import Conversation, Row, Text, Tokens, read_row
+from samebits.data.text_rows import Conversation, Text, Tokens, read_row
 from samebits.data.text_tokens import TextCodec, train_tokenizer
 from samebits.data.text_windows import Packer, Windows
 from samebits.errors import InputError, at
@@ -22,10 +23,6 @@ from samebits.errors import InputError, at
 _log = logging.getLogger(__name__)
 
 _IDS_AT_ONCE = 1 << 18
-
-
-class _ModelError(Exception):
-    """Carries an `InputError` that is the model's fault past the collection of bad rows."""
 
 
 def read_windows(
@@ -47,7 +44,7 @@ def read_windows(
         for part in reader.until_full(_parts_of(source)):
             with reader.bad_rows.row():
                 reader.read(part)
-    except _ModelError as error:
+    except ModelError as error:
         raise InputError(f"{source}: {error}") from None
     finally:
         windows = reader.packer.finish()
@@ -127,15 +124,7 @@ class _Reader:
         self, packer: Packer, vocab_size: int, codec: Callable[[], TextCodec], variables: Variables
     ) -> None:
         self.packer, self.vocab_size, self.bad_rows = packer, vocab_size, BadRows()
-        self._codec, self._variables = codec, variables
-
-    def codec(self, *, chat: bool = False) -> TextCodec:
-        try:
-            codec = self._codec()
-            _ = codec.ending, chat and codec.chat
-        except InputError as error:
-            raise _ModelError(error) from None
-        return codec
+        self.encoder = RowEncoder(codec, variables, self.bad_rows)
 
     def until_full(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
@@ -149,16 +138,16 @@ class _Reader:
                 with self.bad_rows.row(place):
                     row, unused = read_row(value)
                     self.bad_rows.note_unused(unused)
-                    tokens = self._tokenize(row)
+                    tokens = self.encoder.encode(row)
                     self.packer.add_document(
                         check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored
                     )
         elif kind == "text":
-            codec = self.codec()
-            self.packer.add_stream(itertools.chain([codec.opening], codec.encode_stream(text_blocks(path))))
+            codec = self.encoder.codec()
+            self.packer.add_stream(codec.encode_document(text_blocks(path)))
         elif kind == "midi":
             if self.vocab_size < midi.VOCAB_SIZE:
-                raise _ModelError(f"MIDI needs {midi.VOCAB_SIZE} tokens, and the model has {self.vocab_size}")
+                raise ModelError(f"MIDI needs {midi.VOCAB_SIZE} tokens, and the model has {self.vocab_size}")
             self.packer.add_document(midi.midi_sequence(path))
         else:
             with at(path):
@@ -180,40 +169,3 @@ class _Reader:
             return
         for row in self.until_full(itertools.chain.from_iterable(_parts(path, ids.shape))):
             self.packer.add_document(row)
-
-    def _tokenize_chat(self, row: Conversation) -> Tokens:
-        codec, variables = self.codec(chat=True), {**self._variables, **row.variables}
-        self.bad_rows.note_unused(
-            f"{name} (by the chat template)" for name in variables.keys() - codec.chat.variables
-        )
-        text, spans = codec.chat.render(row.prompt + row.completion, variables)
-        given = sum(message["role"] == "assistant" for message in row.prompt)
-        learned = [is_learned(message) for message in row.completion if message["role"] == "assistant"]
-        spans = spans[given:]
-        if not all(learned):
-            if len(spans) != len(learned):
-                raise InputError(
-                    "`weight` cannot be honoured: the chat template does not mark each turn once"
-                )
-            spans = list(itertools.compress(spans, learned))
-        ids, scored = codec.encode_spans(text, spans)
-        if not scored[1:].any():
-            raise InputError("the conversation has no assistant turn to learn from")
-        return Tokens(ids, scored)
-
-    def _tokenize(self, row: Row) -> Tokens:
-        if isinstance(row, Tokens):
-            return row
-        if isinstance(row, Conversation):
-            if row.as_text is None or self.codec().template is not None:
-                return self._tokenize_chat(row)
-            row = row.as_text
-        if not row.prompt:
-            self.bad_rows.note_text(row.completion)
-        if not row.completion:
-            return Tokens([])
-        # The two are encoded apart, so that the prompt has the tokens that it has when it is used alone.
-        codec = self.codec()
-        prompt, completion = codec.opening + codec.encode(row.prompt), codec.encode(row.completion)
-        ids = prompt + completion + (codec.ending if completion[-1:] != codec.ending else [])
-        return Tokens(ids, np.arange(len(ids)) >= len(prompt))

@@ -18,6 +18,8 @@ _TURNS = ("messages", "conversations", "conversation")
 class Tokens:
     ids: Any
     scored: np.ndarray | None = None
+    answered: bool = False
+    """True if the row carries an answer: assistant turns, a completion after a prompt, labels or a mask."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +135,7 @@ def _take_conversation(row: dict[str, Any], prompt: list[Message], completion: l
 def _take_tokens(row: dict[str, Any]) -> Tokens:
     listed = row.pop("input_ids" if "input_ids" in row else "ids")
     ids = _integers(listed, "the ids")
+    answered = bool(row.keys() & {"labels", *_MASKS})
     labels = _integers(row.pop("labels"), "`labels`") if "labels" in row else ids
     masks = {
         key: _integers(row.pop(key), f"`{key}`") != 0 for key in ("attention_mask", *_MASKS) if key in row
@@ -146,7 +149,7 @@ def _take_tokens(row: dict[str, Any]) -> Tokens:
         raise InputError(f"each label has to be its own id, unshifted, or {_IGNORED_LABEL}")
     if not scored[real][1:].any():
         raise InputError("has nothing to predict; it needs a labelled token after its first")
-    return Tokens(ids[real], scored[real])
+    return Tokens(ids[real], scored[real], answered)
 
 
 def _is_whole(item: Any) -> bool:

@@ -5,14 +5,15 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from samebits import files
-from samebits.data.chat import CHATML, ChatTemplate, Span
-from samebits.errors import InputError
+from samebits.data.chat import CHATML, NOW, ChatTemplate, Span, Variables
+from samebits.errors import InputError, some
 
 _END_OF_TEXT, _TURN_START, _TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 _BLOCK = 1 << 18
@@ -68,26 +69,47 @@ class TextCodec:
         return [i for i in self.encode(text.rpartition("b")[2]) if i in added][:1]
 
     @functools.cached_property
+    def templates(self) -> dict[str, str]:
+        """The source of each chat template, by name. A tokenizer's only template is called `default`."""
+        return chat_templates(self._assets)
+
+    @property
     def template(self) -> str | None:
-        """The source of the chat template."""
-        source = self._json("tokenizer_config.json").get("chat_template")
-        if (name := "chat_template.jinja") in self._assets:
-            source = files.decode_text(self._assets[name], name)
-        if isinstance(source, list):
-            source = next(
-                (t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"),
-                None,
-            )
-        return source if isinstance(source, str) else None
+        """The source of the default chat template."""
+        return self.templates.get("default")
 
     @functools.cached_property
-    def chat(self) -> ChatTemplate:
-        if self.template is None:
+    def reads_date(self) -> bool:
+        """Whether a chat template asks for today's date, which the template option `date` fixes."""
+        return any(NOW in source for source in self.templates.values())
+
+    @functools.cached_property
+    def chats(self) -> dict[str, ChatTemplate]:
+        """The templates that a conversation may go through."""
+        used = self.templates.keys() & {"default", "tool_use"}
+        if not used:
+            found = f" called `default`, only {some(list(self.templates))}" if self.templates else ""
             raise InputError(
-                "the tokenizer has no chat template; give --tokenizer a folder with tokenizer.json and "
-                "chat_template.jinja, or use `prompt` and `completion` texts"
+                f"the tokenizer has no chat template{found}; give --tokenizer a folder with tokenizer.json "
+                "and chat_template.jinja, or use `prompt` and `completion` texts"
             )
-        return ChatTemplate(self.template, self.special_tokens)
+        return {name: ChatTemplate(self.templates[name], self.special_tokens) for name in used}
+
+    def chat_for(self, variables: Variables) -> ChatTemplate:
+        """As transformers chooses: `tool_use` if there are tools and such a template, or else `default`."""
+        if variables.get("tools") is not None and "tool_use" in self.chats:
+            return self.chats["tool_use"]
+        if "default" not in self.chats:
+            raise InputError("there are no `tools`, and the tokenizer has no chat template called `default`")
+        return self.chats["default"]
+
+    @property
+    def chat(self) -> ChatTemplate:
+        return self.chat_for({})
+
+    def encode_document(self, blocks: Iterable[str]) -> Iterator[list[int]]:
+        """The ids of the joined blocks, in parts, with `opening` in front."""
+        return itertools.chain([self.opening], self.encode_stream(blocks))
 
     def encode(self, text: str) -> list[int]:
         """Without `opening` and `ending`."""
@@ -133,6 +155,22 @@ class TextCodec:
             raise InputError("the text has half of a surrogate pair, so it is not valid Unicode") from None
         except Exception as error:  # The library raises nothing narrower.
             raise InputError(f"the tokenizer cannot encode the text ({error})") from None
+
+
+def chat_templates(assets: Mapping[str, bytes]) -> dict[str, str]:
+    """Each chat template's source by name. As in transformers, files of templates replace the config's."""
+    found = {
+        "default" if name == "chat_template.jinja" else PurePosixPath(name).stem: files.decode_text(
+            data, name
+        )
+        for name, data in assets.items()
+        if name.endswith(".jinja")
+    }
+    listed = found or files.json_among(assets, "tokenizer_config.json").get("chat_template")
+    if isinstance(listed, list):
+        listed = {str(item.get("name")): item.get("template") for item in listed if isinstance(item, dict)}
+    named = listed if isinstance(listed, dict) else {"default": listed}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
 def _blocks(text: str) -> Iterator[str]:

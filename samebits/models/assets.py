@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 GENERATION = "generation_config.json"
 NAMES = (
     "added_tokens.json",
+    "additional_chat_templates/*.jinja",
     "chat_template.jinja",
     "config.json",
     GENERATION,
@@ -30,6 +31,7 @@ NAMES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+"""The files, as patterns of paths within a model's folder."""
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -45,24 +47,32 @@ class Assets(Mapping[str, bytes]):
     def read(cls, folder: Path) -> "Assets":
         """Damaged files are refused here, since an export would carry them on without opening them."""
         contents = {}
-        for path in filter(Path.is_file, (folder / name for name in NAMES)):
+        for path in filter(Path.is_file, (path for name in NAMES for path in folder.glob(name))):
             if path.suffix == ".json":
                 files.read_json(path)
             elif path.stat().st_size:  # A tokenizer may have no merges.
                 files.check_file(path, files.MAX_JSON_BYTES)
-            contents[path.name] = path.read_bytes()
+            contents[path.relative_to(folder).as_posix()] = path.read_bytes()
         return cls(contents)
 
     def write(self, folder: Path) -> None:
         for name, data in self.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
 
     def updated(self, contents: Mapping[str, bytes]) -> "Assets":
         return Assets({**self, **contents})
 
     def with_tokenizer(self, contents: Mapping[str, bytes]) -> "Assets":
-        """With another model's `of_tokenizer`. This one's own generation settings stay."""
-        return self.updated({**contents, **{name: self[name] for name in self.keys() & {GENERATION}}})
+        """With another model's `of_tokenizer`, whose chat templates, if it has any, replace all of these.
+
+        This one's own generation settings stay.
+        """
+        replaced = any(name.endswith(".jinja") for name in contents) or files.json_among(
+            contents, "tokenizer_config.json"
+        ).get("chat_template")
+        kept = {name: data for name, data in self.items() if not (replaced and name.endswith(".jinja"))}
+        return Assets({**kept, **contents, **{name: self[name] for name in self.keys() & {GENERATION}}})
 
     def of_tokenizer(self) -> dict[str, bytes]:
         """The files that another model can borrow: all but the configs of the model and its features."""

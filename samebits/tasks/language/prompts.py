@@ -71,14 +71,14 @@ def _continue_text(
 ) -> str:
     """With `variables`, even none, the prompt goes through the chat template."""
     codec = codec_of(model)
-    if chat := variables is not None:
+    if variables is not None:
         messages = read_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        ids = codec.encode(codec.chat.prompt(messages, variables))
+        ids = codec.encode(codec.chat_for(variables).prompt(messages, variables))
     else:
         # With nothing to go on, the model starts as it does after the end of a document.
         ids = codec.opening + codec.encode(prompt) or codec.ending
     if stop is None:
-        stop = _end_ids(model) | set(codec.turn_endings if chat else ())
+        stop = _end_ids(model) | set(codec.turn_endings if variables is not None else ())
     known = np.ones(codec.size, bool)  # A padded table has ids that stand for no text.
     new = list(continuation(model, ids, max_tokens, sampling, stop=stop, allowed=lambda _: known))
     # Some decoders drop the space that starts a text, so the new ids are decoded after the old.
