@@ -29,6 +29,7 @@ NAMES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
     "vocab.json",
 )
 """The files, as patterns of paths within a model's folder."""
@@ -77,7 +78,7 @@ class Assets(Mapping[str, bytes]):
     def of_tokenizer(self) -> dict[str, bytes]:
         """The files that another model can borrow: all but the configs of the model and its features."""
         own = ("config.json", "preprocessor_config.json", "processor_config.json")
-        return {name: data for name, data in self.items() if name not in own}
+        return {name: data for name, data in self.items() if name.removeprefix("video_") not in own}
 
     def sha256(self, name: str) -> str:
         return dict(self._digests)[name].hex()

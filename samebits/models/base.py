@@ -18,6 +18,7 @@ from samebits.layers.basic import matmul
 from samebits.layers.slots import initialize, slots
 from samebits.layers.weight import Weight
 from samebits.models.assets import Assets
+from samebits.models.carried import Carried
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,7 @@ class Model(nnx.Module):
     def __init__(self, config: Any) -> None:
         self.config = config
         self.assets = Assets()
+        self.carried = Carried()
         self.origin = Origin()
 
     @classmethod

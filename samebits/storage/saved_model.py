@@ -1,6 +1,7 @@
 """A model with its latent weights, recipe, quantizer state and codes, in a folder.
 
-The arrays are in two safetensors files or, for the model in a run's checkpoint, in Orbax's shards.
+The arrays are in two safetensors files or, for the model in a run's checkpoint, in Orbax's shards. A third
+file has any tensors that the model only carries.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from samebits.layers.slots import slots
 from samebits.layers.variables import Tree, from_storable, to_storable, values_of, variables
 from samebits.models.assets import Assets
 from samebits.models.base import Model, Origin
+from samebits.models.carried import Carried
 from samebits.progress import bar
 from samebits.quant.format import Encoded
 from samebits.quant.recipe import Recipe
@@ -28,6 +30,7 @@ from samebits.storage import manifest
 from samebits.targets.safetensors.tensors import Tensors, write_tensors
 
 _PARTS = ("variables", "codes")
+_CARRIED = "carried.safetensors"
 _SHARDED_VERSION = 2
 
 Arrays = Mapping[str, Mapping[str, Any]]
@@ -65,6 +68,8 @@ def read(folder: Path, description: dict[str, Any], into: nnx.Module | None, *, 
         _restore(model, recipe, arrays)
     if isinstance(model, Model):
         model.assets = Assets.read(folder)
+        if (folder / _CARRIED).exists():
+            model.carried = Carried(Tensors([folder / _CARRIED]))
         model.origin = schema.build(Origin, description.get("origin", {}))
     return model
 
@@ -95,6 +100,8 @@ def _arrays_of(model: nnx.Module) -> Arrays:
 def _write_assets(model: nnx.Module, folder: Path) -> None:
     if isinstance(model, Model):
         model.assets.write(folder)
+        if model.carried:
+            write_tensors(folder / _CARRIED, model.carried)
 
 
 def _read_arrays(folder: Path, description: dict[str, Any]) -> Arrays:
@@ -106,8 +113,9 @@ def _read_arrays(folder: Path, description: dict[str, Any]) -> Arrays:
             found[name.partition("/")[0]][name.partition("/")[2]] = x
         return found
     tensors = {part: Tensors([folder / f"{part}.safetensors"]) for part in _PARTS}
-    for name in (f"{part}.safetensors" for part in _PARTS):
-        if files.sha256(folder / name) != description.get("files", {}).get(name):
+    hashes = description.get("files", {})
+    for name in (*(f"{part}.safetensors" for part in _PARTS), *hashes.keys() & {_CARRIED}):
+        if files.sha256(files.check_file(folder / name)) != hashes.get(name):
             raise InputError(f"{folder / name}: has changed since it was saved; restore it from a copy")
     return tensors
 

@@ -88,6 +88,8 @@ class Target(abc.ABC):
     """By name, each starting with the target's. They also get users' own models."""
     stores_codes: ClassVar[bool] = True
     """False if its files hold only decoded values."""
+    carries: ClassVar[tuple[str, ...]] = ()
+    """Those of `carried.PARTS` that it stores. `write` gets a model without the others."""
     weight_file: ClassVar[str | None] = None
     """The pattern of the file whose size a plan has to meet, if the weights are packed in one."""
     suffix: ClassVar[str] = ""

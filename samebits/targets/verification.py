@@ -13,6 +13,7 @@ from samebits.graph.weights import plain_parameters
 from samebits.layers.slots import Slot, slots
 from samebits.models.assets import Assets
 from samebits.models.base import Model
+from samebits.models.carried import parts_named_in
 from samebits.progress import track
 from samebits.quant.format import same_bits
 from samebits.quant.recipe import matches
@@ -88,11 +89,20 @@ def check_tensors(stored: nnx.Module, model: nnx.Module, untouched: Sequence[str
     plain, wanted = plain_parameters(stored), plain_parameters(model)
     faults += [f"{path} differs" for path in plain if not same_bits(plain[path][...], wanted[path][...])]
     faults += [f"{path} is not in the export" for path in absent if path not in left_behind]
+    if isinstance(stored, Model) and isinstance(model, Model) and not with_codes:
+        faults += _carried_faults(stored, model)
     if faults:
         return Check("tensors", False, some(faults, separator="; "))
     count = sum(not theirs[path].is_alias for path in compared) + len(plain)
     rest = f"; the model's {len(absent)} untrained head tensors were not written" if absent else ""
     return Check("tensors", True, f"all {count} equal the model's, bit for bit{rest}")
+
+
+def _carried_faults(stored: Model, model: Model) -> list[str]:
+    """Compares each of the model's carried parts that a checkpoint has, or that its config names."""
+    parts = {*stored.carried.parts, *parts_named_in(stored.assets)}.intersection(model.carried.parts)
+    differing = (part for part in sorted(parts) if stored.carried.only([part]) != model.carried.only([part]))
+    return [f"the tensors of {part} are not the model's" for part in differing]
 
 
 def _fault(theirs: Slot, ours: Slot | None, with_codes: bool) -> str | None:

@@ -40,11 +40,11 @@ def qwen3_next(**changes):
     return randomized(transformers.Qwen3NextForCausalLM(config))
 
 
-def multimodal(*, tied):
+def multimodal(*, tied, **changes):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
     rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
     config = transformers.Qwen3_5Config(
-        text_config=SHAPE | {"tie_word_embeddings": tied, "rope_parameters": rope},
+        text_config=SHAPE | {"tie_word_embeddings": tied, "rope_parameters": rope} | changes,
         vision_config=vision | {"patch_size": 2, "num_position_embeddings": 4},
         tie_word_embeddings=tied,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from samebits import schema
 from samebits.errors import InputError
 from samebits.layers.slots import slots
+from samebits.models import carried
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.targets.layout import Layout, Row
 from samebits.targets.safetensors.reading import config_from, section
@@ -17,7 +18,7 @@ from samebits.targets.safetensors.reading import config_from, section
 _HEAD, _TABLE = "lm_head.weight", "embed_tokens.weight"
 _PREFIXES = ("model.language_model.", "model.", "language_model.", "")
 _NOT_TEXT = tuple(f"{prefix}{part}.*" for prefix in ("", "*.") for part in ("visual", "vision_tower", "mtp"))
-"""The vision tower and the multi-token-prediction layers, which next-token prediction does not use."""
+"""The vision tower and the multi-token-prediction layers, which are carried and not run."""
 
 # What transformers assumes for a key that config.json leaves out, where our own default differs.
 _QWEN3_5 = {
@@ -84,7 +85,7 @@ def _refuse_experts(model_type: str, experts: _Experts, layers: int) -> None:
 
 
 def write_config(model: DeltaNet) -> dict[str, Any]:
-    """A model from Qwen3-Next goes back as one. Any other is a Qwen3.5 without its vision tower."""
+    """A model from Qwen3-Next goes back as one. Any other is a Qwen3.5."""
     if not _is_next(model.assets.json("config.json")):
         return qwen3_5_config(model)
     dense = {"num_experts": 0, "mlp_only_layers": list(range(model.config.num_hidden_layers))}
@@ -98,10 +99,12 @@ def write_config(model: DeltaNet) -> dict[str, Any]:
 
 def qwen3_5_config(model: DeltaNet) -> dict[str, Any]:
     """mlx-lm and onnxruntime-genai's builder know Qwen3.5 only by the names of its released checkpoints."""
-    data = _text_config(model)
+    data, source = _text_config(model), model.assets.json("config.json")
+    wrapper = source if "text_config" in source else {}
     return {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "architectures": wrapper.get("architectures") or ["Qwen3_5ForConditionalGeneration"],
         "model_type": "qwen3_5",
+        **carried.settings_of(wrapper, model.carried.parts),
         "text_config": {"model_type": "qwen3_5_text", **data},
         "tie_word_embeddings": data["tie_word_embeddings"],
     }
@@ -111,7 +114,7 @@ def _text_config(model: DeltaNet) -> dict[str, Any]:
     source = model.assets.json("config.json")
     text = source.get("text_config") or source
     data = {key: value for key, value in text.items() if key.endswith("_token_id")}
-    data |= schema.plain_fields(model.config)
+    data |= carried.settings_of(text, model.carried.parts) | schema.plain_fields(model.config)
     del data["full_attention_interval"]
     rotary = {"rope_theta": data.pop("rope_theta"), "partial_rotary_factor": data["partial_rotary_factor"]}
     return data | {

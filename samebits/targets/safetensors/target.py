@@ -1,6 +1,7 @@
 """Reading and writing checkpoint folders, through each family's table."""
 
 import importlib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -11,6 +12,7 @@ from samebits import files, models, output
 from samebits.errors import InputError, at, suggest
 from samebits.layers.apply import check_finite, recipe_of
 from samebits.layers.slots import slots
+from samebits.models import carried
 from samebits.models.assets import Assets
 from samebits.models.base import Model, Origin
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
@@ -78,6 +80,7 @@ def check_config(path: Path) -> None:
 class SafetensorsTarget(Target):
     name = "safetensors"
     stores_codes = False
+    carries = carried.PARTS
 
     def recognizes(self, path: Path) -> bool:
         if path.is_file():
@@ -108,6 +111,7 @@ class SafetensorsTarget(Target):
             model.assets = model.assets.updated(Assets.read(adapted))
         with at(path):
             fill(model, layout, tensors)
+            model.carried = carried.Carried(tensors)
         return model
 
     def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
@@ -121,7 +125,7 @@ class SafetensorsTarget(Target):
         model.assets.write(out)
         output.write_json(out / "config.json", table.write_config(model))
         values = layout.write(lambda path: check_finite(by_path[path], by_path[path].checkpoint_value()))
-        write_checkpoint(out, values)
+        write_checkpoint(out, itertools.chain(values, model.carried.items()))
         if recipe_of(model).activations:
             return Written(
                 notes=("A checkpoint holds weights only: the recipe's activation formats are not in it.",)

@@ -48,8 +48,7 @@ def test_a_sharded_bfloat16_multimodal_checkpoint_loads_as_its_text_model(tied, 
     assert_loads_in_transformers(model, out := tmp_path / "out", "Qwen3_5ForCausalLM")
     theirs, ours = (json.loads((folder / "config.json").read_text()) for folder in (source, out))
     assert all(ours[key] == theirs[key] for key in ("architectures", "model_type"))
-    text = {name for name in places if not name.startswith("model.visual.")}
-    assert load_file(out / "model.safetensors").keys() == text
+    assert load_file(out / "model.safetensors").keys() == {*places, "mtp.fc.weight"}
 
 
 @pytest.mark.parametrize("dense", [{"num_experts": 0}, {"num_experts": 4, "mlp_only_layers": [0, 1]}])
