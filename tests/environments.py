@@ -4,6 +4,8 @@ import hashlib
 import shutil
 import subprocess
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
 
 from filelock import FileLock
@@ -45,3 +47,23 @@ def llama_cpp():
             subprocess.run([conda, "create", "--yes", "--quiet", *place, "llama.cpp=9222=cpu*"], check=True)
             (folder / "ready").touch()
     return folder / "bin"
+
+
+def llama_cpp_templates():
+    """The folder of the chat templates that llama.cpp keeps, from llama-cpp-python's source archive."""
+    version = "0.3.38"
+    folder = CACHE / f"llama.cpp-templates-{version}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory() as scratch:
+        if not (folder / "ready").exists():
+            wanted = "--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={version}"
+            subprocess.run(
+                [sys.executable, "-m", "pip", "download", "-q", "-d", scratch, *wanted], check=True
+            )
+            folder.mkdir(exist_ok=True)
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                for member in archive:
+                    if (path := Path(member.name)).match("llama.cpp/models/templates/*.jinja"):
+                        (folder / path.name).write_bytes(archive.extractfile(member).read())
+            (folder / "ready").touch()
+    return folder

@@ -14,10 +14,10 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from samebits import files, yamls
+from samebits.data.marks import REASONING, Message
+from samebits.data.turns import Span, Turns, late_ending
 from samebits.errors import InputError, at, suggest
 
-Message = dict[str, Any]
-Span = tuple[int, int]
 Variables = Mapping[str, Any]
 
 CHATML = (
@@ -44,7 +44,7 @@ _OTHER_NAMES = {
 """ShareGPT's roles, and OpenAI's older ones."""
 _SWITCHES = ("weight", "train", "loss")
 # Unicode keeps these characters for a program's own use: they are in no text.
-_OPEN, _CLOSE, _MARK = "\ufdd0", "\ufdd1", "\ufdd2"
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 
 
 def from_json_text(name: str, value: Any) -> Any:
@@ -102,6 +102,8 @@ def _read_message(message: Any) -> Message:
         if message.get(key, 1) not in (0, 1):
             raise InputError(f"`{key}` is {message[key]!r:.60}; a turn is either learned, 1, or not, 0")
     content = message.get("content", message.get("refusal"))
+    if content == "":
+        content = message.get("refusal", "")
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list) and all(
@@ -163,13 +165,15 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, **options: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which chat models have not seen."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def _shared_length(a: str, b: str) -> int:
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def _with_reasoning(message: Message) -> Message:
+    """With its reasoning under the two names that templates read, as transformers gives it."""
+    found = next((message[key] for key in REASONING if key in message), None)
+    return message if found is None else {"thinking": found, **message, "reasoning_content": found}
 
 
 class ChatTemplate:
@@ -195,63 +199,63 @@ class ChatTemplate:
         return self._text(self._fitted(messages, variables), variables, prompt=True)
 
     def render(
-        self, messages: Sequence[Message], variables: Variables | None = None
+        self,
+        messages: Sequence[Message],
+        variables: Variables | None = None,
+        learned: Sequence[int] | None = None,
+        forgets: Callable[[], None] = lambda: None,
     ) -> tuple[str, list[Span]]:
-        """The text, and the characters of each assistant turn: without its header, with its ending."""
+        """The text, and the characters of assistant turns: without their headers, with their endings.
+
+        `learned` are the indices of those turns, by default of all. One that is not written whole is refused,
+        except that `forgets` is called if the template drops reasoning only because other turns follow.
+        """
         messages = self._fitted(messages, variables)
+        text, blocks = self.with_blocks(messages, variables)
+        every = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        learned = every if learned is None else learned
+        turns = Turns(functools.partial(self.attempt, variables=variables), messages, text, learned)
+        if turns.check_written():
+            forgets()
+        if not blocks:
+            return text, [
+                (start, self._past_late_ending(text, end)) for start, end in map(turns.span, learned)
+            ]
+        if len(learned) < len(every):
+            if len(blocks) != len(every):
+                raise InputError(
+                    "only some turns are learned, and the chat template does not mark each turn once"
+                )
+            blocks = [block for index, block in zip(every, blocks, strict=True) if index in learned]
+        for index in learned:
+            turns.check_inside(index, blocks)
+        return text, blocks
+
+    @functools.cached_property
+    def _late_ending(self) -> str:
+        return late_ending(functools.partial(self.attempt, variables=None))
+
+    def _past_late_ending(self, text: str, end: int) -> int:
+        return end + len(self._late_ending) * text.startswith(self._late_ending, end)
+
+    def with_blocks(self, messages: Sequence[Message], variables: Variables | None) -> tuple[str, list[Span]]:
+        """The text, and the characters of each `{% generation %}` block."""
         marked = self._run(messages, variables, prompt=False)
+        bounds = [found.start() - n for n, found in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", marked))]
         text = marked.replace(_OPEN, "").replace(_CLOSE, "")
-        if _OPEN in marked:
-            bounds = [found.start() - n for n, found in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", marked))]
-            return text, list(zip(bounds[::2], bounds[1::2], strict=False))
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        return text, [self._find_turn(text, messages, index, variables) for index in turns]
+        return text, list(zip(bounds[::2], bounds[1::2], strict=False))
 
     def _fitted(self, messages: Sequence[Message], variables: Variables | None) -> Sequence[Message]:
+        return self.with_arguments(list(map(_with_reasoning, messages)), variables)
+
+    def with_arguments(self, messages: Sequence[Message], variables: Variables | None) -> Sequence[Message]:
         """Most templates want a call's arguments as an object, and a few as text."""
         if not any(message.get("tool_calls") for message in messages):
             return messages
-        text = self._attempt(messages, variables)
+        text = self.attempt(messages, variables)
         return [_with_parsed_arguments(message, text) for message in messages]
 
-    def _find_turn(
-        self, text: str, messages: Sequence[Message], index: int, variables: Variables | None
-    ) -> Span:
-        before = self._attempt(messages[:index], variables, prompt=True) if index else ""
-        start = len(before) if before and text.startswith(before) else None
-        if (
-            start
-            and (through := self._attempt(messages[: index + 1], variables))
-            and text.startswith(through)
-        ):
-            return start, len(through)
-
-        # Some templates write a turn differently once others follow it; Qwen's drop its reasoning. So the
-        # whole conversation is written again with a mark for this turn, and what changes is the turn.
-        for kept in (("role", "tool_calls"), ("role",)):
-            stand_in = {key: item for key, item in messages[index].items() if key in kept} | {
-                "content": _MARK
-            }
-            upto = [*messages[:index], stand_in]
-            head, found, tail = self._attempt([*upto, *messages[index + 1 :]], variables).partition(_MARK)
-            if found and text.endswith(tail):
-                break
-        else:
-            raise InputError(
-                f"message {index + 1} cannot be found in the chat template's output; "
-                "enclose the assistant's part of the template in {% generation %} and {% endgeneration %}"
-            )
-        # A template may refuse a conversation that ends before its user has spoken.
-        last = self._attempt(upto, variables) or self._text(
-            [{"role": "user", "content": "a"}, stand_in], variables
-        )
-        if not tail.startswith(ending := last.partition(_MARK)[2]):
-            # Its last part closes the conversation rather than the turn.
-            ending = re.sub(r"[^>\s]*\Z", "", ending[: _shared_length(ending, tail)])
-        changed = _shared_length(head, text)
-        return changed if start is None else min(start, changed), len(text) - len(tail) + len(ending)
-
-    def _attempt(
+    def attempt(
         self, messages: Sequence[Message], variables: Variables | None, *, prompt: bool = False
     ) -> str:
         """No text, if the template refuses these messages."""
@@ -264,8 +268,9 @@ class ChatTemplate:
         return self._run(messages, variables, prompt=prompt).replace(_OPEN, "").replace(_CLOSE, "")
 
     def _run(self, messages: Sequence[Message], variables: Variables | None, *, prompt: bool) -> str:
-        given = {"tools": None, **(variables or {}), "messages": messages, "add_generation_prompt": prompt}
-        given[NOW] = functools.partial(_write_date, given.get(DATE))
+        now = functools.partial(_write_date, (variables or {}).get(DATE))
+        given = {"tools": None, "documents": None, NOW: now, **(variables or {})}
+        given |= {"messages": messages, "add_generation_prompt": prompt}
         try:
             return self._template.render(given)
         except Exception as error:  # A template is a program, and can fail in any way.

@@ -1,6 +1,7 @@
 """One row of speech data: which columns hold the audio and the transcript, and where the audio is."""
 
 import dataclasses
+import difflib
 import os
 import re
 import unicodedata
@@ -30,6 +31,7 @@ AUDIO_COLUMNS = (
     "wav",
 )
 TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalizedtext")
+_LETTERS_TO_A_DIGIT = 10
 _LANGUAGE_COLUMNS = ("language", "lang", "locale", "sourcelang", "languagecode")
 _TASK_COLUMNS = ("task", "taskname")
 _TASKS = {"asr": "transcribe", "transcription": "transcribe", "ast": "translate", "translation": "translate"}
@@ -73,6 +75,11 @@ def read_entry(
     text, language, task = map(row.get, used)
     if not isinstance(text, str | None):
         raise InputError(f"the transcript is {text!r:.60}, not text")
+    for key in TEXT_COLUMNS[:-1]:
+        if isinstance(other := row.get(key), str) and other.strip() and not are_alike(text or "", other):
+            raise InputError(
+                f"`{used[0]}` and `{key}` differ; remove or rename the one that is not the transcript"
+            )
     known = (*used, *AUDIO_COLUMNS, "samplingrate", "samplerate", "")
     bad_rows.note_unused(
         str(name)
@@ -114,6 +121,18 @@ def _as_record(value: Any, row: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(value, list) or getattr(value, "ndim", 0) > 0:
         return {"array": value, "sampling_rate": row.get("samplingrate", row.get("samplerate", SAMPLE_RATE))}
     return {"path": value}
+
+
+def are_alike(a: str, b: str) -> bool:
+    """Whether two texts are one transcript, but for case, punctuation and numbers that are spelt out."""
+    a, b = sorted((column_key(unicodedata.normalize("NFKD", text)) for text in (a, b)), key=len)
+    letters = re.sub(r"\d", "", a)
+    if a == b or not letters:
+        return a == b
+    blocks = difflib.SequenceMatcher(None, letters, b, autojunk=False).get_matching_blocks()
+    shared = sum(block.size for block in blocks if block.size >= min(3, len(letters)))
+    spelt_out = _LETTERS_TO_A_DIGIT * (len(a) - len(letters))
+    return shared >= 0.7 * len(letters) and shared + spelt_out >= 0.5 * len(b)
 
 
 def column_key(name: str) -> str:

@@ -5,7 +5,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from samebits.data.entries import (
     AUDIO_COLUMNS,
     TEXT_COLUMNS,
     Entry,
+    are_alike,
     clean_transcript,
     column_key,
     find_audio,
@@ -250,10 +251,45 @@ def _ljspeech(path: Path, text: str, bad_rows: BadRows) -> Iterator[Entry]:
         first, *others = row[1]
         return not "".join(others).strip() and locate_audio(path.parent, first) is None
 
-    for place, (name, *texts) in itertools.dropwhile(is_title, _rows(path, text, "|")):
+    rows = list(itertools.dropwhile(is_title, _rows(path, text, "|")))
+    for _, cells in rows:
+        while len(cells) > 2 and not cells[-1].strip():
+            cells.pop()
+    pairs = [cells[1:] for _, cells in rows if len(cells) == 3]
+    # Among rows that mostly have one text, a third cell is more likely the rest of it than a column.
+    is_column = 2 * len(pairs) > len(rows)
+    column = _transcript_column(pairs, path) if is_column else -1
+    for place, (name, *texts) in rows:
         with bad_rows.row(place):
-            while len(texts) > 1 and not texts[-1].strip():
-                texts.pop()
             if not 1 <= len(texts) <= 2:
                 raise InputError("expected `name|text` or `name|text|normalized text`")
-            yield Entry(find_audio(path.parent, name), clean_transcript(texts[-1]) or None, place)
+            if len(texts) == 2 and not is_column and texts[0].strip() and not are_alike(*texts):
+                raise InputError("has a cell more than the other rows; take the `|` out of its transcript")
+            if len(texts) == 1 and is_column and column == 1:
+                raise InputError("lacks a cell: the other rows have a label and then a transcript")
+            yield Entry(find_audio(path.parent, name), clean_transcript(texts[column]) or None, place)
+
+
+def _transcript_column(pairs: Sequence[Sequence[str]], path: Path) -> int:
+    """Which of the two cells after the name is the transcript: -1 if the second is the first, normalized.
+
+    Other corpora have a speaker or a number in one of the two.
+    """
+    full = [pair for pair in pairs if pair[0].strip()]
+    if 2 * sum(are_alike(*pair) for pair in full) >= len(full):
+        return -1
+    first, second = ([cell.strip() for cell in cells] for cells in zip(*full, strict=True))
+    labels = [_is_labels(first, second), _is_labels(second, first)]
+    if labels[0] != labels[1]:
+        return labels.index(False)
+    raise InputError(
+        f"{path}: either of two columns could be the transcript, as in {full[0][0][:40]!r} and "
+        f"{full[0][1][:40]!r}; add a header row that calls one `text`, such as `audio|text|speaker`"
+    )
+
+
+def _is_labels(cells: Sequence[str], beside: Sequence[str]) -> bool:
+    """Whether a column holds numbers, ids such as `p225`, or a few names that recur beside sentences."""
+    is_few = 2 * len(set(cells)) <= len(cells) and all(len(cell.split()) == 1 for cell in cells)
+    is_few = is_few and any(len(cell.split()) > 2 for cell in beside)
+    return is_few or all(re.fullmatch(r"[\w.-]*[\d_][\w.-]*", cell, re.ASCII) for cell in cells)

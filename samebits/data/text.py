@@ -13,6 +13,7 @@ from samebits.data import midi, tables
 from samebits.data.bad_rows import BadRows
 from samebits.data.chat import Variables
 from samebits.data.conversation import ModelError, RowEncoder
+from samebits.data.earlier_rules import EarlierEncoder
 from samebits.data.rows import Rows, Source, to_builtins
 from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
 from samebits.data.text_rows import Conversation, Text, Tokens, read_row
@@ -34,12 +35,15 @@ def read_windows(
     limit: int | None = None,
     skip_bad_rows: bool = False,
     template_options: Variables | None = None,
+    earlier_rules: bool = False,
 ) -> tuple[Windows, int]:
     """The data in windows of `length` tokens, and the number of rows that were skipped.
 
     `codec` is called only if there is text. Reading stops when there are `limit` windows.
+    `earlier_rules` is for resuming a run of format version 2 or less.
     """
-    reader = _Reader(Packer(length, limit), vocab_size, codec, template_options or {})
+    encoder = (EarlierEncoder if earlier_rules else RowEncoder)(codec, template_options or {}, BadRows())
+    reader = _Reader(Packer(length, limit), vocab_size, encoder)
     try:
         for part in reader.until_full(_parts_of(source)):
             with reader.bad_rows.row():
@@ -120,11 +124,9 @@ def _parts(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
 
 
 class _Reader:
-    def __init__(
-        self, packer: Packer, vocab_size: int, codec: Callable[[], TextCodec], variables: Variables
-    ) -> None:
-        self.packer, self.vocab_size, self.bad_rows = packer, vocab_size, BadRows()
-        self.encoder = RowEncoder(codec, variables, self.bad_rows)
+    def __init__(self, packer: Packer, vocab_size: int, encoder: RowEncoder) -> None:
+        self.packer, self.vocab_size = packer, vocab_size
+        self.encoder, self.bad_rows = encoder, encoder.bad_rows
 
     def until_full(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
@@ -136,15 +138,12 @@ class _Reader:
         if isinstance(path, Rows) or (kind := kind_of(path)) in ("rows", "table"):
             for place, value in self.until_full(_rows_of(path, self.bad_rows)):
                 with self.bad_rows.row(place):
-                    row, unused = read_row(value)
-                    self.bad_rows.note_unused(unused)
-                    tokens = self.encoder.encode(row)
+                    tokens = self.encoder.encode_row(value)
                     self.packer.add_document(
                         check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored
                     )
         elif kind == "text":
-            codec = self.encoder.codec()
-            self.packer.add_stream(codec.encode_document(text_blocks(path)))
+            self.packer.add_stream(self.encoder.encode_document(text_blocks(path)))
         elif kind == "midi":
             if self.vocab_size < midi.VOCAB_SIZE:
                 raise ModelError(f"MIDI needs {midi.VOCAB_SIZE} tokens, and the model has {self.vocab_size}")

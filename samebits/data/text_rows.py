@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from samebits.data.chat import Message, from_json_text, read_messages, read_tools
+from samebits.data.chat import from_json_text, read_messages, read_tools
+from samebits.data.marks import Message
 from samebits.errors import InputError, some
 
 _IGNORED_LABEL = -100
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _TURNS = ("messages", "conversations", "conversation")
+LAYOUT_COLUMNS = {*_TURNS, "prompt", "completion", "text", "instruction", "output", "response"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +61,16 @@ def _take_row(row: dict[str, Any]) -> Row:
     """This and the other functions that take something remove the columns that they use."""
     if "input_ids" in row or ("ids" in row and not row.keys() & {*_TURNS, "completion", "text"}):
         return _take_tokens(row)
-    if "messages" in row:
-        return _take_conversation(row, [], read_messages(row.pop("messages")))
-    if "prompt" in row and "completion" in row:
-        return _take_pair(row)
-    if "text" in row:
-        return Text("", _take_string(row, "text"))
-    if key := next((key for key in _TURNS if key in row), None):
-        return _take_conversation(row, [], read_messages(row.pop(key)))
-    if "instruction" in row and row.keys() & {"output", "response"}:
-        return _take_instruction(row)
+    if layouts := _layouts_of(row):
+        others = {name: dict(row) for name in layouts[1:]}
+        taken = _take_layout(row, layouts[0])
+        for name, columns in others.items():
+            if not _repeats(_take_layout(columns, name), taken):
+                raise InputError(
+                    f"the row has both `{layouts[0]}` and `{name}`, and they say different things; "
+                    "remove or rename the column that is not to be learned"
+                )
+        return taken
     found = f"has {some([f'`{key}`' for key in row])}" if row else "has no values"
     raise InputError(
         f"the row {found}; it needs `text`, `prompt` and `completion`, `messages`, `conversations`, "
@@ -76,19 +78,66 @@ def _take_row(row: dict[str, Any]) -> Row:
     )
 
 
-def _take_string(row: dict[str, Any], *keys: str) -> str:
-    """The first of those columns that the row has, or else no text."""
-    key = next((key for key in keys if key in row), keys[0])
+def _layouts_of(row: Mapping[str, Any]) -> list[str]:
+    """A column that stands for each layout that the row has. Those that tell the answer apart come first."""
+    found = {key: key == "messages" or _is_list(row.get(key)) for key in _TURNS}
+    found["completion"] = "prompt" in row
+    found["instruction"] = bool(row.keys() & {"output", "response"})
+    found["text"] = True
+    present = [key for key, is_layout in found.items() if is_layout and key in row]
+    # Tables also fill the columns that a row lacks with empty values.
+    return [key for key in present if row[key] not in ("", [], "[]")] or present[-1:]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+
+
+def _take_layout(row: dict[str, Any], name: str) -> Text | Conversation:
+    if name == "text":
+        return Text("", _take_string(row, "text"))
+    if name == "completion":
+        return _take_pair(row)
+    if name == "instruction":
+        return _take_instruction(row)
+    messages = read_messages(row.pop(name))
+    if messages[-1]["role"] != "assistant" and row.get("completion"):
+        return _take_conversation(row, messages, _turn("assistant", row.pop("completion")))
+    return _take_conversation(row, [], messages)
+
+
+def _texts_of(row: Text | Conversation) -> list[str]:
+    """The prompt and the completion, or the content of each message."""
+    if isinstance(row, Text):
+        return [row.prompt, row.completion]
+    return [message["content"] for message in row.prompt + row.completion]
+
+
+def _repeats(other: Text | Conversation, taken: Text | Conversation) -> bool:
+    """Whether `other` is the same example in another form, or else only a copy of a part of it."""
+    ours, theirs = ([" ".join(text.split()) for text in _texts_of(row)] for row in (taken, other))
+    if any(theirs[-1] == text for text in ours):
+        return True
+    asked = _texts_of(taken)[-2:][0].strip().partition("\n")[0]
+    return all(text in " ".join(theirs) for text in (" ".join(asked.split()), ours[-1]))
+
+
+def _take_string(row: dict[str, Any], key: str) -> str:
+    """No text, if the row lacks the column."""
     if not isinstance(text := row.pop(key, ""), str):
         raise InputError(f"`{key}` has to be text, not {text!r:.60}")
     return text
+
+
+def _take_distinct(row: dict[str, Any], *keys: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, (_take_string(row, key) for key in keys))))
 
 
 def _turn(role: str, content: Any) -> list[Message]:
     return read_messages([{"role": role, "content": content}] if isinstance(content, str) else content)
 
 
-def _take_pair(row: dict[str, Any]) -> Row:
+def _take_pair(row: dict[str, Any]) -> Text | Conversation:
     if row["completion"] == "":
         raise InputError("`completion` is empty")
     if isinstance(row["prompt"], list) or row.get("system") or row.get("tools"):
@@ -101,9 +150,12 @@ def _take_pair(row: dict[str, Any]) -> Row:
 def _take_instruction(row: dict[str, Any]) -> Conversation:
     """Alpaca's and Dolly's layout, with LLaMA-Factory's `history` of earlier pairs."""
     request = "\n\n".join(
-        filter(None, (_take_string(row, "instruction"), _take_string(row, "input", "context")))
+        filter(None, [_take_string(row, "instruction"), *_take_distinct(row, "input", "context")])
     )
-    if not (answer := _take_string(row, "output", "response")):
+    answer, *others = _take_distinct(row, "output", "response") or [""]
+    if others:
+        raise InputError("`output` and `response` differ; remove or rename the one that is not to be learned")
+    if not answer:
         raise InputError("the answer to the `instruction` is empty")
     history = row.pop("history", [])
     if not isinstance(history, list) or not all(isinstance(x, list) and len(x) == 2 for x in history):

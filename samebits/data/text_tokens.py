@@ -12,11 +12,13 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from samebits import files
-from samebits.data.chat import CHATML, NOW, ChatTemplate, Span, Variables
+from samebits.data.chat import CHATML, NOW, ChatTemplate, Variables
+from samebits.data.turns import Span
 from samebits.errors import InputError, some
 
 _END_OF_TEXT, _TURN_START, _TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 _BLOCK = 1 << 18
+_LEAD = 256
 _MARGIN = 1024
 """How far, in characters, other text is taken to be able to change a token."""
 
@@ -63,10 +65,13 @@ class TextCodec:
     @functools.cached_property
     def turn_endings(self) -> list[int]:
         """The special id that ends an assistant's turn, if the chat template has one."""
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        text, _ = self.chat.render(turns)
-        added = self.tokenizer.get_added_tokens_decoder()
-        return [i for i in self.encode(text.rpartition("b")[2]) if i in added][:1]
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\ufdd2"}]
+        text = self.chat.attempt(turns, None)
+        return [i for i in self.encode(text.partition("\ufdd2")[2]) if i in self._added][:1]
+
+    @functools.cached_property
+    def _added(self) -> set[int]:
+        return set(self.tokenizer.get_added_tokens_decoder())
 
     @functools.cached_property
     def templates(self) -> dict[str, str]:
@@ -108,8 +113,30 @@ class TextCodec:
         return self.chat_for({})
 
     def encode_document(self, blocks: Iterable[str]) -> Iterator[list[int]]:
-        """The ids of the joined blocks, in parts, with `opening` in front."""
-        return itertools.chain([self.opening], self.encode_stream(blocks))
+        """The ids of the joined blocks, in parts, after `opening` unless the text spells that out itself."""
+        parts = self.encode_stream(blocks)
+        first: list[int] = []
+        while len(first) < len(self.opening) and (part := next(parts, None)) is not None:
+            first += part
+        yield first if first[: len(self.opening)] == self.opening else self.opening + first
+        yield from parts
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a text that the model starts on: with `opening`, once."""
+        return [i for ids in self.encode_document(_blocks(text)) for i in ids]
+
+    def encode_after(self, prompt: str, text: str) -> list[int]:
+        """The ids of `text` where it goes on from `prompt`, with nothing between them.
+
+        Many tokenizers put a space before a text, and after an added token. So `text` is encoded behind other
+        text whose tokens it leaves as they are: the end of the prompt or, if they would merge, one character.
+        """
+        for lead in (prompt[-_LEAD:], "\n", "0", "."):
+            if (known := self.encode(lead)) and known[-1] not in self._added:
+                ids = self.encode(lead + text)
+                if ids[: len(known)] == known:
+                    return ids[len(known) :]
+        return self.encode(text)
 
     def encode(self, text: str) -> list[int]:
         """Without `opening` and `ending`."""

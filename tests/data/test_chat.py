@@ -9,7 +9,8 @@ from tests.data.text_samples import make_codec, turns
 PLAIN = (
     "{{ eos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}{{ m.role }}: "
-    "{% if m.role == 'assistant' %}{% generation %}{{ m.content | trim + '\\n' }}{% endgeneration %}"
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.reasoning_content }}{{ m.tool_calls }}"
+    "{{ m.content | trim + '\\n' }}{% endgeneration %}"
     "{% else %}{{ m.content + '\\n' }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
@@ -76,7 +77,7 @@ def test_a_prompt_ends_where_the_answer_begins():
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ messages | length }}", "message 2 cannot be found"),
+        ("{{ messages | length }}", "message 2: the chat template leaves out all or part of its `content`"),
     ],
 )
 def test_a_template_that_fails_or_leaves_the_sandbox_is_bad_input(template, message):

@@ -110,7 +110,7 @@ LISTINGS = {
     "excel.txt": 'File\tText\na.wav\t"""Go"", he said; now"\nb é.wav\tÇa va\n',
     "hub.csv": 'file_name,transcription\na.wav,"""Go"", he said; now"\nb é.wav,Ça va\n',
     "excel.csv": 'Recordings;\n;\nFile Name;TEXT\na.wav;"""Go"", he said; now"\n;\nb é.wav; Ça  va\n',
-    "lj.csv": f"a|raw|{FIRST}\nb é|{SECOND}\n",
+    "lj.csv": f"a|{FIRST.upper()}|{FIRST}\nb é|{SECOND}\n",
     "1.trans.txt": f"a {FIRST}\n",
 }
 

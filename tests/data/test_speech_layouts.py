@@ -176,3 +176,35 @@ def test_a_late_span_costs_no_more_than_an_early_one(tmp_path):
 
     early, late = (min(seconds(start) for _ in range(5)) for start in (0, 29 * 60 * 16_000))
     assert late < 4 * early
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        (["Go on.|0", "Stop there.|1"], ["Go on.", "Stop there."]),
+        (["p225|Go on.", "p226|Stop there."], ["Go on.", "Stop there."]),
+        (["Go on, then.|anna", "Stop there.|anna"], ["Go on, then.", "Stop there."]),
+        (
+            ["Mr. Ng, in 1984.|Mister Ng, in nineteen eighty-four.", "Go.|Go."],
+            ["Mister Ng, in nineteen eighty-four.", "Go."],
+        ),
+    ],
+)
+def test_the_transcript_is_found_among_three_unnamed_columns(rows, texts, tmp_path):
+    write(tmp_path, {"a.wav": "", "m.csv": "".join(f"a|{row}\n" for row in rows)})
+    assert [text for *_, text in read(tmp_path / "m.csv")] == texts
+
+
+@pytest.mark.parametrize(
+    ("listing", "message"),
+    [
+        ("a|Go on.|Weiter so.\na|Stop there.|Halt.", "either of two columns could be the transcript"),
+        ("a|yes|anna\na|yes|bert", "either of two columns could be the transcript"),
+        ("a|Go on.\na|Stop there | and wait.", "line 2: has a cell more"),
+        ("a|7|Go on.\na|8|Stop.\na|9", "line 3: lacks a cell"),
+        ("path,text,transcription\na,Weiter so.,Go on.", "line 2: `text` and `transcription` differ"),
+    ],
+)
+def test_a_column_that_could_be_the_transcript_too_is_refused(listing, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(write(tmp_path, {"a.wav": "", "m.csv": listing}) / "m.csv")

@@ -117,11 +117,11 @@ def test_a_row_gives_transformers_text_and_scores_the_answers(row, messages, var
 
 def test_a_template_that_wants_arguments_as_text_gets_text():
     template = (
-        "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ '>' + c.function.arguments }}"
+        "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}"
         "{% endfor %}{{ m.content }}.{% endfor %}"
     )
     assert decoded(read(Rows([{"messages": called(AS_TEXT)[:2]}], "data"), codec=make_codec(template))) == [
-        ('a.>{"line": 4}.', '>{"line": 4}.')
+        ('a.bus{"line": 4}.', 'bus{"line": 4}.')
     ]
 
 

@@ -76,7 +76,7 @@ def _continue_text(
         ids = codec.encode(codec.chat_for(variables).prompt(messages, variables))
     else:
         # With nothing to go on, the model starts as it does after the end of a document.
-        ids = codec.opening + codec.encode(prompt) or codec.ending
+        ids = codec.encode_prompt(prompt) or codec.ending
     if stop is None:
         stop = _end_ids(model) | set(codec.turn_endings if variables is not None else ())
     known = np.ones(codec.size, bool)  # A padded table has ids that stand for no text.
