@@ -100,7 +100,7 @@ class Side:
         arrays = {f"batch/{key}": x for key, x in batch.items()}
         arrays |= {f"weight/{p}": s.checkpoint_value() for p, s in slots(model).items() if not s.is_head}
         if quantized:
-            samebits.quantize(model, Recipe(rules))
+            samebits.quantize(model, Recipe(rules, tied_head="shared"))
         for path, slot in slots(model).items():
             if slot.quantizer is not None:
                 state = slot.quantizer.state(slot.weight.unquantized())

@@ -1,6 +1,6 @@
 # Parakeet CTC 0.6B at 3 bits with 1% of outliers, for Core ML. Any speech will do; it needs no transcripts.
 #   samebits train --config examples/parakeet-coreml.yaml --data SPEECH --out run
-#   samebits export run --to coreml --contract fluidaudio --out Encoder.mlpackage
+#   samebits export run --out Encoder.mlpackage
 #   samebits verify Encoder.mlpackage --against run
 model: nvidia/parakeet-ctc-0.6b
 recipe: coreml-palette3

@@ -24,6 +24,17 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_of_origins(tmp_path_factory):
+    """Exports remember their checkpoints' paths there, and not in the user's cache."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", folder := str(tmp_path_factory.mktemp("assets")))
+        patch.setattr(constants, "HF_ASSETS_CACHE", folder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference files and data beside the checkout. A test that uses it is slow."""

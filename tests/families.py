@@ -44,7 +44,9 @@ def student_and_teacher(family, adapter_rank=0, repeats=1):
     teacher = samebits.create(
         family, {k: x * repeats if k in depths else x for k, x in SHAPES[family].items()}
     )
-    samebits.quantize(model := nnx.clone(teacher), Recipe(RULES[family], adapter_rank=adapter_rank))
+    samebits.quantize(
+        model := nnx.clone(teacher), Recipe(RULES[family], adapter_rank=adapter_rank, tied_head="shared")
+    )
     return model, teacher
 
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from samebits import files, targets
+from samebits import files
 from samebits.data.rows import DataLike
 from samebits.errors import check_type
-from samebits.storage import exports, hub, run_folder
-from samebits.storage.loading import read_from
+from samebits.storage import exports, hub
 from samebits.storage.sources import ModelLike, as_module
+from samebits.targets import choice
 from samebits.targets.base import Batch, ExportOptions
 from samebits.tasks.options import DataOptions, as_options
 from samebits.tasks.setup import rows_or_batches, sample_inputs
@@ -30,7 +30,7 @@ def export(
     data: DataLike | Sequence[Batch] | None = None,
     lengths: Sequence[int] | None = None,
     window: int | None = None,
-    contract: Literal["fluidaudio", "cuda"] | None = None,
+    contract: Literal["fluidaudio", "unmasked", "cuda"] | None = None,
     options: DataOptions | None = None,
     example: Any = None,
 ) -> Path:
@@ -38,35 +38,34 @@ def export(
 
     Args:
         model: A module, a hub id, a checkpoint, a run or an export.
-        out: A new folder, or an earlier export, which is replaced. It appears whole or not at all.
+        out: A new folder, or an earlier export, which is replaced unless it has been edited. It appears whole
+            or not at all. A name that ends in `.gguf` is written as that one file.
         to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `gguf`, `mlx`, `dmx` or `safetensors`. The default
-            is a run's own `to`, or else the one that stores the recipe's formats, or else `openvino`.
+            is the one that the suffix of `out` names, or else that of `like`, of the run or of the recipe, or
+            else `openvino`.
         like: An existing graph, of which only the constants change. Without it, a graph is built.
         data: For Core ML, which measures the activations' ranges: rows, a path or batches.
         lengths: The token counts of a new Core ML program, or the longest sequence of a new ONNX graph.
         window: The feature frames of a new Core ML speech encoder.
-        contract: `"fluidaudio"` gives a Core ML Conformer the inputs and outputs of FluidAudio's, so that it
-            takes a clip's length and masks its padding. `"cuda"` gives an ONNX language model float16
-            attention, which is all that ONNX Runtime has a CUDA kernel for.
+        contract: The inputs and outputs of a Core ML Conformer: `"fluidaudio"`, the default, takes a clip's
+            length and masks its padding, and `"unmasked"` hears it. `"cuda"` gives an ONNX language model
+            float16 attention, which is all that ONNX Runtime has a CUDA kernel for.
         options: How `data` is read.
         example: For a model of your own, what it is called with: an array, or a tuple or a dict of arrays.
             Their first axis stays free.
 
     Returns:
-        The path of the folder.
+        The path of the folder or the file.
 
     Raises:
         InputError: If the target cannot hold the model or one of its formats or operations, or `out` holds
             anything else.
     """
     out, options = files.as_path(out, "out"), as_options(options)
-    target = None if to is None else targets.target(to)
+    target = choice.named_by(to, out)
     check_type("lengths", lengths, Sequence | None, "a list of token counts")
     check_type("window", window, int | None, "a number of frames")
     model = as_module(model)
-    if target is None and (trained_for := run_folder.target_of(read_from(model))):
-        target = targets.target(trained_for)
-    target = target or targets.target_for(model) or targets.target("openvino")
     request = ExportOptions(
         like=None if like is None else hub.locate(files.as_path(like, "like")),
         batches=None if data is None else [],
@@ -75,6 +74,7 @@ def export(
         contract=contract,
         example=example,
     )
+    target = target or choice.choose(model, out, request.like, exports.trained_for(model))
     target.check_request(model, request)
     exports.check_place(out, request.like, model)
     if data is not None:

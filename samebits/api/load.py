@@ -8,6 +8,7 @@ from flax import nnx
 
 from samebits import files, output
 from samebits.errors import check_type
+from samebits.models.base import Model
 from samebits.storage import loading, manifest, saved_model
 
 
@@ -62,9 +63,10 @@ def save(model: nnx.Module, folder: files.PathLike) -> None:
         folder: A new folder, or one with an earlier saved model, which is replaced.
 
     Raises:
-        InputError: If the folder holds anything else, or cannot be written.
+        InputError: If the folder holds anything else or edits that would be lost, or cannot be written.
     """
     check_type("model", model, nnx.Module, "an nnx.Module")
-    manifest.check_replaceable(folder := files.as_path(folder, "folder"), "model")
+    folder = files.as_path(folder, "folder")
+    manifest.check_replaceable(folder, "model", model.assets if isinstance(model, Model) else {})
     with output.staged(folder) as new:
         saved_model.write(model, new)

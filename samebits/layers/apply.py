@@ -1,5 +1,6 @@
 """Putting a recipe on a model."""
 
+import dataclasses
 import math
 import zlib
 from collections.abc import Mapping
@@ -15,7 +16,8 @@ from samebits.layers.placement import on_one_device, to_host
 from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.progress import track
 from samebits.quant.format import Encoded
-from samebits.quant.recipe import Recipe, assign, rules_for, select
+from samebits.quant.half import Float16, Unrounded
+from samebits.quant.recipe import Recipe, Rule, assign, rules_for, select
 
 _RECIPE = "_samebits_recipe"
 
@@ -79,11 +81,48 @@ def apply_recipe(
         slot.set_format(format, rule.state or format.default_state, start)
         if path in kept and rule.state != "refit":
             slot.pin(kept.pop(path))
+    for path in float_heads(recipe, model) if recipe.tied_head == "float" else ():
+        by_path[path].set_format(Unrounded(), "fixed", {})
     for path, site in site_by_path.items():
         site.set_format(site_rules[path].format if path in site_rules else None)
     if any(rule.format and rule.format.stochastic for rule in recipe.rules + recipe.activations):
         reseed(model, jax.random.key(0))
     setattr(model, _RECIPE, recipe)
+
+
+def float_heads(recipe: Recipe, model: nnx.Module) -> list[str]:
+    """The tied heads to which a rule gives no format, while their tables get one that is not a float."""
+    by_path = slots(model)
+
+    def rule_for(path: str) -> Rule | None:
+        return next((rule for rule in recipe.rules if rule.takes(path, by_path[path].kind)), None)
+
+    tied = {path: slot.weight.tied_as for path, slot in by_path.items() if not slot.is_head}
+    pairs = ((rule_for(table), rule_for(head), head) for table, head in tied.items() if head)
+    return [
+        head
+        for shared, own, head in pairs
+        if own and own.format is None and shared and not isinstance(shared.format, Float16 | None)
+    ]
+
+
+def rounded_again(model: nnx.Module, recipe: Recipe) -> list[str]:
+    """The weights with narrow codes that the recipe would round to other narrow codes."""
+    if not is_quantized(model):
+        return []
+    by_path, same_folds = slots(model), recipe.folds == recipe_of(model).folds
+    rules = assign(recipe.rules, {path: slot.kind for path, slot in by_path.items()})
+    formats = {path: (by_path[path].format, rule.format) for path, rule in rules.items()}
+    return [
+        path
+        for path, (old, new) in formats.items()
+        if not any(isinstance(x, Float16 | None) for x in (old, new)) and (old != new or not same_folds)
+    ]
+
+
+def set_target(model: nnx.Module, name: str) -> None:
+    """Records in the model's recipe where it is exported to by default."""
+    setattr(model, _RECIPE, dataclasses.replace(recipe_of(model), target=name))
 
 
 def _gains_from_adapter(slot: Slot, rank: int) -> bool:

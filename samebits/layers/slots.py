@@ -17,6 +17,7 @@ from samebits.layers.placement import place, to_host
 from samebits.layers.quantizer import Quantizer
 from samebits.layers.weight import Site, Weight
 from samebits.quant.format import Encoded, Format, Shape, State, StateMode, same_bits
+from samebits.quant.half import Unrounded
 from samebits.quant.recipe import Kind
 
 
@@ -42,7 +43,12 @@ class Slot:
 
     @property
     def format(self) -> Format | None:
-        return None if self.quantizer is None else self.quantizer.format
+        return None if self.quantizer is None or self.is_float_head else self.quantizer.format
+
+    @property
+    def is_float_head(self) -> bool:
+        """Whether this is a tied head that uses the float weight, of which the table has a rounded copy."""
+        return self.quantizer is not None and isinstance(self.quantizer.format, Unrounded)
 
     @property
     def is_alias(self) -> bool:
@@ -58,7 +64,7 @@ class Slot:
         """The codes and the state that the forward pass uses. Nothing is fitted again."""
         quantizer = self.weight.quantizer if self.is_alias else self.quantizer
         w = self.weight.unquantized()
-        return Encoded(None, to_host(w)) if quantizer is None else quantizer.encoded(w)
+        return Encoded(None, to_host(w)) if quantizer is None or self.is_float_head else quantizer.encoded(w)
 
     def value(self) -> np.ndarray:
         """The float32 values that the forward pass uses, after any fold."""

@@ -182,6 +182,14 @@ class SpeechModel(Model):
         return None
 
     @property
+    def padded_to(self) -> int | None:
+        """If it encodes any number of frames in pieces whose padding it hears: the frames in a piece."""
+        return None
+
+    def hear_padding(self, frames: int | None) -> None:
+        """Sets `padded_to`. A model with a `window` stays as it is."""
+
+    @property
     def max_tokens(self) -> int | None:
         """The longest result of `tokenize` that the head can take."""
         return None

@@ -38,3 +38,17 @@ class BFloat16(Float16):
 
     def decode(self, codes: Array, state: State) -> Array:
         return lax.bitcast_convert_type(codes.astype(jnp.uint32) << 16, jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unrounded(Format):
+    """The identity. It keeps a tied head in float32 while its table is quantized."""
+
+    def fit(self, w: Array) -> State:
+        return {}
+
+    def encode(self, w: Array, state: State) -> Array:
+        return w
+
+    def decode(self, codes: Array, state: State) -> Array:
+        return codes

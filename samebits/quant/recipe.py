@@ -17,6 +17,8 @@ from samebits.quant.format import Format, StateMode
 Kind = Literal["linear", "conv", "embedding", "vector"]
 """What a weight is for. Biases, norms and all other small tensors are vectors."""
 
+TiedHead = Literal["float", "shared"]
+
 ALL_KINDS: tuple[Kind, ...] = typing.get_args(Kind)
 MATRICES: tuple[Kind, ...] = ("linear", "conv", "embedding")
 
@@ -78,6 +80,10 @@ class Recipe:
     `frozen` has patterns of weights that do not train, and `folds` names the model's folds to apply. With an
     `adapter_rank`, matrices train as `Q(W + BA)`, through adapters of that rank.
 
+    A rule that gives None to a tied head keeps the head in float32, apart from its quantized table. With
+    `tied_head="shared"`, the head uses the table's codes instead, as it does if no rule takes it.
+    `target` is where the model is exported to by default. A preset has its own.
+
     >>> from samebits.quant import NNCFInt
     >>> recipe = Recipe([("*.fc2", None), ("encoder.layers.*", NNCFInt(group_size=64))], frozen=["decoder"])
     >>> len(recipe.rules)
@@ -89,6 +95,8 @@ class Recipe:
     frozen: tuple[str, ...] = ()
     folds: tuple[str, ...] = ()
     adapter_rank: int = 0
+    tied_head: TiedHead | None = dataclasses.field(default=None, compare=False)
+    target: str | None = dataclasses.field(default=None, compare=False)
 
     def __init__(
         self,
@@ -97,7 +105,16 @@ class Recipe:
         frozen: Iterable[str] = (),
         folds: Iterable[str] = (),
         adapter_rank: int = 0,
+        *,
+        tied_head: TiedHead | None = None,
+        target: str | None = None,
     ) -> None:
+        if tied_head not in (None, *typing.get_args(TiedHead)):
+            raise InputError(
+                f"tied_head is {tied_head!r}; {suggest(str(tied_head), typing.get_args(TiedHead))}"
+            )
+        object.__setattr__(self, "tied_head", tied_head)
+        object.__setattr__(self, "target", target)
         if adapter_rank < 0:
             raise InputError(f"adapter_rank is {adapter_rank}; it must be zero or more")
         object.__setattr__(self, "adapter_rank", adapter_rank)
@@ -116,8 +133,16 @@ class Recipe:
 
     def write(self, path: files.PathLike) -> None:
         output.write_whole(
-            files.as_path(path, "path"), yaml.safe_dump(schema.plain(self), sort_keys=False).encode()
+            files.as_path(path, "path"), yaml.safe_dump(self.to_file(), sort_keys=False).encode()
         )
+
+    def to_data(self) -> dict[str, Any]:
+        """The fields that recipes are compared by, which a run records."""
+        return {f.name: schema.plain(getattr(self, f.name)) for f in dataclasses.fields(self) if f.compare}
+
+    def to_file(self) -> dict[str, Any]:
+        """What a recipe file or a manifest holds: also the other fields that are set."""
+        return self.to_data() | {key: x for key, x in schema.plain_fields(self).items() if x is not None}
 
 
 def assign(rules: Sequence[Rule], kinds: Mapping[str, Kind | None]) -> dict[str, Rule]:

@@ -5,15 +5,19 @@ from pathlib import Path
 
 from flax import nnx
 
-from samebits import output
+from samebits import files, output, schema
 from samebits.errors import InputError, some
+from samebits.layers.apply import recipe_of
 from samebits.models import carried
-from samebits.models.base import Model, Origin
+from samebits.models.base import Model, Origin, SpeechModel
 from samebits.progress import bar
-from samebits.storage import manifest, run_folder
+from samebits.quant.recipe import Recipe
+from samebits.storage import manifest, origins, run_folder
 from samebits.storage.loading import is_float_checkpoint, read_from
 from samebits.storage.sources import float_original
+from samebits.targets import target_for
 from samebits.targets.base import Check, ExportOptions, Target, Written
+from samebits.targets.recipes import is_preset
 
 
 def check_place(out: Path, like: Path | None, model: nnx.Module) -> None:
@@ -30,18 +34,41 @@ def check_place(out: Path, like: Path | None, model: nnx.Module) -> None:
     manifest.check_replaceable(out, "export")
 
 
+def trained_for(model: nnx.Module) -> str | None:
+    """The target of the run that the model was read from, unless another target's recipe has been put on."""
+    place, recipe = read_from(model), recipe_of(model)
+    stored = place and manifest.read(place, "model")
+    if not stored or (target_for(model) and recipe != schema.build(Recipe, stored.get("recipe"))):
+        return None
+    preset = run_folder.recipe_name(place)
+    of_preset = preset.partition("-")[0] if is_preset(preset) and preset != "none" else None
+    return run_folder.target_of(place) or of_preset
+
+
 def write(model: nnx.Module, out: Path, target: Target, options: ExportOptions) -> Written:
     """Writes the target's files and the manifest, whole or not at all."""
-    shipped, notes = _as_shipped(model, target) if isinstance(model, Model) else (model, ())
+    shipped, notes = _as_shipped(model, target, options) if isinstance(model, Model) else (model, [])
+    single = target.single_file if Path(target.single_file or "").suffix == out.suffix.lower() else None
+
+    def describe(place: Path, hashes: dict[str, str]) -> None:
+        manifest.write(
+            place, "export", shipped, target=target.name, untouched=written.untouched, files=hashes
+        )
+
     with bar(f"Writing {out.name}"), output.staged(out) as new:
         written = target.write(shipped, new, options)
-        hashes = manifest.file_hashes(new)
-        manifest.write(new, "export", model, target=target.name, untouched=written.untouched, files=hashes)
+        if single:
+            folder = new.rename(new.with_name(f"{new.name}.folder"))
+            (folder / single).rename(new)
+        else:
+            describe(new, manifest.file_hashes(new))
+    if single:
+        describe(out, {out.name: files.sha256(out)})
     return dataclasses.replace(written, notes=(*notes, *written.notes))
 
 
-def _as_shipped(model: Model, target: Target) -> tuple[Model, tuple[str, ...]]:
-    """A copy of the model with only what the target stores, and notes on what is left out."""
+def _as_shipped(model: Model, target: Target, options: ExportOptions) -> tuple[Model, list[str]]:
+    """A copy with no local path and only what the target stores, and notes on what is left out."""
     copy, named = nnx.clone(model), carried.parts_named_in(model.assets)
     # Format version 1 kept a run's language out of the generation settings, where clients look for it.
     if any(model.options().values()):
@@ -50,11 +77,22 @@ def _as_shipped(model: Model, target: Target) -> tuple[Model, tuple[str, ...]]:
     if set(named) & set(target.carries) and not model.carried and not is_float_checkpoint(model):
         original = float_original(model.origin, f"Only the float checkpoint has {' and '.join(named)}.")
         copy.carried = model.carried if original is None else original.carried
+    copy.origin, copy.assets = origins.to_ship(copy.origin), origins.without_paths(copy.assets)
     had, copy.carried = {*named, *copy.carried.parts}, copy.carried.only(target.carries)
-    if not (lost := [part for part in carried.PARTS if part in had and part not in copy.carried.parts]):
-        return copy, ()
-    copy.assets = carried.assets_without(copy.assets, lost)
-    return copy, (f"The {target.name} export leaves out {' and '.join(lost)}.",)
+    notes = []
+    if lost := [part for part in carried.PARTS if part in had and part not in copy.carried.parts]:
+        copy.assets = carried.assets_without(copy.assets, lost)
+        notes.append(f"The {target.name} export leaves out {' and '.join(lost)}.")
+    if (
+        isinstance(copy, SpeechModel)
+        and copy.padded_to
+        and not (options.like or target.padded_to(copy, options))
+    ):
+        notes.append(
+            f"The model hears the zeros that pad a clip to {copy.padded_to} frames; this export does not."
+        )
+        copy.hear_padding(None)
+    return copy, notes
 
 
 def check_files(folder: Path, hashes: dict[str, str] | None) -> Check:

@@ -14,6 +14,7 @@ from samebits.models import assets
 from samebits.progress import bar
 from samebits.targets.safetensors import adapter
 from samebits.targets.safetensors.target import check_config
+from samebits.targets.safetensors.tensors import INDEX, weight_files
 
 _log = logging.getLogger(__name__)
 
@@ -94,6 +95,9 @@ def _download(name: str, *, weights: bool) -> Path:
             for patterns in (_WEIGHTS, *_OTHER_WEIGHTS):
                 folder = fetch([*assets.NAMES, *patterns])
                 if found := sorted(path for pattern in patterns for path in folder.glob(pattern)):
+                    # A shard may have any name. Without the hub, a snapshot is whatever the cache has.
+                    for shard in _missing_shards(folder):
+                        hf_hub_download(repository, shard, revision=revision or None)
                     return _model_among(name, found)
             raise InputError(
                 f"{name}: has no model.safetensors, PEFT adapter, OpenVINO model or .nemo archive; "
@@ -116,6 +120,11 @@ def _download(name: str, *, weights: bool) -> Path:
         return _cached(name, error, weights=weights)
 
 
+def _missing_shards(folder: Path) -> list[str]:
+    shards = weight_files(folder) if (folder / INDEX).exists() else []
+    return [path.relative_to(folder).as_posix() for path in shards if not path.exists()]
+
+
 def _model_among(name: str, weights: Sequence[Path]) -> Path:
     if weights[0].suffix != ".nemo":
         return weights[0].parent
@@ -130,15 +139,21 @@ def _cached(name: str, error: Exception, *, weights: bool) -> Path:
 
     needed = _WEIGHTS[:2] if weights else ("tokenizer.json",)
     repository, _, revision = name.partition("@")
-    for file in needed:
-        if isinstance(found := try_to_load_from_cache(repository, file, revision=revision or None), str):
-            _log.warning("%s: the hub is out of reach, so only the files in the cache are read.", name)
-            return Path(found).parent
+    reason = error.__cause__ or error
     cause = (
         "HF_HUB_OFFLINE keeps the hub offline"
         if constants.HF_HUB_OFFLINE
-        else f"the hub did not serve it ({type(error.__cause__ or error).__name__}: is this machine offline?)"
+        else f"the hub did not serve it ({type(reason).__name__}: {' '.join(str(reason).split()):.200})"
     )
+    for file in needed:
+        if isinstance(found := try_to_load_from_cache(repository, file, revision=revision or None), str):
+            if weights and (missing := _missing_shards(Path(found).parent)):
+                raise RunError(
+                    f"{name}: the download lacks {some(missing)}, since {cause}. "
+                    "Run the command again; the finished files are kept"
+                ) from error
+            _log.warning("%s: only the files in the cache are read, since %s.", name, cause)
+            return Path(found).parent
     raise InputError(
         f"{name}: no such file or folder, and it is not in the cache at {constants.HF_HUB_CACHE}; {cause}. "
         "Check the name, load it once while online, or give a path"

@@ -11,10 +11,11 @@ from flax import nnx
 
 from samebits import files, models, schema, targets
 from samebits.errors import InputError, at, some
-from samebits.models.base import Model, Origin
+from samebits.layers.apply import is_quantized, set_target
+from samebits.models.base import Model
 from samebits.models.runtime import Runtime
 from samebits.progress import bar
-from samebits.storage import hub, manifest, saved_model
+from samebits.storage import hub, manifest, origins, saved_model
 from samebits.storage.run_folder import latest_model
 from samebits.targets.base import Target
 from samebits.targets.safetensors import adapter
@@ -137,11 +138,13 @@ def _import(path: Path, source: files.PathLike, *, for_runtime: bool = False) ->
     if description is not None and (changed := manifest.changed_files(path, description.get("files", {}))):
         _log.warning("%s: truncated, edited or missing since the export: %s", path, some(changed))
     if description is not None and target.stores_codes:
-        model.origin = schema.build(Origin, description.get("origin", {}))
+        model.origin = origins.read(description)
     elif model.origin.sha256 is None:
         model.origin = dataclasses.replace(model.origin, sha256=files.sha256(*files.files_under(path)))
     if target.stores_codes:
         model.origin = dataclasses.replace(model.origin, deployed=str(path.resolve()))
+        if is_quantized(model):
+            set_target(model, target.name)
     if hub.is_hub_id(source) and model.origin.source:
         model.origin = dataclasses.replace(model.origin, source=str(source))
     model.mark_head_untrained()

@@ -2,13 +2,14 @@
 
 import hashlib
 import importlib.metadata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from flax import nnx
 
 from samebits import files, output, schema
-from samebits.errors import InputError
+from samebits.errors import InputError, some
 from samebits.layers.apply import recipe_of
 from samebits.models.base import Model
 
@@ -38,6 +39,11 @@ def versions() -> dict[str, str]:
     return found
 
 
+def place_of(path: Path) -> Path:
+    """The manifest of a folder is in it, and that of a single file is beside it."""
+    return path.with_name(f"{path.name}.{NAME}") if path.is_file() else path / NAME
+
+
 def write(folder: Path, kind: Kind, model: nnx.Module, **more: Any) -> None:
     data: dict[str, Any] = {"format_version": 1, "kind": kind, "versions": versions()}
     if isinstance(model, Model):
@@ -45,18 +51,18 @@ def write(folder: Path, kind: Kind, model: nnx.Module, **more: Any) -> None:
         if kind == "export":  # Whoever loads it has read this export, and no earlier one.
             del origin["deployed"]
         data |= {"family": model.family, "config": schema.plain(model.config), "origin": origin}
-    output.write_json(folder / NAME, {**data, "recipe": schema.plain(recipe_of(model)), **more})
+    output.write_json(place_of(folder), {**data, "recipe": recipe_of(model).to_file(), **more})
 
 
 def read(folder: Path, kind: Kind) -> dict[str, Any] | None:
-    """The folder's manifest, or None if it has none of this kind."""
-    if not (folder / NAME).is_file():
+    """The folder's or the file's manifest, or None if it has none of this kind."""
+    if not (place := place_of(folder)).is_file():
         return None
-    data = files.read_json(folder / NAME)
-    check_version(data, folder / NAME)
+    data = files.read_json(place)
+    check_version(data, place)
     for key, expected in _TYPES.items():
         if key in data and not isinstance(data[key], expected):
-            raise InputError(f"{folder / NAME}: is damaged at {key!r}; restore it from a copy")
+            raise InputError(f"{place}: is damaged at {key!r}; restore it from a copy")
     return data if data.get("kind") == kind else None
 
 
@@ -70,12 +76,14 @@ def check_version(data: dict[str, Any], place: Path) -> None:
         )
 
 
-def check_replaceable(out: Path, kind: Kind) -> None:
-    """Only an empty folder, or one with nothing but our own earlier output of this kind, may be replaced."""
+def check_replaceable(out: Path, kind: Kind, kept: Mapping[str, bytes] = {}) -> None:
+    """Only an empty folder, or our own earlier output of this kind as we wrote it, may be replaced.
+
+    `kept` has files that the new output will hold. An edit that is among them is not lost.
+    """
     if not out.exists() or (out.is_dir() and all(path.name in _LITTER for path in out.iterdir())):
         return
-    earlier = read(out, kind) if out.is_dir() else None
-    if earlier is None:
+    if (earlier := read(out, kind)) is None:
         raise InputError(f"{out}: exists, and is not an earlier samebits {kind}; choose another place")
     present = {
         path.relative_to(out).as_posix()
@@ -86,6 +94,16 @@ def check_replaceable(out: Path, kind: Kind) -> None:
         raise InputError(
             f"{out}: holds {added[0]}, which samebits did not write; move it or choose another place"
         )
+    paths = {name: _path_of(out, name) for name in changed_files(out, earlier.get("files", {}))}
+    if edited := [
+        name
+        for name, path in paths.items()
+        if path.is_file() and not (name in kept and path.read_bytes() == kept[name])
+    ]:
+        raise InputError(
+            f"{out}: the edits to {some(edited)} since samebits wrote it would be lost; "
+            "move or delete what was edited, or choose another place"
+        )
 
 
 def file_hashes(folder: Path) -> dict[str, str]:
@@ -95,10 +113,11 @@ def file_hashes(folder: Path) -> dict[str, str]:
 
 def changed_files(folder: Path, hashes: dict[str, str]) -> list[str]:
     """The names of the files that are missing, or no longer have their recorded hashes."""
-    place = folder / NAME
-    return [
-        name for name, wanted in hashes.items() if not _has_hash(files.inside(folder, name, place), wanted)
-    ]
+    return [name for name, wanted in hashes.items() if not _has_hash(_path_of(folder, name), wanted)]
+
+
+def _path_of(out: Path, name: str) -> Path:
+    return out if out.is_file() else files.inside(out, name, out / NAME)
 
 
 def _has_hash(path: Path, wanted: str) -> bool:

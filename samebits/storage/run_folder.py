@@ -61,6 +61,11 @@ def target_of(model: Path | None) -> str | None:
     return _recorded(model, "config").get("to")
 
 
+def recipe_name(model: Path | None) -> str:
+    """The preset or the file that a run was given, if `model` is one of its saved models."""
+    return str(_recorded(model, "config").get("recipe"))
+
+
 def check_place(run: Path) -> None:
     """Refuses a folder that holds anything but a run."""
     if not run.exists() or (run / RECORD).is_file():

@@ -90,7 +90,7 @@ def _stored_variables(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
 def _arrays_of(model: nnx.Module) -> Arrays:
     codes: Tree = {}
     for path, slot in slots(model).items():
-        if slot.quantizer is not None:
+        if slot.quantizer is not None and not slot.is_float_head:
             leaves = jax.tree.leaves(slot.quantizer.codes_and_state(slot.weight.unquantized()))
             codes |= {f"{path}/{index}": x for index, x in enumerate(leaves)}
     values = values_of(_stored_variables(model))
@@ -141,7 +141,7 @@ def _restore(model: nnx.Module, recipe: Recipe, arrays: Arrays) -> None:
             raise InputError(f"{path} was saved with shape {list(value.shape)}, not {list(shape)}")
         variable.set_value(place(value) if path.endswith(".latent") else jnp.asarray(value))
     for path, slot in slots(model).items():
-        if (quantizer := slot.quantizer) is not None:
+        if (quantizer := slot.quantizer) is not None and not slot.is_float_head:
             w = jax.ShapeDtypeStruct(slot.shape, jnp.float32)
             state = jax.eval_shape(quantizer.state, w)
             structure: Any = jax.tree.structure((jax.eval_shape(quantizer.format.encode, w, state), state))

@@ -5,11 +5,11 @@ import os
 
 from flax import nnx
 
-from samebits import files, schema
+from samebits import files
 from samebits.errors import InputError
 from samebits.models.base import Model, Origin
 from samebits.models.runtime import Runtime
-from samebits.storage import manifest
+from samebits.storage import manifest, origins
 from samebits.storage.loading import load, load_with_runtime, read_from
 
 _log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def open_model(source: ModelLike, *, defaults: bool = False) -> tuple[nnx.Module
         return copy, None, copy.origin if isinstance(copy, Model) else Origin()
     model, runtime = load_with_runtime(source, defaults=defaults)
     exported = (path := read_from(model)) and manifest.read(path, "export")
-    return model, runtime, schema.build(Origin, exported.get("origin", {})) if exported else model.origin
+    return model, runtime, origins.read(exported) if exported else model.origin
 
 
 def float_original(origin: Origin, otherwise: str) -> Model | None:

@@ -25,8 +25,9 @@ def all_targets() -> Iterator[Target]:
 
 
 def target_for(model: nnx.Module) -> Target | None:
-    """The one that stores the formats of the model's recipe, if they are any target's own."""
-    recipe = recipe_of(model)
+    """The one that the model's recipe came from, or else the one that alone stores its formats."""
+    if (recipe := recipe_of(model)).target is not None:
+        return target(recipe.target)
     formats = [rule.format for rule in recipe.rules + recipe.activations]
     return next(
         (found for found in all_targets() if any(isinstance(x, found.formats) for x in formats)), None

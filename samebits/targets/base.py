@@ -94,6 +94,8 @@ class Target(abc.ABC):
     """The pattern of the file whose size a plan has to meet, if the weights are packed in one."""
     suffix: ClassVar[str] = ""
     """What the name of a new export has to end in."""
+    single_file: ClassVar[str | None] = None
+    """The file that holds all of a model. It is written alone to an `out` that has its suffix."""
 
     @abc.abstractmethod
     def recognizes(self, path: Path) -> bool:
@@ -150,6 +152,10 @@ class Target(abc.ABC):
         """Whether the app gets only this model's encoder, and brings a head of its own."""
         return False
 
+    def padded_to(self, model: nnx.Module, options: ExportOptions) -> int | None:
+        """The frames to which this export would pad each clip, if it hears that padding."""
+        return None
+
     def check_activations(self, model: nnx.Module) -> None:
         if self.stores_codes and recipe_of(model).activations:
             raise InputError(
@@ -178,6 +184,12 @@ class Target(abc.ABC):
         if not (model.family in self.families if isinstance(model, Model) else "example" in self.options):
             kind = model.family if isinstance(model, Model) else type(model).__name__
             raise InputError(f"the {self.name} target takes {', '.join(self.families)} models, not {kind}")
+        if isinstance(model, Model) and not hasattr(model.config, "tie_word_embeddings"):
+            for slot in (slot for slot in slots(model).values() if slot.is_float_head):
+                raise InputError(
+                    f"{slot.path}: a {model.family} model is exported with its head tied to its table, so "
+                    "the head cannot stay float alone; leave the table float too, or set `tied_head: shared`"
+                )
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
         if isinstance(model, Model) and options.example is not None:

@@ -82,6 +82,7 @@ def nemo_encoder(model: Conformer) -> Program:
     """NeMo's names and channels-first layout. A CTC model also gives `logprobs: [batch, frames', vocab]`."""
 
     def function(model: Conformer, inputs: Arrays) -> Arrays:
+        model.hear_padding(None)  # A program gets a copy of the model, and this graph masks by `length`.
         states = model.encode(inputs["audio_signal"].swapaxes(1, 2), inputs["length"])
         ctc = {"logprobs": log_softmax(model.ctc_head(states))} if model.config.head == "ctc" else {}
         return ctc | {
@@ -102,7 +103,7 @@ def whisper_encoder(model: Whisper) -> Program:
 
 @dataclasses.dataclass(frozen=True)
 class Caches:
-    """A model's caches as a graph's inputs and outputs, with the batch first and then heads or channels."""
+    """A model's caches as a graph's inputs and outputs, with the batch first."""
 
     empty: Sequence[Any]
     """Each layer's cache, by its shapes alone."""
@@ -112,6 +113,8 @@ class Caches:
     """The class of an attention layer's cache in the graph."""
     key_dtype: Any = np.float32
     """Of the graph's keys and values."""
+    channels_last: bool = False
+    """Whether a convolution's state is `[batch, taps, channels]`, as in the model, and not transposed."""
 
     @classmethod
     def of(cls, model: LanguageModel, name: Callable[[str, int, str], str]) -> "Caches":
@@ -125,7 +128,7 @@ class Caches:
                 shapes |= {(layer, part): (heads, past, size) for part in ("key", "value")}
             else:
                 shapes |= {
-                    (layer, "conv"): cache.conv.shape[:0:-1],
+                    (layer, "conv"): cache.conv.shape[1:] if self.channels_last else cache.conv.shape[:0:-1],
                     (layer, "recurrent"): cache.recurrent.shape[1:],
                 }
         return shapes
@@ -141,6 +144,9 @@ class Caches:
     def _dtype(self, layer: int, part: str) -> Any:
         return self.key_dtype if part in ("key", "value") else np.float32
 
+    def _turned(self, conv: Array) -> Array:
+        return conv if self.channels_last else conv.swapaxes(1, 2)
+
     def states(self) -> dict[str, str]:
         return {self.name("past", *key): self.name("present", *key) for key in self._shapes()}
 
@@ -151,7 +157,7 @@ class Caches:
         return [
             self.attention(past[layer, "key"], past[layer, "value"], positions, real)
             if isinstance(cache, KVCache)
-            else type(cache)(past[layer, "conv"].swapaxes(1, 2), past[layer, "recurrent"], new)
+            else type(cache)(self._turned(past[layer, "conv"]), past[layer, "recurrent"], new)
             for layer, cache in enumerate(self.empty)
         ]
 
@@ -161,7 +167,7 @@ class Caches:
             if isinstance(cache, self.attention):
                 found |= {(layer, "key"): cache.keys, (layer, "value"): cache.values}
             else:
-                found |= {(layer, "conv"): cache.conv.swapaxes(1, 2), (layer, "recurrent"): cache.recurrent}
+                found |= {(layer, "conv"): self._turned(cache.conv), (layer, "recurrent"): cache.recurrent}
         return {self.name("present", *key): x.astype(self._dtype(*key)) for key, x in found.items()}
 
 

@@ -1,6 +1,6 @@
 """Finding a recipe: among the targets' presets, in a vendor's configuration file, or in a recipe file."""
 
-import logging
+import dataclasses
 import os
 from pathlib import Path
 
@@ -9,10 +9,8 @@ from flax import nnx
 from samebits import files, targets
 from samebits.errors import InputError, suggest
 from samebits.layers import foreign
-from samebits.layers.slots import Slot, slots
-from samebits.quant.recipe import Recipe, Rule
-
-_log = logging.getLogger(__name__)
+from samebits.layers.apply import float_heads
+from samebits.quant.recipe import Recipe
 
 RecipeLike = Recipe | files.PathLike
 
@@ -20,27 +18,16 @@ RecipeLike = Recipe | files.PathLike
 def resolve(recipe: RecipeLike, model: nnx.Module) -> Recipe:
     """The `Recipe` that a name or a file stands for, on this model."""
     found = _find(recipe, model)
-    if not (isinstance(recipe, str) and is_preset(recipe)):
-        _question_tied_heads(found, model)
+    if found.target is not None:
+        targets.target(found.target)
+    # It is spelled out, since a stored model whose recipe does not say shares its table's codes.
+    if found.tied_head is None and float_heads(found, model):
+        return dataclasses.replace(found, tied_head="float")
     return found
 
 
-def _question_tied_heads(recipe: Recipe, model: nnx.Module) -> None:
-    """`none` on a tied head reads as "keep it float", and it means "use the table's codes"."""
-    by_path = slots(model)
-
-    def rule_for(slot: Slot) -> Rule | None:
-        return next((rule for rule in recipe.rules if rule.takes(slot.path, slot.kind)), None)
-
-    for table in (slot for slot in by_path.values() if slot.weight.tied_as and not slot.is_head):
-        head = by_path[str(table.weight.tied_as)]
-        own, shared = rule_for(head), rule_for(table)
-        if own and own.format is None and shared and shared.format is not None:
-            _log.warning(
-                "%s is tied to %s, so the rule %r does not keep it in float: it uses the table's codes, %s. "
-                "To keep it wide, give it a format of its own, such as Float16, or leave the table in float.",
-                *(head.path, table.path, own.match, shared.format),
-            )
+def _of_target(recipe: Recipe, name: str) -> Recipe:
+    return dataclasses.replace(recipe, tied_head="shared", target=name)
 
 
 def _find(recipe: RecipeLike, model: nnx.Module) -> Recipe:
@@ -52,15 +39,18 @@ def _find(recipe: RecipeLike, model: nnx.Module) -> Recipe:
         return Recipe()
     foreign.add_slots(model)
     if is_preset(recipe):
-        return targets.target(str(recipe).partition("-")[0]).presets[str(recipe)](model)
+        name = str(recipe).partition("-")[0]
+        return _of_target(targets.target(name).presets[str(recipe)](model), name)
     path = Path(recipe)
     if not path.exists() and not path.suffix:
         known = ["none", *(name for target in targets.all_targets() for name in target.presets)]
         raise InputError(f"{recipe}: is neither a preset nor a file; {suggest(str(recipe), known)}")
     if not path.is_dir():
         files.check_file(path)
-    vendors = (target.read_recipe(path, model) for target in targets.all_targets())
-    return next((found for found in vendors if found is not None), None) or Recipe.read(path)
+    for target in targets.all_targets():
+        if (found := target.read_recipe(path, model)) is not None:
+            return _of_target(found, target.name)
+    return Recipe.read(path)
 
 
 def is_preset(recipe: files.PathLike) -> bool:

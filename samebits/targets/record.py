@@ -70,6 +70,8 @@ class Record:
         """`changes` are the fields of the config in which the export differs from the model."""
         if not isinstance(model, Model):
             return cls()
+        if any(slot.is_float_head for slot in slots(model).values()):
+            changes["tie_word_embeddings"] = False
         return cls(model.family, schema.plain(model.config) | changes)
 
     @classmethod

@@ -10,8 +10,7 @@ import torch
 import transformers
 
 import samebits
-from samebits import InputError, Recipe
-from samebits.quant import Float16, ORTInt
+from samebits import InputError
 from samebits.targets.base import relative_l2
 from samebits.targets.safetensors.tensors import SINGLE, Tensors, write_tensors
 from tests.families import SHAPES
@@ -112,12 +111,3 @@ def test_a_vision_tower_is_passed_over_under_any_of_its_names(tower, tmp_path):
     )
     write_tensors(out / SINGLE, {**Tensors([out / SINGLE]), f"{tower}.blocks.0.weight": np.ones(2, "f4")})
     assert samebits.verify(out / SINGLE, model)
-
-
-def test_none_on_a_tied_head_is_questioned(caplog):
-    model = samebits.create("gpt2", SHAPES["gpt2"])
-    samebits.quantize(model, "onnx-int4")
-    samebits.quantize(model, Recipe([("lm_head.weight", Float16()), ("*.wte", ORTInt())]))
-    assert not caplog.text
-    samebits.quantize(model, Recipe([("lm_head.weight", None), ("*.wte", ORTInt())]))
-    assert "the rule 'lm_head.weight' does not keep it in float" in caplog.text

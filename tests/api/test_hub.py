@@ -7,6 +7,7 @@ import re
 import threading
 
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants
 
 import samebits
@@ -32,6 +33,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in contents]
             body = json.dumps({"id": NAME, "sha": self.server.listed, "siblings": siblings}).encode()
+        elif path.rpartition("/")[2] == self.server.withheld:
+            status = 403
         elif path.rpartition("/")[2] not in contents:
             status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
         else:
@@ -60,7 +63,7 @@ def etag(data):
 @pytest.fixture
 def server(whisper_checkpoint, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.status, server.asked, server.listed = 200, [], COMMIT
+        server.status, server.asked, server.listed, server.withheld = 200, [], COMMIT, None
         server.contents = {path.name: path.read_bytes() for path in whisper_checkpoint.iterdir()}
         config = json.loads(server.contents["config.json"]) | {"auto_map": {"AutoModel": "remote.Model"}}
         server.contents |= {"config.json": json.dumps(config).encode(), "remote.py": b"raise SystemExit"}
@@ -113,6 +116,22 @@ def test_a_cache_that_another_library_filled_is_enough(go_offline):
     (hub.locate(NAME) / "tokenizer.json").unlink()
     go_offline()
     assert samebits.load(NAME).family == "whisper"
+
+
+@pytest.mark.parametrize("second", ["model-00002-of-00002.safetensors", "extra.safetensors"])
+def test_a_failed_shard_is_named_with_its_cause_and_fetched_next_time(server, whisper_checkpoint, second):
+    tensors = safetensors.numpy.load(server.contents.pop("model.safetensors"))
+    places = {name: second if "decoder" in name else "model-00001-of-00002.safetensors" for name in tensors}
+    server.contents["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    for shard in set(places.values()):
+        server.contents[shard] = safetensors.numpy.save(
+            {k: x for k, x in tensors.items() if places[k] == shard}
+        )
+    server.withheld = second
+    with pytest.raises(samebits.RunError, match=f"the download lacks .*{second}, since .*403"):
+        samebits.load(NAME)
+    server.withheld = None
+    assert fingerprint(samebits.load(NAME)) == fingerprint(samebits.load(whisper_checkpoint))
 
 
 def test_remote_code_is_not_fetched(server):

@@ -121,7 +121,8 @@ def test_output_records_how_it_was_made(kind, whisper_checkpoint, tmp_path):
     record = json.loads((out / manifest.NAME).read_text())
     assert record["format_version"] == 1
     assert schema.build(Recipe, record["recipe"]) == INT4
-    assert record["origin"]["source"] == str(whisper_checkpoint)
+    assert (record["origin"]["source"] == str(whisper_checkpoint)) == (kind == "saved")
+    assert samebits.load(out).origin.source == str(whisper_checkpoint)
     assert record["origin"]["sha256"] == files.sha256(whisper_checkpoint / "model.safetensors")
     assert record["files"] == {p.name: files.sha256(p) for p in out.iterdir() if p.name != manifest.NAME}
     assert record["versions"]["jax"] == jax.__version__
@@ -149,6 +150,28 @@ def test_a_folder_that_is_not_ours_is_left_alone(kind, whisper_checkpoint, tmp_p
     (ours / "data").rename(tmp_path / "data")
     (ours / ".DS_Store").touch()
     assert not (write(kind, model, ours) / ".DS_Store").exists()
+
+
+def test_edited_output_is_not_replaced(output, tmp_path):
+    kind, model, original = output
+    out = shutil.copytree(original, tmp_path / "out")
+    edited = max(
+        (path for path in out.iterdir() if path.name != manifest.NAME), key=lambda p: p.stat().st_size
+    )
+    edited.write_bytes(edited.read_bytes() + b" ")
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=f"the edits to {edited.name}"):
+        write(kind, model, out)
+    assert contents(tmp_path) == before
+    edited.unlink()
+    assert contents(write(kind, model, out)).keys() == contents(original).keys()
+
+
+def test_a_saved_model_goes_back_with_the_edits_that_it_was_loaded_with(tmp_path):
+    tokenizer = write("saved", tiny_whisper(), tmp_path / "out") / "tokenizer.json"
+    tokenizer.write_bytes(edit := tokenizer.read_bytes() + b"\n")
+    write("saved", samebits.load(tokenizer.parent), tokenizer.parent)
+    assert tokenizer.read_bytes() == edit
 
 
 def test_an_export_never_replaces_the_export_that_it_was_loaded_from(tmp_path):

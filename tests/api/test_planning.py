@@ -53,7 +53,8 @@ def test_the_other_targets_take_their_plans(to, whisper_checkpoint, speech, ids,
     plan = samebits.plan(model, data, to=to, size=size, batches=1)
     assert plan.bytes <= size
     samebits.quantize(model, plan.recipe)
-    assert samebits.verify(samebits.export(model, tmp_path / "m.mlpackage", to=to), against=model)
+    out = tmp_path / ("m.mlpackage" if to == "coreml" else "m")
+    assert samebits.verify(samebits.export(model, out, to=to), against=model)
 
 
 def test_the_knapsack_is_exact_where_greed_is_not():

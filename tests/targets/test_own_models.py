@@ -24,7 +24,7 @@ class Then(nnx.Module):
 
 def exported(function, to, folder):
     samebits.quantize(model := Then(function), RECIPES[to])
-    return model, samebits.export(model, folder / "out.mlpackage", example=X)
+    return model, samebits.export(model, folder / f"out{'.mlpackage' * (to == 'coreml')}", example=X)
 
 
 def glue(x):

@@ -87,7 +87,8 @@ def tiny(name, to, **sizes):
         rules.append(Rule("*.pointwise_conv1", ORTInt(block_size=16)))
     rules += [Rule(scope, format, kinds=(kind,)) for kind, format in FORMATS[to].items() if kind in kinds]
     samebits.quantize(
-        model, "coreml-palette4" if name in ("ctc", "tdt") and to == "coreml" else Recipe(rules)
+        model,
+        "coreml-palette4" if name in ("ctc", "tdt") and to == "coreml" else Recipe(rules, tied_head="shared"),
     )
     if name != "own":
         model.origin = Origin()
@@ -100,12 +101,13 @@ def test_a_pair_verifies_and_reads_back_as_the_same_bytes(name, to, tmp_path):
     model, options = tiny(name, to), {"example": EXAMPLE} if name == "own" else {}
     if to == "coreml" and name in ("aria", "deltanet", "gpt2", "llama"):
         options = {"lengths": [19]}
-    out = samebits.export(model, tmp_path / "a.mlpackage", **options)
+    suffix = ".mlpackage" * (to == "coreml")
+    out = samebits.export(model, tmp_path / f"a{suffix}", **options)
     checks = samebits.verify(out, against=model).checks
     assert sum(check.passed is True for check in checks) >= 3, checks
     assert all(check.passed is not False for check in checks), checks
     again = samebits.export(
-        samebits.load(out, into=Own(1) if name == "own" else None), tmp_path / "b.mlpackage", to, **options
+        samebits.load(out, into=Own(1) if name == "own" else None), tmp_path / f"b{suffix}", to, **options
     )
     weights = [path.relative_to(out) for path in out.rglob("*") if path.suffix in (".bin", ".data")]
     assert weights

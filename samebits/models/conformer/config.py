@@ -62,6 +62,9 @@ class ConformerConfig:
     window: int | None = None
     """If set, every clip is padded with zeros to this many frames, which the model hears, as in a deployed
     program that has no mask."""
+    padded_to: int | None = None
+    """If set, features of any length are encoded in pieces of this many frames, and the model hears the zeros
+    that fill the last piece. Only the states of real frames count. That is how an app runs such a program."""
 
     head: Literal["ctc", "tdt", "rnnt"] | None = None
     vocab_size: int = 1025
@@ -77,7 +80,9 @@ class ConformerConfig:
 
     def __post_init__(self) -> None:
         sizes = [field.name for field in dataclasses.fields(self) if field.type is int]
-        schema.check_positive(self, *sizes, "window")
+        schema.check_positive(self, *sizes, "window", "padded_to")
+        if self.window and self.padded_to:
+            raise InputError("window and padded_to are both set; keep one")
         if self.hidden_size % self.num_attention_heads or self.hidden_size % 2:
             raise InputError(
                 f"hidden_size is {self.hidden_size}; it must be even, and a multiple of the "

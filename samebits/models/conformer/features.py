@@ -10,6 +10,9 @@ from samebits import schema
 from samebits.data.mel import power_spectrum, slaney_filters
 from samebits.errors import InputError
 
+LOG_GUARD = 2.0**-24
+"""Added before the logarithm. transformers has no setting for it."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FrontEnd:
@@ -46,5 +49,5 @@ class FrontEnd:
         spare = self.n_fft - self.win_length
         window = np.pad(np.hanning(self.win_length), (spare // 2, spare - spare // 2))
         power = power_spectrum(np.pad(emphasized, self.n_fft // 2), window, self.hop_length)[:frames]
-        log = np.log(power @ slaney_filters(self.feature_size, self.n_fft) + 2.0**-24)
+        log = np.log(power @ slaney_filters(self.feature_size, self.n_fft) + LOG_GUARD)
         return ((log - log.mean(0)) / (log.std(0, ddof=1) + 1e-5)).astype(np.float32)

@@ -54,6 +54,14 @@ class Conformer(SpeechModel):
         return self.config.window
 
     @property
+    def padded_to(self) -> int | None:
+        return self.config.padded_to
+
+    def hear_padding(self, frames: int | None) -> None:
+        if self.window is None:
+            self.config = dataclasses.replace(self.config, padded_to=frames)
+
+    @property
     def head_reads_tokens(self) -> bool:
         return self.config.head in ("tdt", "rnnt")
 
@@ -73,9 +81,22 @@ class Conformer(SpeechModel):
             raise InputError(f"features has shape {list(features.shape)}, not [batch, frames, {mels}]")
         if lengths is None or self.window is not None:
             lengths = jnp.full(features.shape[0], features.shape[1])
-        return self.encoder(features, jnp.asarray(lengths))
+        if self.padded_to is None:
+            return self.encoder(features, jnp.asarray(lengths))
+        return self._encode_in_pieces(features, jnp.asarray(lengths), self.padded_to)
+
+    def _encode_in_pieces(self, features: Array, lengths: Array, size: int) -> Array:
+        batch, frames, mels = features.shape
+        silenced = jnp.where(real_frames(lengths, frames)[..., None], features, 0)
+        pieces = jnp.pad(silenced, ((0, 0), (0, -frames % size), (0, 0))).reshape(-1, size, mels)
+        # A piece after the end of its clip would never be run, so it has no frames.
+        is_run = jnp.arange(0, frames, size) < lengths[:, None]
+        states = self.encoder(pieces, is_run.ravel() * size).reshape(batch, -1, self.config.hidden_size)
+        return states[:, : self.encoded_lengths(frames)]  # type: ignore[arg-type]
 
     def encoded_lengths(self, lengths: Array) -> Array:
+        if (size := self.padded_to) is not None:
+            return lengths // size * self.config.subsampled(size) + self.config.subsampled(lengths % size)
         return self.config.subsampled(lengths if self.window is None else lengths.clip(self.window))
 
     def unknown_characters(self, text: str) -> list[str]:

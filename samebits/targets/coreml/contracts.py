@@ -84,7 +84,8 @@ def _stateful(model: LanguageModel, time: int, capacity: int) -> Program:
     caches = programs.Caches.of(
         model, lambda tense, layer, part: f"{tense}_{part}_{layer}".removeprefix("past_")
     )
-    caches = dataclasses.replace(caches, attention=FixedCache)
+    # The Neural Engine is reported to fail on a state with a short last axis, or one from a transpose.
+    caches = dataclasses.replace(caches, attention=FixedCache, channels_last=True)
 
     def function(model: Any, inputs: Arrays) -> Arrays:
         positions = inputs["position"][None] + jnp.arange(time)

@@ -104,10 +104,13 @@ class CoreMLTarget(Target):
         if isinstance(model, Conformer):
             conformer.check_options(options)
         elif options.contract is not None:
-            raise InputError(f"--contract is {options.contract!r}; only a Conformer has one, `fluidaudio`")
+            raise InputError(f"--contract is {options.contract!r}; only a Conformer has one")
         for name in ("lengths", "window", "contract"):
             if options.like is not None and getattr(options, name) is not None:
                 raise InputError(f"--{name} is for a new program, and --like keeps its own; leave one out")
+
+    def padded_to(self, model: nnx.Module, options: ExportOptions) -> int | None:
+        return conformer.padded_to(model, options) if isinstance(model, Conformer) else None
 
     def contents(self, path: Path) -> Contents | None:
         described = traced.record_of(container := Container(path))

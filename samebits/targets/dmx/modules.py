@@ -110,7 +110,7 @@ def casts_of(model: nnx.Module) -> Casts:
     formats = {path: site.format for path, site in sites(model).items()}
     for path, slot in slots(model).items():
         quantizer = slot.weight.quantizer if slot.is_alias else slot.quantizer
-        formats[path] = quantizer.format if quantizer else None
+        formats[path] = quantizer.format if quantizer and not slot.is_float_head else None
     casts: Casts = {}
     for path, module in modules(model).items():
         own = {cast: formats[place] for cast, place in module.places.items() if cast != "weight_storage"}

@@ -41,7 +41,7 @@ class GgufTarget(Target):
     formats = (GGML, Tiled)  # type: ignore[type-abstract]
     options = ("like",)
     presets = presets.PRESETS
-    weight_file = FILE
+    weight_file = single_file = FILE
 
     def recognizes(self, path: Path) -> bool:
         """A checkpoint with a converted file beside its own weights is still a checkpoint."""

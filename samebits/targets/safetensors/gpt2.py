@@ -26,7 +26,17 @@ def write_config(model: GPT2) -> dict[str, Any]:
     original = model.assets.json("config.json")
     dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in original}
     kind = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
-    return {**original, **kind, **dtypes, **schema.plain(model.config)}
+    return {
+        **original,
+        **kind,
+        **dtypes,
+        **schema.plain(model.config),
+        "tie_word_embeddings": _is_tied(model),
+    }
+
+
+def _is_tied(model: GPT2) -> bool:
+    return model.config.tie_word_embeddings and not slots(model)[_HEAD].is_float_head
 
 
 def layout(model: GPT2, names: Collection[str] | None) -> Layout:
@@ -34,12 +44,12 @@ def layout(model: GPT2, names: Collection[str] | None) -> Layout:
     bare = names is not None and not any(name.startswith(_BODY) for name in names)
     rows = []
     for path, slot in slots(model).items():
-        if not slot.is_head:
+        if not slot.is_head or slot.is_float_head:
             is_conv1d = slot.kind == "linear" and path != _HEAD
             rows.append(
                 Row(path.removeprefix(_BODY) if bare else path, path, np.transpose if is_conv1d else None)
             )
-    if not model.config.tie_word_embeddings:
+    if not _is_tied(model):
         return Layout(rows, ignored=_MASKS)
     table = next(row.theirs for row in rows if row.ours == _TABLE)
     if names is not None and _HEAD in names and table not in names:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import pickle
 import posixpath
 import re
@@ -18,7 +19,7 @@ from samebits.errors import InputError, at, require
 from samebits.layers.slots import slots
 from samebits.models.assets import Assets
 from samebits.models.conformer import Conformer, ConformerConfig
-from samebits.models.conformer.features import FrontEnd
+from samebits.models.conformer.features import LOG_GUARD, FrontEnd
 from samebits.targets.layout import Layout, Row
 from samebits.targets.safetensors import sentencepieces
 from samebits.targets.safetensors.reading import fill
@@ -60,6 +61,8 @@ _SUPPORTED: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "preprocessor.window": ("hann", ("hann",)),
     "preprocessor.log": (True, (True,)),
     "preprocessor.log_zero_guard_type": ("add", ("add",)),
+    "preprocessor.mel_norm": ("slaney", ("slaney",)),
+    "preprocessor.exact_pad": (False, (None, False)),
     "preprocessor.mag_power": (2, (2,)),
     "preprocessor.lowfreq": (0, (0,)),
     "preprocessor.highfreq": (None, (None, 8000)),
@@ -247,12 +250,22 @@ def _joint_head(names: Mapping[str, object]) -> str:
 
 def _front_end(settings: _Settings, mels: int) -> FrontEnd:
     rate = settings.number("preprocessor.sample_rate", 16_000)
-    window = round(rate * settings.number("preprocessor.window_size", 0.025))
+    guard = settings.get("preprocessor.log_zero_guard_value", LOG_GUARD)
+    if not (isinstance(guard, float) and math.isclose(guard, LOG_GUARD, rel_tol=1e-3)):
+        raise InputError(f"preprocessor.log_zero_guard_value is {guard!r}; only 2**-24 is supported")
+
+    def samples(name: str, seconds: float) -> int:
+        """NeMo takes either seconds, or a count of samples under another key."""
+        if settings.get(f"preprocessor.n_{name}"):
+            return settings.number(f"preprocessor.n_{name}")
+        return round(rate * settings.number(f"preprocessor.{name}", seconds))
+
+    window = samples("window_size", 0.02)
     fields = {
         "sampling_rate": rate,
-        "hop_length": round(rate * settings.number("preprocessor.window_stride", 0.01)),
+        "hop_length": samples("window_stride", 0.01),
         "win_length": window,
-        "n_fft": settings.number("preprocessor.n_fft", 1 << (window - 1).bit_length()),
+        "n_fft": settings.number("preprocessor.n_fft", 1 << (int(window) - 1).bit_length()),
         "preemphasis": settings.get("preprocessor.preemph", 0.97),
     }
     with at("preprocessor"):

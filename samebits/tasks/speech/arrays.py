@@ -19,9 +19,12 @@ def _bucket(length: int, smallest: int) -> int:
     return size * 3 // 4 if size >= 4 * smallest and length <= size * 3 // 4 else size
 
 
-def pad_features(rows: Sequence[np.ndarray], window: int | None) -> Batch:
-    """`features: [batch, frames, mels]`, padded with zeros, and their `lengths`."""
-    frames = window or _bucket(max(map(len, rows)), 416)
+def pad_features(rows: Sequence[np.ndarray], window: int | None, unit: int | None = None) -> Batch:
+    """`features: [batch, frames, mels]`, padded with zeros, and their `lengths`.
+
+    `frames` is `window`, or else one of a few multiples of `unit`.
+    """
+    frames = window or _bucket(max(map(len, rows)), unit or 416)
     padded = np.stack([np.pad(row, ((0, frames - len(row)), (0, 0))) for row in rows])
     return {"features": padded, "lengths": np.array([len(row) for row in rows], np.int32)}
 

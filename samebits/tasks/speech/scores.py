@@ -138,8 +138,13 @@ class _Scorer:
         return transcription.decode(self.model, self.runtime, encoded, told)[: len(texts)]
 
     def _encode(self, batch: Batch, run: Callable[[Batch], Encoded]) -> Encoded:
-        """Window by window where the runtime's is fixed. The teacher is run alike, so the frames line up."""
-        window = self.runtime and self.runtime.window
+        """Window by window where a program's is fixed. The teacher is run alike, so the frames line up."""
+        sizes = (
+            self.runtime and self.runtime.window,
+            self.model.padded_to,
+            self.teacher and self.teacher.padded_to,
+        )
+        window = next(filter(None, sizes), None)
         if not window or window == batch["features"].shape[1]:
             return run(batch)
         rows = []

@@ -77,6 +77,7 @@ class SpeechTask(Task):
             )
         if self.teacher is None or not objective.distill:
             return
+        self.teacher.hear_padding(self.model.padded_to)  # Their frames have to line up.
         batch = self.random_inputs()
         shapes = [nnx.eval_shape(lambda m: m.encode(**batch), m).shape for m in (self.model, self.teacher)]
         if self.model.has_head and self.model.config.vocab_size != self.teacher.config.vocab_size:
@@ -189,7 +190,8 @@ class SpeechTask(Task):
             )
 
     def inputs(self, examples: Sequence[Clip]) -> Batch:
-        return pad_features([self.model.features(clip.audio()) for clip in examples], self.model.window)
+        rows = [self.model.features(clip.audio()) for clip in examples]
+        return pad_features(rows, self.model.window, self.model.padded_to)
 
     @staticmethod
     def is_batch(item: Any) -> bool:
@@ -203,7 +205,10 @@ class SpeechTask(Task):
         rows = [self.model.features(clip.audio()) for clip in clips]
         with_head = self._has_quantized_head() or (guided and self.model.has_head)
         labelled = with_head and self.model.head_reads_tokens and self.teacher is None
-        if self.model.window is None and not labelled:
+        if (size := self.model.padded_to) is not None and not labelled:
+            rows = [row[start : start + size] for row in rows for start in range(0, len(row), size)]
+            rows += rows[:1] * (-len(rows) % self.batch_size)
+        elif self.model.window is None and not labelled:
             rows = packed(rows, self.batch_size)
         starts, frames = range(0, len(rows), self.batch_size), max(map(len, rows))
         batches = [pad_features(rows[start : start + self.batch_size], frames) for start in starts]

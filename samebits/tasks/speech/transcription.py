@@ -24,7 +24,7 @@ def transcribe(model: SpeechModel, runtime: SpeechRuntime | None, samples: np.nd
     """The text of mono samples at 16 kHz. Less than a twentieth of a second has none."""
     if len(samples) < SHORTEST:
         return ""
-    window = (runtime and runtime.window) or model.window
+    window = (runtime and runtime.window) or model.window or model.padded_to
     longest = min(filter(None, (window, model.window)), default=LONGEST_FRAMES) * mel.HOP
     texts: list[str] = []
     told = Directions()

@@ -27,7 +27,9 @@ HALF = Rule("encoder", Float16(), kinds=ALL_KINDS)
 
 
 def export(model, out, like=None):
-    return samebits.export(model, out, "coreml", like, window=None if like else 70)
+    return samebits.export(
+        model, out, "coreml", like, **{} if like else {"window": 70, "contract": "unmasked"}
+    )
 
 
 def contents(folder):
@@ -134,14 +136,38 @@ def test_the_runtime_pads_a_short_clip_as_the_app_does(shipped):
     assert relative_l2(found, model.encode(padded)) < 1e-3
 
 
+def test_a_loaded_program_hears_its_padding_and_verify_reports_that(shipped):
+    model, path = shipped
+    runtime, loaded = TARGET.runtime(path, model), samebits.load(path)
+    features = np.concatenate([FEATURES[:1], FEATURES[1:] + 1], axis=1)
+    states, lengths = encode(loaded, {"features": features, "lengths": np.array([70 + 43])})
+    pieces = runtime.encode(features.reshape(2, 70, -1), np.array([70, 43]))
+    assert lengths.tolist() == [9 + 6]
+    assert relative_l2(states[0, :15], np.concatenate(pieces)[:15]) < 1e-3
+    (reported,) = (check for check in samebits.verify(path, model).checks if check.name == "padding")
+    assert reported.passed is None and reported.error > 0.01
+
+
+@pytest.mark.parametrize("to", ["coreml", "onnx"])
+def test_a_loaded_program_goes_to_a_graph_that_masks(shipped, to, tmp_path):
+    model, options = (
+        samebits.load(shipped[1]),
+        {"contract": "fluidaudio", "window": 70} if to == "coreml" else {},
+    )
+    if to == "onnx":
+        samebits.quantize(model, "none")
+    out = samebits.export(model, tmp_path / "out", to, **options)
+    assert samebits.verify(out, model) and samebits.load(out).padded_to is None
+
+
 @pytest.fixture(scope="module")
 def masked(tmp_path_factory):
     model = tiny("coreml-palette3", convolution_bias=True)
     out = tmp_path_factory.mktemp("masked") / "encoder.mlpackage"
-    return model, samebits.export(model, out, "coreml", contract="fluidaudio")
+    return model, samebits.export(model, out)
 
 
-def test_fluidaudios_contract_has_its_names_types_and_shapes(masked):
+def test_the_default_program_has_fluidaudios_names_types_and_shapes(masked):
     ct = coremltools()
     description = ct.models.MLModel(str(masked[1]), skip_model_load=True).get_spec().description
     kinds = ct.proto.FeatureTypes_pb2.ArrayFeatureType
@@ -162,6 +188,11 @@ def test_a_masked_program_gives_the_states_of_the_clip_alone(masked, length):
     wanted = encode(model, {"features": features, "lengths": np.array([length])})[0][:, : -(-length // 8)]
     assert found["encoder_length"].tolist() == [wanted.shape[1]]
     assert relative_l2(found["encoder"].mT[:, : wanted.shape[1]], wanted) < 1e-3
+
+
+def test_the_default_program_scores_as_the_model_on_a_short_clip(masked):
+    clip = {"array": np.random.default_rng(0).normal(0, 0.1, 24_000), "sampling_rate": 16_000}
+    assert samebits.evaluate(masked[1], [{"audio": clip}], teacher=masked[0])["state_error"] < 1e-3
 
 
 def test_a_masked_program_verifies_reads_back_and_fails_without_a_mask(masked, tmp_path):

@@ -87,7 +87,7 @@ def test_a_new_program_has_the_ops_of_the_reference(reference, model, tmp_path):
         ]
         return sorted(function.inputs), function.outputs, sorted(steps), names
 
-    out = samebits.export(model, tmp_path / "new.mlpackage", "coreml")
+    out = samebits.export(model, tmp_path / "new.mlpackage", "coreml", contract="unmasked")
     assert outline(out) == outline(reference[0])
     assert program_error(out, model) < 1e-3
     (weights,) = out.rglob("weight.bin")

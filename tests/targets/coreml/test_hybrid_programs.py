@@ -204,22 +204,22 @@ def test_verify_tells_the_rounding_of_tables_from_a_fault(folder, tmp_path):
 @pytest.mark.parametrize(
     "factors", [{"layers.0.mlp.down_proj.weight": 3e4}, {"layers.0.linear_attn.in_proj_qkv.weight": 300}]
 )
-def test_data_mends_scales_that_new_weights_break(folder, model, tmp_path, factors, caplog):
-    like = folder
-    for fault, new in (("overflows", hybrid(factors=factors)), ("underflows", model)):
-        kept = export(new, tmp_path / "kept.mlmodelc", like=like)
-        scalars = [re.findall(r"val = fp16\(.*\)", (path / "model.mil").read_text()) for path in (like, kept)]
-        assert scalars[0] == scalars[1]
-        assert re.search(rf"(mul|rsqrt) \w+ in \w+ {fault}.*--data", failures(kept, new)["fp16 range"])
-        like = export(new, tmp_path / f"{fault}.mlmodelc", like=like, data=DATA)
-        assert not failures(like, new)
+def test_export_mends_scales_that_new_weights_break(folder, model, tmp_path, factors, caplog):
+    large = hybrid(factors=factors)
+    like = export(large, tmp_path / "large.mlmodelc", like=folder)
+    assert not failures(like, large)
+    kept = export(model, tmp_path / "kept.mlmodelc", like=like)
+    scalars = [re.findall(r"val = fp16\(.*\)", (path / "model.mil").read_text()) for path in (like, kept)]
+    assert scalars[0] == scalars[1]
+    assert re.search(r"rsqrt \w+ in \w+ underflows.*--data", failures(kept, model)["fp16 range"])
+    assert not failures(export(model, tmp_path / "small.mlmodelc", like=like, data=DATA), model)
     assert caplog.text.count("Changed scales") == 2
 
 
-def test_export_says_when_no_scale_helps(folder, tmp_path, caplog):
+def test_export_refuses_when_no_scale_helps(folder, tmp_path):
     model = hybrid(factors={f"layers.1.mlp.{name}_proj.weight": 1e3 for name in ("gate", "up")})
-    export(model, tmp_path / folder.name, like=folder, data=DATA)
-    assert re.search(r"No scale keeps these ops.*mul \w+ in t50 overflows", caplog.text)
+    with pytest.raises(samebits.InputError, match=r"no scale keeps these ops.*mul \w+ in t50 overflows"):
+        export(model, tmp_path / folder.name, like=folder, data=DATA)
 
 
 def test_evaluation_runs_the_written_program(package, model, tmp_path):

@@ -66,6 +66,11 @@ def test_coremltools_checks_every_op_of_a_traced_package(name, tmp_path):
     kinds = {op.op_type for function in program.functions.values() for op in function.operations}
     assert "constexpr_blockwise_shift_scale" in kinds
     assert ("coreml_update_state" in kinds or "write_state" in kinds) == (name == "deltanet")
+    if name == "deltanet":
+        writes = [op for op in program.functions["decode"].operations if op.op_type == "coreml_update_state"]
+        shapes = {op.state.name: op.value.shape for op in writes}
+        assert shapes["conv_0"] == (1, 3, 64)
+        assert "transpose" not in {op.value.op.op_type for op in writes}
 
 
 def test_weights_past_the_neural_engines_limit_get_a_warning(tmp_path, monkeypatch, caplog):

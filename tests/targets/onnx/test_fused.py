@@ -112,7 +112,9 @@ def test_a_float_graph_through_the_vendors_quantizer_has_our_bytes(family, tmp_p
 
 
 def tied(table, format):
-    return Recipe([("lm_head", None), (table, format), Rule("*", format, kinds=("linear",))])
+    return Recipe(
+        [("lm_head", None), (table, format), Rule("*", format, kinds=("linear",))], tied_head="shared"
+    )
 
 
 VARIANTS = {

@@ -213,6 +213,11 @@ def config_with(section, **changes):
         (lambda: config_with("encoder", n_layers=1), "unknown tensor encoder.layers.1"),
         (lambda: config_with("encoder", d_model="wide"), "d_model is 'wide'; it must be a number"),
         (lambda: config_with("preprocessor", sample_rate=8000), "sampling_rate: 8000 is not allowed"),
+        (lambda: config_with("preprocessor", log_zero_guard_value=0.01), "log_zero_guard_value is 0.01"),
+        (lambda: config_with("preprocessor", log_zero_guard_value="tiny"), "log_zero_guard_value is 'tiny'"),
+        (lambda: config_with("preprocessor", mel_norm=None), "mel_norm is None"),
+        (lambda: config_with("preprocessor", exact_pad=True), "exact_pad is True"),
+        (lambda: config_with("preprocessor", window_stride=None, n_window_stride=80), "hop_length: 80"),
         (lambda: config_with("tokenizer", model_path="nemo:gone"), "has no gone"),
         (lambda: config_with("tokenizer", model_path="model_config.yaml"), "not a SentencePiece model"),
     ],
@@ -221,6 +226,18 @@ def test_a_bad_archive_is_refused(tmp_path, ctc_members, change, message):
     with pytest.raises(InputError, match=message):
         samebits.load(archive(tmp_path / "m.nemo", ctc_members | change()))
     assert [path.name for path in tmp_path.iterdir()] == ["m.nemo"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "samples"),
+    [
+        ({"log_zero_guard_value": 5.96e-8, "mel_norm": "slaney", "exact_pad": False}, 400),
+        ({"window_size": None, "n_window_size": 512}, 512),
+    ],
+)
+def test_the_front_end_is_read_however_it_is_spelled(tmp_path, ctc_members, settings, samples):
+    model = samebits.load(archive(tmp_path / "m.nemo", ctc_members | config_with("preprocessor", **settings)))
+    assert model.assets.json("preprocessor_config.json")["win_length"] == samples
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])

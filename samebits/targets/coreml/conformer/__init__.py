@@ -3,6 +3,7 @@
 from samebits.targets.coreml.conformer.family import (
     check,
     check_options,
+    padded_to,
     read,
     read_for_runtime,
     runtime,
@@ -10,4 +11,14 @@ from samebits.targets.coreml.conformer.family import (
 )
 from samebits.targets.coreml.conformer.recipes import choices, recipe
 
-__all__ = ["check", "check_options", "choices", "read", "read_for_runtime", "recipe", "runtime", "write"]
+__all__ = [
+    "check",
+    "check_options",
+    "choices",
+    "padded_to",
+    "read",
+    "read_for_runtime",
+    "recipe",
+    "runtime",
+    "write",
+]

@@ -26,7 +26,8 @@ from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.running import Case, Runner, check_cases
 
-_DEFAULT_WINDOW, _FLUIDAUDIO_WINDOW = 404, 1501
+_WINDOWS = {"fluidaudio": 1501, "unmasked": 404}
+"""The default window of each contract."""
 _LIMIT = 1e-3
 """The program rounds the attention scale to float16, which moves scores by up to 5e-4."""
 
@@ -34,6 +35,7 @@ _LIMIT = 1e-3
 def read(container: Container) -> Conformer:
     found = match(container.program)
     model, tensors = heads.read(container, found.config)
+    model.hear_padding(found.padded_to)
     _check_paths(found, model)
     constants, by_path = Constants(found.function), slots(model)
     for path, pieces in track(found.weights.items(), "Reading the weights"):
@@ -45,6 +47,7 @@ def read(container: Container) -> Conformer:
 def read_for_runtime(container: Container) -> Conformer:
     found = match(container.program)
     model, head = heads.read(container, found.config)
+    model.hear_padding(found.padded_to)
     _check_paths(found, model)
     model.drop_encoder()
     adopt(model, head, Recipe(frozen=model.head_modules()))
@@ -54,17 +57,34 @@ def read_for_runtime(container: Container) -> Conformer:
 def check_options(options: ExportOptions) -> None:
     if options.lengths is not None:
         raise InputError("--lengths means nothing for a conformer model; its size is --window")
-    if options.contract not in (None, "fluidaudio"):
-        raise InputError(f"--contract is {options.contract!r}; a Conformer has only `fluidaudio`")
+    if options.contract not in (None, *_WINDOWS):
+        raise InputError(f"--contract is {options.contract!r}; a Conformer has {' and '.join(_WINDOWS)}")
+
+
+def _new_program(model: Conformer, options: ExportOptions) -> tuple[int, bool]:
+    """Its window, and whether it masks. By default it does, unless the model itself hears its padding."""
+    heard = model.window or model.padded_to
+    contract = options.contract or ("unmasked" if heard else "fluidaudio")
+    masked = contract != "unmasked"
+    usual = _WINDOWS[contract] if masked else heard or _WINDOWS[contract]
+    return usual if options.window is None else options.window, masked
+
+
+def padded_to(model: Conformer, options: ExportOptions) -> int | None:
+    """The window of the program that these options ask for, if it hears its padding."""
+    if options.like is None:
+        window, masked = _new_program(model, options)
+        return None if masked else window
+    with at(options.like):
+        return match(Container(options.like).program).padded_to
 
 
 def write(model: Conformer, like: Container | None, out: Path, options: ExportOptions) -> Written:
     if like is not None:
         heads.check_place(model, like)
         return _fill(like, model, out)
-    masked = options.contract is not None
-    window = _FLUIDAUDIO_WINDOW if masked else model.window or _DEFAULT_WINDOW
-    with graph.built(model, window if options.window is None else options.window, masked=masked) as container:
+    window, masked = _new_program(model, options)
+    with graph.built(model, window, masked=masked) as container:
         return _fill(container, model, out)
 
 
@@ -73,19 +93,30 @@ def _fill(container: Container, model: Conformer, out: Path) -> Written:
         found = match(container.program)
         _check_config(found.config, model.config)
         _check_paths(found, model)
-    if found.masked and model.window:
+    if model.window not in (None, found.padded_to):
         raise InputError(
-            f"the model was trained to hear its padding (its window is {model.window}), and a program with "
-            "FluidAudio's inputs masks that; export without --contract and --like"
+            f"the model was trained to hear its padding (its window is {model.window}), and this program "
+            f"{'masks that' if found.masked else f'pads to {found.window} frames'}; "
+            "export without --contract, --window and --like"
         )
     constants, by_path = Constants(found.function), slots(model)
     for path, pieces in track(found.weights.items(), "Writing the weights"):
         constants.write(by_path[path], pieces)
-    return Written(notes=container.save(out) + heads.write(model, out, found.window))
+    notes = container.save(out) + heads.write(model, out, found.window)
+    if not found.masked and found.window != (model.window or model.padded_to):
+        notes += (
+            f"The program hears the zeros that pad a clip to {found.window} frames, and the model has not. "
+            "`verify` shows the distance, and `samebits train` takes --like and --contract too.",
+        )
+    return Written(notes=notes)
 
 
 def _check_config(theirs: ConformerConfig, ours: ConformerConfig) -> None:
-    names = [field.name for field in dataclasses.fields(ours) if field.name not in (*HEAD_FIELDS, "window")]
+    names = [
+        field.name
+        for field in dataclasses.fields(ours)
+        if field.name not in (*HEAD_FIELDS, "window", "padded_to")
+    ]
     values = {name: (getattr(theirs, name), graph.canonical(getattr(ours, name))) for name in names}
     if differing := [
         f"{name} is {a} there and {b} in the model" for name, (a, b) in values.items() if a != b
@@ -112,23 +143,35 @@ def _inputs(found: Match, features: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> list[Check]:
-    """On the first window of each batch. If the program has no mask, the model gets none."""
+    """On the start of each batch's first clip, of which the first leaves half of the window or more empty.
+
+    A program without a mask is judged by the model on the same padding, and its distance from the model on
+    that first clip alone is reported.
+    """
     found, model, cases = match(container.program), dequantized(model), []
     model.eval()
-    for batch in track(batches, "Running the model"):
-        features = batch["features"][0]
+    model.hear_padding(None)
+    limits = [model.window or found.window // 2, *[found.window] * len(batches)]
+    clips = [b["features"][0, : min(b["lengths"][0], n)] for b, n in zip(batches, limits, strict=False)]
+    for features in track(clips, "Running the model"):
+        inputs = _inputs(found, features)
         if found.masked:  # The model never sees the padding, and the program has to ignore what is in it.
-            features = features[: min(batch["lengths"][0], found.window)]
             states = np.asarray(model.encode(jnp.asarray(features[None])))[0]
-            inputs = _inputs(found, features)
             inputs[found.features.name][..., len(features) :] = 1
             cases.append(Case(found.function.name, inputs, states, functools.partial(_real, len(states))))
         else:
-            inputs = _inputs(found, features)
             states = np.asarray(model.encode(jnp.asarray(inputs[found.features.name])))
             cases.append(Case(found.function.name, inputs, states))
     checks = check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
-    return [*checks, _check_lengths(container, found, cases)] if found.masked else checks
+    if found.masked:
+        return [*checks, _check_lengths(container, found, cases)]
+    if model.window:  # Its features come padded, and it has never run on any others.
+        return checks
+    alone = np.asarray(model.encode(jnp.asarray(clips[0][None])))
+    heard = Runner(container).run(found.function.name, cases[0].inputs)[:, : alone.shape[1]]
+    distance = compare_outputs("padding", heard, alone, None)
+    detail = f"{distance.detail} from the unpadded model, on {len(clips[0])} of {found.window} frames"
+    return [*checks, dataclasses.replace(distance, detail=f"{detail}: the program has no mask")]
 
 
 def _real(frames: int, output: np.ndarray) -> np.ndarray:

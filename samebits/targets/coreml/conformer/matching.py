@@ -58,6 +58,11 @@ class Match:
     def window(self) -> int:
         return self.features.shape[2 if self.masked else 1]
 
+    @property
+    def padded_to(self) -> int | None:
+        """The window, if the program hears its padding."""
+        return None if self.masked else self.window
+
 
 def match(program: Program) -> Match:
     if len(program.functions) != 1:

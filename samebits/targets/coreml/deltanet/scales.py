@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from samebits.errors import some
+from samebits.errors import InputError, some
 from samebits.targets.coreml.deltanet.graph import Graph, Norm, Use
 from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.program import Constant, Function, Op, Program, const_op
@@ -124,12 +124,16 @@ def choose_scales(
     eps: float,
     *,
     afresh: bool,
+    are_real: bool,
 ) -> list[str]:
     """Runs `measured` on the calls, and changes in all functions the scales that need it, or all `afresh`.
 
+    Unless the calls `are_real`, a program's own scales are doubted only if something overflows.
     Returns notes for the user.
     """
     ranges, watch = _measure(program, measured, calls)
+    if not (afresh or are_real or watch.overflows):
+        return []
     changes = []
     for name, seen in ranges.items():
         norm = measured.norms[name]
@@ -149,5 +153,8 @@ def choose_scales(
     if changes and watch.faults():
         _, watch = _measure(program, measured, calls)
     if faults := watch.faults():
-        notes.append(f"No scale keeps these ops inside fp16's range: {some(faults, separator='; ')}.")
+        raise InputError(
+            f"no scale keeps these ops inside fp16's range: {some(faults, separator='; ')}. "
+            "Export an earlier checkpoint, or to a target that computes in float32"
+        )
     return notes

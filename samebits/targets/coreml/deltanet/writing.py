@@ -13,7 +13,7 @@ from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.quant import CoreMLInt, Palette
 from samebits.quant.format import same_bits
 from samebits.quant.half import Float16
-from samebits.targets.base import ExportOptions, Written
+from samebits.targets.base import Batch, ExportOptions, Written
 from samebits.targets.coreml.blobs import numpy_dtype
 from samebits.targets.coreml.building import built
 from samebits.targets.coreml.container import Container
@@ -51,10 +51,7 @@ def _write_like(model: DeltaNet, like: Container, out: Path, options: ExportOpti
         for graph in graphs:
             for norm in graph.norms.values():
                 scales.set_eps(graph, norm, config.rms_norm_eps)
-    if options.batches is not None:
-        notes += _choose_scales(
-            like, graphs, config, [batch["ids"] for batch in options.batches], afresh=False
-        )
+    notes += _choose_scales(like, graphs, config, options.batches, afresh=False)
     return [*notes, *like.save(out)]
 
 
@@ -63,15 +60,11 @@ def _write_new(model: DeltaNet, out: Path, options: ExportOptions) -> list[str]:
     lengths = checked_lengths(options.lengths, model.max_positions)
     tensors, notes = _tensors(model), []
     if options.batches is None:
-        shape = (2 * builder.CANDIDATES, lengths[-1])
-        ids = [np.random.default_rng(0).integers(config.vocab_size, size=shape)]
         notes.append("The fp16 scales were chosen on random tokens; --data chooses them on real text.")
-    else:
-        ids = [batch["ids"] for batch in options.batches]
     with built(builder.functions(config, tensors, lengths)) as container:
         graphs = graphs_of(container.program)
         _check_placed(config, tensors, graphs[0])
-        notes += _choose_scales(container, graphs, config, ids, afresh=True)
+        notes += _choose_scales(container, graphs, config, options.batches, afresh=True)
         return [*notes, *container.save(out)]
 
 
@@ -164,11 +157,21 @@ def _choose_scales(
     container: Container,
     graphs: Sequence[Graph],
     config: DeltaNetConfig,
-    ids: Sequence[np.ndarray],
+    batches: Sequence[Batch] | None,
     afresh: bool,
 ) -> list[str]:
     # A scoring function takes the final norm at every position, and a next-token one at just one.
     graph = max(graphs, key=lambda graph: (graph.length, graph.last is None))
+    random = np.random.default_rng(0).integers(config.vocab_size, size=(2 * builder.CANDIDATES, graph.length))
+    ids = [random] if batches is None else [batch["ids"] for batch in batches]
     rows = windows(ids, graph.length, config.vocab_size)
     calls = [call(graph, rows[start : start + graph.batch]) for start in range(0, len(rows), graph.batch)]
-    return scales.choose_scales(container.program, graphs, graph, calls, config.rms_norm_eps, afresh=afresh)
+    return scales.choose_scales(
+        container.program,
+        graphs,
+        graph,
+        calls,
+        config.rms_norm_eps,
+        afresh=afresh,
+        are_real=batches is not None,
+    )
