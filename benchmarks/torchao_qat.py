@@ -6,7 +6,7 @@ from typing import Any
 
 from samebits import output
 from samebits.storage import hub
-from samebits.train import arguments, job
+from samebits.train import arguments, preparation
 
 
 def train(settings: dict[str, Any], bits: int, out: Path) -> None:
@@ -16,7 +16,7 @@ def train(settings: dict[str, Any], bits: int, out: Path) -> None:
     from torchao.quantization import quantize_
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
-    ours = job.prepare(*arguments.parse(None, settings | {"recipe": "none", "out": out}, None, None))
+    ours = preparation.prepare(*arguments.parse(None, settings | {"recipe": "none", "out": out}, None, None))
     source = hub.locate(settings["model"])
     model = transformers.GPT2LMHeadModel.from_pretrained(source).eval()  # Without dropout, as ours trains.
     layers = model.transformer.h

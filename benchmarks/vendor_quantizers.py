@@ -126,7 +126,7 @@ def llama_quantize(source: Path, out: Path, mix: str, importance: Path | None) -
     llama_cpp.run("llama-quantize", *weighted, source, out / "model.gguf", mix)
 
 
-def llama_imatrix(source: Path, text: Path, out: Path, window: int) -> None:
+def llama_imatrix(source: Path, text: Path, out: Path, window: int, *more: str) -> None:
     """With the head's inputs too, which it leaves out unless asked."""
-    settings = "--ctx-size", window, "--no-ppl", "--process-output"
+    settings = "--ctx-size", window, "--no-ppl", "--process-output", *more
     llama_cpp.run("llama-imatrix", "--model", source, "--file", text, "--output", out, *settings)

@@ -4,6 +4,7 @@
 #   samebits train --config examples/gpt2-dmx.yaml --data corpus.txt --out runs/gpt2-dmx
 model: distilbert/distilgpt2
 recipe: dmx-bfp4
+distill: 1
 sequence_length: 256
 batch_size: 2
 calibration_batches: 40

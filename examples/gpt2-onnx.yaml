@@ -4,6 +4,7 @@
 #   samebits train --config examples/gpt2-onnx.yaml --data corpus.txt --out runs/gpt2-onnx
 model: distilbert/distilgpt2
 recipe: onnx-int4
+distill: 1
 sequence_length: 256
 batch_size: 2
 calibration_batches: 32

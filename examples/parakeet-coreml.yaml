@@ -4,5 +4,6 @@
 #   samebits verify Encoder.mlpackage --against run
 model: nvidia/parakeet-ctc-0.6b
 recipe: coreml-palette3
+distill: 1
 steps: 0  # Calibration with guided rounding.
 learning_rate: 0  # With --steps, only the tables learn, in a fraction of the memory.

@@ -5,6 +5,7 @@
 #   llama-cli -m smollm/model.gguf
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 recipe: gguf-q4_0
+distill: 1
 sequence_length: 256
 batch_size: 4
 calibration_batches: 24

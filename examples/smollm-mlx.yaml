@@ -5,6 +5,7 @@
 #   mlx_lm.generate --model smollm --prompt "Hello"
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 recipe: mlx-int4
+distill: 1
 sequence_length: 256
 batch_size: 4
 calibration_batches: 24

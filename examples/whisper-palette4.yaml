@@ -2,6 +2,7 @@
 #   samebits train --config examples/whisper-palette4.yaml --data SPEECH --out run
 model: openai/whisper-tiny
 recipe: whisper-palette4.recipe.yaml
+distill: 1
 hidden_weight: 0.3
 calibration_batches: 8
 steps: 10

@@ -3,5 +3,6 @@
 model: openai/whisper-tiny
 to: openvino
 size: 6.57MB
+distill: 1
 calibration_batches: 93  # 186 recordings, which take 9 GB
 steps: 0

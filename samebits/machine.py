@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import jax
+import psutil
 
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 """By the controller of a control group, which has no name in version 2."""
@@ -31,6 +32,12 @@ def release_freed_memory() -> None:
     """Gives the system back what glibc keeps of freed arrays, which can be gigabytes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def resident_memory() -> int:
+    """The bytes that this process holds in the machine's memory."""
+    release_freed_memory()
+    return psutil.Process().memory_info().rss
 
 
 def current_device() -> Device:

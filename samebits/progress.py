@@ -40,8 +40,30 @@ class _Activity:
         count = "" if self.total is None else f"{self.done}/{self.total}  "
         if self.total is None or self.done == self._first:
             return f"{count}{_clock(seconds)} so far"
+        if _whole is not None:  # One estimate is enough.
+            return f"{count}{self.note}".rstrip()
         left = seconds * (self.total - self.done) / (self.done - self._first)
         return f"{count}{_clock(left)} left  {self.note}".rstrip()
+
+
+@dataclasses.dataclass
+class _Whole:
+    """Work of several parts. The present one begins at `start` and takes `size`, as shares of all."""
+
+    start: float = 0.0
+    size: float = 1.0
+    first: tuple[float, float] | None = None
+    """The time and the share of the first report. What came before it was mostly compiling."""
+    end: float | None = None
+    """The time at which it will be done, at the pace so far."""
+
+    def status(self) -> str:
+        if self.end is None:
+            return ""
+        return f"  about {_clock(max(self.end - time.monotonic(), 0))} left in all"
+
+
+_whole: _Whole | None = None
 
 
 _running: list[_Activity] = []
@@ -69,6 +91,44 @@ def bar(label: str, total: int | None = None, done: int = 0) -> Iterator[Callabl
         yield show
 
 
+@contextmanager
+def whole() -> Iterator[None]:
+    """Inside, bars give one estimate for all the work, from its `part`s and their calls of `advance`."""
+    global _whole
+    before, _whole = _whole, _Whole()
+    try:
+        yield
+    finally:
+        _whole = before
+
+
+@contextmanager
+def part(share: float) -> Iterator[None]:
+    """The work inside is the next `share` of the part around it."""
+    if (work := _whole) is None:
+        yield
+        return
+    start, size = work.start, work.size
+    work.size = size * share
+    yield
+    work.start, work.size = start + size * share, size
+
+
+def advance(share: float) -> None:
+    """Says that this share of the present part is done."""
+    if (work := _whole) is None:
+        return
+    now, done = time.monotonic(), work.start + share * work.size
+    began, first = work.first = work.first or (now, done)
+    if done > first:
+        work.end = now + (now - began) * (1 - done) / (done - first)
+
+
+def _line(activity: _Activity) -> str:
+    """The innermost activity's status also has the estimate for the whole."""
+    return activity.status() + (_whole.status() if _whole and _running[-1:] == [activity] else "")
+
+
 def track(items: Collection[T], label: str) -> Iterator[T]:
     """The items, under a bar that counts them."""
     with bar(label, len(items)) as show:
@@ -93,7 +153,7 @@ class _Bars(progress.Progress):
         table = progress.Table.grid(padding=(0, 1))
         for activity in list(_running):
             line = progress.ProgressBar(total=activity.total, completed=activity.done, width=30)
-            table.add_row(progress.Text(activity.label), line, progress.Text(activity.status()))
+            table.add_row(progress.Text(activity.label), line, progress.Text(_line(activity)))
         yield table
 
 
@@ -110,7 +170,7 @@ def _lines() -> Iterator[None]:
     def write() -> None:
         while not finished.wait(_SECONDS_BETWEEN_LINES):
             for activity in _running[-1:]:
-                _log.info("%s %s", activity.label, activity.status())
+                _log.info("%s %s", activity.label, _line(activity))
 
     threading.Thread(target=write, daemon=True).start()
     try:

@@ -175,9 +175,13 @@ def plain_fields(value: Any) -> dict[str, Any]:
 
 
 def select(kind: type[T], settings: object, **more: Any) -> T:
-    """The dataclass `kind`, with its fields taken from `more`, or else from `settings` by name."""
-    names = {field.name for field in dataclasses.fields(kind)} - more.keys()  # type: ignore[arg-type]
-    return kind(**{name: getattr(settings, name) for name in names}, **more)
+    """The dataclass `kind`, with its fields taken from `more`, or else from `settings` by name.
+
+    A setting that is None leaves a field its own default.
+    """
+    fields = [field for field in dataclasses.fields(kind) if field.name not in more]  # type: ignore[arg-type]
+    values = ((field, getattr(settings, field.name)) for field in fields)
+    return kind(**{f.name: x for f, x in values if x is not None or f.default is dataclasses.MISSING}, **more)
 
 
 def check_positive(config: object, *names: str) -> None:

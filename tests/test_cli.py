@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -24,13 +26,17 @@ def test_inspect_lists_shapes_formats_and_the_total(cli, tmp_path):
 def test_flags_override_a_config_whose_paths_are_relative_to_it(cli, tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(samebits, "finetune", seen.append)
+    (tmp_path / "d").touch()
+    INT4.write(tmp_path / "r.yaml")
     (tmp_path / "c.yaml").write_text(
         "model: a/b\nrecipe: r.yaml\ndata: d\nlearning_rate: 1e-4\nsteps: 7\n"
         "augment: true\narchitecture: {x: 1}"
     )
     assert cli("train", "--config", tmp_path / "c.yaml", "--steps", 9, "--no-augment", "--out", "run")[0] == 0
     assert cli("train", "c/d", "--config", tmp_path / "c.yaml", "--no-calibrate")[0] == 0
-    first, second = seen
+    assert cli("train", "--config", tmp_path / "c.yaml", "--epochs", 2)[0] == 0
+    first, second, third = seen
+    assert (third.steps, third.epochs) == (None, 2)
     assert (first.model, first.recipe, first.data) == ("a/b", str(tmp_path / "r.yaml"), tmp_path / "d")
     assert (first.learning_rate, first.steps, first.augment, first.architecture) == (1e-4, 9, False, {"x": 1})
     assert (second.model, second.steps, second.calibrate) == ("c/d", 7, False)
@@ -119,3 +125,32 @@ def test_generate_continues_ids(cli, tmp_path):
         map(str, expected)
     )
     assert cli("generate", tmp_path / "model")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train a/b --data dat --out run", "dat: no such file"),
+        ("train a/b --data data --eval-data dev --out run", "dev: no such file"),
+        ("train a/b --data data --recipe gguf-q4_o --out run", "did you mean 'gguf-q4_"),
+        ("train a/b --data data --to ggfu --out run", "did you mean 'gguf'"),
+        ("train a/b --data data --teacher ./teacher --out run", "./teacher: no such file"),
+        ("train a/b --data data --steps 1 --epochs 1 --out run", "leave one out"),
+        ("export a/b --recipe r.yaml --out out", "r.yaml: no such file"),
+        ("eval a/b --data dat", "dat: no such file"),
+    ],
+)
+def test_a_wrong_name_is_found_before_any_download(words, message, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("samebits.storage.hub._download", lambda *_, **__: pytest.fail("a download began"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    status, _, error = cli(*words.split())
+    assert (status, message in error) == (2, True), error
+
+
+def test_the_help_needs_no_jax_and_has_the_common_flags_first():
+    command = [sys.executable, "-X", "importtime", "-m", "samebits", "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
+    assert not {"jax", "numpy"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    places = [done.stdout.index(words) for words in ("--data", "--epochs", "optimizer options", "--warmup")]
+    assert places == sorted(places)

@@ -16,11 +16,9 @@ from samebits import Recipe, TrainConfig, schema, targets, yamls
 from samebits.cli import entry
 from samebits.cli.commands import COMMANDS
 from tests.conftest import ROOT
+from tests.test_interface import PAGES, flags_of
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-FIELDS = [field for command in COMMANDS.values() for field in dataclasses.fields(command)]
+FIELDS = [field for command in COMMANDS.values() for field in flags_of(command)]
 FLAGS = {field.name for field in FIELDS}
 SWITCHES = {field.name for field in FIELDS if "bool" in str(field.type)}
 OTHERS_FLAGS = ("help", "peer-windows", "ratio")

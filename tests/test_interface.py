@@ -1,23 +1,30 @@
-"""The public names, arguments and flags are those of `interface.txt`. Lines are added there, never removed.
+"""`interface.txt` has the names, arguments and flags that the manual shows. Those have to keep working.
 
-After adding to the interface, run `python -m tests.test_interface > tests/interface.txt`.
+After adding to the interface and to the manual, run `python -m tests.test_interface > tests/interface.txt`.
 """
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import samebits
+from samebits.calibration.planning import Plan
 from samebits.cli.commands import COMMANDS
+from samebits.layers.summary import Summary, WeightSummary
 from samebits.targets import all_targets, dmx
+from samebits.targets.base import Check
+from samebits.targets.verification import Verification
+from tests.conftest import ROOT
 
-RESULTS = (
-    samebits.layers.summary.Summary,
-    samebits.layers.summary.WeightSummary,
-    samebits.calibration.planning.Plan,
-    samebits.targets.verification.Verification,
-    samebits.targets.base.Check,
-)
+MODULES = (samebits, samebits.quant, samebits.data)
+RESULTS = (Summary, WeightSummary, Plan, Verification, Check)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def flags_of(command):
+    for field in dataclasses.fields(command):
+        yield from flags_of(field.default) if dataclasses.is_dataclass(field.default) else [field]
 
 
 def arguments(name, function):
@@ -29,7 +36,7 @@ def arguments(name, function):
 
 
 def interface():
-    for module in (samebits, samebits.quant, samebits.data):
+    for module in MODULES:
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             takes_arguments = inspect.isfunction(value) or dataclasses.is_dataclass(value)
@@ -41,18 +48,32 @@ def interface():
     for result in RESULTS:
         yield from (f"{result.__name__}.{field.name}" for field in dataclasses.fields(result))
     for name, command in COMMANDS.items():
-        yield from (f"samebits {name}: {field.name}" for field in dataclasses.fields(command))
+        yield from (f"samebits {name}: {field.name}" for field in flags_of(command))
     yield from (f"preset {name}" for target in all_targets() for name in target.presets)
 
 
-def test_the_interface_is_the_listed_one():
-    listed, present = (
-        set(Path(__file__).with_name("interface.txt").read_text().splitlines()),
-        set(interface()),
+def shown():
+    """The lines whose names are all in the manual's code, in its examples or in a public function's help."""
+    texts = [path.read_text() for path in (ROOT / "examples").iterdir() if path.is_file()]
+    texts += [code for page in PAGES for code in re.findall(r"(?s)```.*?```|`[^`]*`", page.read_text())]
+    # The manual sends its reader to `help()` for the functions' arguments.
+    texts += [getattr(m, n).__doc__ for m in MODULES for n in m.__all__ if inspect.isfunction(getattr(m, n))]
+    words = set(re.findall(r"\w+", text := "\n".join(texts))) | set(
+        re.findall(r"\w+", text.replace("-", "_"))
     )
-    assert sorted(listed - present) == [], "users' programs rely on these"
-    assert sorted(present - listed) == [], "these would have to keep working; list them, or make them private"
+    for line in interface():
+        owner, _, part = line.partition(": ")
+        names = {re.split("[. ]", owner)[-1].replace("-", "_"), *re.findall(r"^\w+", part)} - {"self"}
+        if names <= words or line.startswith("preset "):  # Another test finds every preset in the reference.
+            yield line
+
+
+def test_the_list_has_the_names_that_the_manual_shows_and_no_others():
+    listed = set(Path(__file__).with_name("interface.txt").read_text().splitlines())
+    assert sorted(listed - set(interface())) == [], "users' programs rely on these"
+    assert sorted(listed - set(shown())) == [], "the manual no longer shows these"
+    assert sorted(set(shown()) - listed) == [], "these have to keep working from now on; list them"
 
 
 if __name__ == "__main__":
-    print(*sorted(interface()), sep="\n")
+    print(*sorted(shown()), sep="\n")

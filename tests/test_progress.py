@@ -56,3 +56,13 @@ def test_a_terminal_gets_bars_and_piped_results_stay_clean(monkeypatch, capsys):
     printed, errors = capsys.readouterr()
     assert printed == "result\n"
     assert all(part in errors for part in ("Outer", "Inner", "1/4", "loss 2"))
+
+
+def test_one_estimate_covers_all_the_parts(caplog, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    with progress.whole(), progress.part(0.5), progress.bar("Training", 4) as show:
+        for now[0], done in ((100, 1), (110, 2)):
+            progress.advance(done / 4)
+            show(done, "loss 2")
+        wait_for("Training 2/4  loss 2  about 0:01:00 left in all", caplog)

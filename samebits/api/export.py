@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from samebits import files
 from samebits.data.rows import DataLike
-from samebits.errors import check_type
-from samebits.storage import exports, hub
+from samebits.errors import InputError, check_type
+from samebits.storage import exports, hub, run_folder
+from samebits.storage.loading import read_from
 from samebits.storage.sources import ModelLike, as_module
 from samebits.targets import choice
 from samebits.targets.base import Batch, ExportOptions
@@ -33,6 +34,7 @@ def export(
     contract: Literal["fluidaudio", "unmasked", "cuda"] | None = None,
     options: DataOptions | None = None,
     example: Any = None,
+    unfinished: bool = False,
 ) -> Path:
     """Writes a model in a target's layout, with the very codes and scales that it trains with.
 
@@ -53,6 +55,7 @@ def export(
         options: How `data` is read.
         example: For a model of your own, what it is called with: an array, or a tuple or a dict of arrays.
             Their first axis stays free.
+        unfinished: Take the last checkpoint of a run that has not finished, as it is.
 
     Returns:
         The path of the folder or the file.
@@ -66,6 +69,11 @@ def export(
     check_type("lengths", lengths, Sequence | None, "a list of token counts")
     check_type("window", window, int | None, "a number of frames")
     model = as_module(model)
+    if not unfinished and (problem := run_folder.why_unfinished(read_from(model))):
+        raise InputError(
+            f"{problem}. Resume it by running the same `train` command again, or give --unfinished to export "
+            "its last checkpoint as it is"
+        )
     request = ExportOptions(
         like=None if like is None else hub.locate(files.as_path(like, "like")),
         batches=None if data is None else [],

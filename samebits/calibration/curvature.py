@@ -20,20 +20,20 @@ from jax import Array, lax
 
 from samebits.calibration import rounding, statistics
 from samebits.calibration.passes import Tracer, Weights
-from samebits.calibration.program import Program
+from samebits.calibration.program import Program, named_values, restore_values
 from samebits.calibration.saved import Saved
 from samebits.errors import InputError, some
 from samebits.layers.probes import matrix_inputs, perturbed
 from samebits.layers.slots import slots
 from samebits.layers.stack import is_layer_call
 from samebits.models.base import LanguageModel, call
-from samebits.progress import bar
+from samebits.progress import advance, bar
 
 _log = logging.getLogger(__name__)
 
 _MOST_OUTPUTS = 1 << 14
 """The sum of `g g^T` for a taller matrix would take over a gigabyte."""
-_GROUP_BYTES = 3 << 29
+GROUP_BYTES = 3 << 29
 """Batches go through the layers together for as long as their activations take less than this."""
 _FLOOR = 0.05
 """The least weight of a position, since other data will have gradients where this has few."""
@@ -48,8 +48,9 @@ class Curvature:
         self._two_sided: Collection[str] = ()
 
     def measure(self, tracer: Tracer, weights: Weights, paths: Collection[str]) -> None:
-        """Goes on from the last group of batches that was finished."""
-        groups_done = int(self._saved.read("curvature").get("groups", 0))
+        """Goes on from where it was interrupted or, if it was killed, from the last finished group."""
+        stored = self._saved.read("curvature")
+        groups_done, first = int(stored.pop("groups", 0)), int(stored.pop("pieces", 0))
         batches = [(batch, np.uint32(seed)) for seed, batch in enumerate(tracer.batches)]
         programs = tracer.programs(functools.partial(_output_gradients, paths), batches)
         for program in dict.fromkeys(programs):
@@ -58,14 +59,26 @@ class Curvature:
         groups, pieces = list(_groups(programs)), len(programs[0])
         with bar("Measuring the curvature", len(groups) * pieces, groups_done * pieces) as show:
             for number, group in list(enumerate(groups))[groups_done:]:
-                runs = [(programs[index], programs[index].start(batches[index])) for index in group]
-                for piece in range(pieces):
-                    weight, names = functools.cache(weights), programs[0].made_by(piece)
-                    results = [program.run(piece, live, weight, names) for program, live in runs]
-                    for path, gradients in zip(names, zip(*results, strict=True), strict=True):
-                        self._add(path, gradients, number)
-                    show(number * pieces + piece + 1, "")
+                lives = [programs[index].start(batches[index]) for index in group]
+                if first:
+                    restore_values(lives, stored)
+                    stored.clear()
+                for piece in range(first, pieces):
+                    before = named_values(lives)
+                    try:
+                        weight, names = functools.cache(weights), programs[0].made_by(piece)
+                        runs = zip((programs[index] for index in group), lives, strict=True)
+                        results = [program.run(piece, live, weight, names) for program, live in runs]
+                        for path, gradients in zip(names, zip(*results, strict=True), strict=True):
+                            self._add(path, gradients, number)
+                    except KeyboardInterrupt:
+                        if piece > first:
+                            self._saved.write("curvature", {"groups": number, "pieces": piece, **before})
+                        raise
+                    advance((done := number * pieces + piece + 1) / (len(groups) * pieces))
+                    show(done, "")
                 self._saved.write("curvature", {"groups": number + 1})
+                first = 0
 
     def _add(self, path: str, gradients: Sequence[Array], group: int) -> None:
         earlier = self._saved.read(f"norms-{path}")
@@ -125,7 +138,7 @@ def _with_output_side(programs: Sequence[Program]) -> set[str]:
 
 
 def _groups(programs: Sequence[Program]) -> Iterator[range]:
-    size = max(_GROUP_BYTES // max(program.peak_bytes for program in programs), 1)
+    size = max(GROUP_BYTES // max(program.peak_bytes for program in programs), 1)
     count = -(-len(programs) // size)
     size = -(-len(programs) // count)
     return (range(len(programs))[start : start + size] for start in range(0, len(programs), size))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
@@ -136,6 +137,20 @@ class Program:
         if (text := lowered.as_text()) not in self._executables:
             self._executables[text] = lowered.compile()
         return self._executables[text]
+
+
+def named_values(lives: Sequence[Live]) -> dict[str, Array]:
+    """The values of several runs, as one set of arrays that can be saved."""
+    return {f"{index}/{number}": x for index, live in enumerate(lives) for number, x in live.items()}
+
+
+def restore_values(lives: Sequence[Live], values: Mapping[str, Any]) -> None:
+    """Puts the runs back where `named_values` found them."""
+    for live in lives:
+        live.clear()
+    for name, x in values.items():
+        index, number = map(int, name.split("/"))
+        lives[index][number] = jnp.asarray(x)
 
 
 def _variables(atoms: Iterable[Any]) -> list[Any]:

@@ -33,7 +33,7 @@ from samebits.calibration.passes import (
     predict,
     rounding_error,
 )
-from samebits.calibration.program import Executables, Live
+from samebits.calibration.program import Executables, Live, named_values, restore_values
 from samebits.calibration.saved import Saved, fingerprint
 from samebits.errors import InputError, some
 from samebits.files import PathLike
@@ -41,7 +41,7 @@ from samebits.layers.placement import on_one_device
 from samebits.layers.slots import Slot, sites, slots
 from samebits.machine import release_freed_memory
 from samebits.models.base import Model
-from samebits.progress import bar
+from samebits.progress import advance, bar, part
 from samebits.quant.format import State
 from samebits.quant.half import Float16
 from samebits.quant.recipe import select
@@ -49,6 +49,8 @@ from samebits.quant.recipe import select
 _log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 60.0
+_CURVATURE_SHARE, _TABLES_SHARE = 0.7, 0.3
+"""For the estimate of the time: what those phases take, beside the rounding of the matrices."""
 _COARSE = 0.25
 """A relative error between those of the best 2-bit and 3-bit tables for normal weights, 0.34 and 0.19."""
 
@@ -151,10 +153,16 @@ class _Calibration:
         # A tied table is the first layer as well as the last, so it has to be rounded before the others.
         tied = [path for path, slot in self._chosen.items() if slot.weight.tied_as]
         rest = [path for path in self._chosen if path not in tied]
-        if self._curvature is not None and rest and not (self._saved and self._saved.read("matrices")):
-            self._curvature.measure(self._tracer, self._float_weights, set(rest))
-        self._round_all("tables", tied, None)
-        self._round_all("matrices", rest, Pass(self._stages, self._weights) if self._follows_float else None)
+        shares = np.array([_CURVATURE_SHARE * (self._curvature is not None), _TABLES_SHARE * bool(tied), 1])
+        measuring, tables, matrices = shares / shares.sum()
+        with part(measuring):
+            if self._curvature is not None and rest and not (self._saved and self._saved.read("matrices")):
+                self._curvature.measure(self._tracer, self._float_weights, set(rest))
+        with part(tables):
+            self._round_all("tables", tied, None)
+        with part(matrices):
+            own = Pass(self._stages, self._weights) if self._follows_float else None
+            self._round_all("matrices", rest, own)
         if self._undersampled:
             _log.warning(
                 "These matrices have more inputs than the data has positions, so their statistics are only "
@@ -173,14 +181,22 @@ class _Calibration:
                 _one_ahead(functools.partial(self._prepare, floating), stages[first:])
             ) as ahead,
         ):
-            for (index, stage), prepared in zip(stages[first:], ahead, strict=True):
-                self._round_stage(stage, quantized.advance(index) if quantized else None, prepared)
-                last = index + 1 == len(stages)
-                if last or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    self._save(phase, stages[: index + 1], [] if last else own + prepared.float_live)
-                    saved_at = time.monotonic()
-                release_freed_memory()
-                show(index + 1, "")
+            unsaved = None
+            try:
+                for (index, stage), prepared in zip(stages[first:], ahead, strict=True):
+                    self._round_stage(stage, quantized.advance(index) if quantized else None, prepared)
+                    last = index + 1 == len(stages)
+                    unsaved = stages[: index + 1], [] if last else [*map(dict, own), *prepared.float_live]
+                    if last or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                        self._save(phase, *unsaved)
+                        saved_at, unsaved = time.monotonic(), None
+                    release_freed_memory()
+                    advance((index + 1) / len(stages))
+                    show(index + 1, "")
+            except KeyboardInterrupt:
+                if unsaved is not None:
+                    self._save(phase, *unsaved)
+                raise
 
     def _prepare(self, floating: Pass, stage: Stage) -> _Prepared:
         with jax.default_matmul_precision("highest"):
@@ -213,8 +229,7 @@ class _Calibration:
     def _save(self, phase: str, done: Sequence[Stage], lives: Sequence[Live]) -> None:
         if self._saved is None:
             return
-        values = {f"{index}/{number}": x for index, live in enumerate(lives) for number, x in live.items()}
-        self._saved.write(phase, {"stages": len(done), **values})
+        self._saved.write(phase, {"stages": len(done), **named_values(lives)})
         if self._curvature is not None:
             for path in (path for _, stage in done for path in stage):
                 self._curvature.forget(path)
@@ -232,11 +247,7 @@ class _Calibration:
             assert slot.quantizer is not None
             leaves = [stored[str(index)] for index in range(len(stored) - 1)]
             _restart(slot, slot.quantizer.structure.unflatten(leaves), stored["latent"])
-        for live in lives:
-            live.clear()
-        for name, x in values.items():
-            index, number = map(int, name.split("/"))
-            lives[index][number] = jnp.asarray(x)
+        restore_values(lives, values)
         return done
 
 

@@ -1,21 +1,21 @@
-"""The commands. Each is its flags, and a `run` that calls the library and prints."""
+"""The commands. Each is its flags, and a `run` that calls the library and prints.
+
+Whatever imports JAX is imported inside `run`, so that `--help` and wrong flags get their answer at once.
+"""
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 from tyro.conf import Positional, Suppress
 
 import samebits
 from samebits import files, schema
-from samebits.api.transcribe import transcripts
-from samebits.calibration import planning
-from samebits.cli import demo, printing
+from samebits.cli import printing
 from samebits.errors import InputError
-from samebits.storage.sources import as_model
 from samebits.tasks.options import DataOptions
-from samebits.tasks.setup import configure
+from samebits.train import config as settings
 from samebits.train.config import TrainConfig
 
 _DISTANCES = ("kl", "state_error", "top1_agreement")
@@ -23,6 +23,9 @@ _DISTANCES = ("kl", "state_error", "top1_agreement")
 _command = dataclasses.dataclass(frozen=True, kw_only=True)
 Model = Annotated[Positional[str], tyro.conf.arg(metavar="MODEL")]
 Switch = Annotated[bool, tyro.conf.FlagCreatePairsOff]
+T = TypeVar("T")
+Group = tyro.conf.OmitArgPrefixes[T]
+"""Flags that the help lists together, after the command's own."""
 
 
 @_command
@@ -40,7 +43,7 @@ class Inspect:
 
 
 @_command
-class Plan(DataOptions):
+class Plan:
     """Measure each layer's sensitivity, and write a mixed-precision recipe that meets a size."""
 
     model: Model
@@ -53,12 +56,14 @@ class Plan(DataOptions):
     """The recipe file to write. An earlier recipe is replaced, and nothing else is."""
     batches: int = 2
     """How many batches of the data each weight is measured on."""
+    reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
+        from samebits.calibration import planning
+
         planning.check_place(files.as_path(self.out, "out"))
-        options = schema.select(DataOptions, self)
         plan = samebits.plan(
-            self.model, self.data, to=self.to, size=self.size, batches=self.batches, options=options
+            self.model, self.data, to=self.to, size=self.size, batches=self.batches, options=self.reading
         )
         plan.recipe.write(self.out)
         printing.plan(plan)
@@ -67,23 +72,38 @@ class Plan(DataOptions):
 
 
 @_command
-class Train(TrainConfig):
-    """Fine-tune or distil through the quantizer. Running the same command again resumes the run."""
+class Train(settings.CommonSettings):
+    """Teach a model your data, or distil it, for a recipe's formats. Running it again resumes the run."""
 
     model: Annotated[Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
     """A hub id, checkpoint, run or export; or `new:FAMILY` to start from random weights."""
-    architecture: Suppress[dict[str, Any]] = dataclasses.field(default_factory=dict)
     config: Path | None = None
     """A YAML file with any of these settings. Flags override it."""
+    architecture: Suppress[dict[str, Any]] = dataclasses.field(default_factory=dict)
+    reading: Group[DataOptions] = DataOptions()
+    formats: Group[settings.FormatSettings] = settings.FormatSettings()
+    learning: Group[settings.LearningSettings] = settings.LearningSettings()
+    optimizer: Group[settings.OptimizerSettings] = settings.OptimizerSettings()
+    running: Group[settings.RunningSettings] = settings.RunningSettings()
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> "Train":
+        """The flags that would give those settings."""
+        groups = {name: schema.select(type(group), config) for name, group in cls()._groups().items()}
+        return schema.select(cls, config, config=None, **groups)
+
+    def _groups(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if dataclasses.is_dataclass(value)}
 
     def run(self) -> int:
-        samebits.finetune(schema.select(TrainConfig, self))
+        grouped = {name: value for group in self._groups().values() for name, value in vars(group).items()}
+        samebits.finetune(schema.select(TrainConfig, self, **grouped))
         print(self.out)
         return 0
 
 
 @_command
-class Export(DataOptions):
+class Export:
     """Write a model in a target's layout."""
 
     model: Model
@@ -104,20 +124,26 @@ class Export(DataOptions):
     contract: Literal["fluidaudio", "cuda"] | None = None
     """`fluidaudio` gives a new Core ML Conformer FluidAudio's inputs, so that it takes a length and masks
     padding. `cuda` gives a new ONNX language model attention in float16."""
+    unfinished: Switch = False
+    """Take the last checkpoint of a run that has not finished, as it is."""
+    reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
-        model, options = as_model(self.model), schema.select(DataOptions, self)
+        from samebits.storage.sources import as_model
+        from samebits.tasks.setup import configure
+
+        model, options = as_model(self.model), self.reading
         if self.recipe is not None:
             samebits.quantize(model, self.recipe)
         configure(model, None, options)
         options = dataclasses.replace(options, head_from=None)
-        sizes: dict[str, Any] = {"lengths": self.lengths, "window": self.window, "contract": self.contract}
-        print(samebits.export(model, self.out, self.to, self.like, data=self.data, options=options, **sizes))
+        more = {name: getattr(self, name) for name in ("data", "lengths", "window", "contract", "unfinished")}
+        print(samebits.export(model, self.out, self.to, self.like, options=options, **more))
         return 0
 
 
 @_command
-class Verify(DataOptions):
+class Verify:
     """Check an export's bits, and its outputs in the target's runtime."""
 
     export: Annotated[Positional[Path], tyro.conf.arg(metavar="OUT")]
@@ -125,17 +151,16 @@ class Verify(DataOptions):
     """The run or model that it should equal."""
     data: Path | None = None
     """Inputs to run. The default is seeded synthetic ones."""
+    reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
-        result = samebits.verify(
-            self.export, self.against, self.data, options=schema.select(DataOptions, self)
-        )
+        result = samebits.verify(self.export, self.against, self.data, options=self.reading)
         printing.verification(result)
         return 0 if result.passed else 1
 
 
 @_command
-class Eval(DataOptions):
+class Eval:
     """Score a checkpoint, a run, or an export in its runtime."""
 
     model: Model
@@ -152,17 +177,19 @@ class Eval(DataOptions):
     """Run an export with its runtime's default settings, as an app would, and not with exact ones."""
     json: Switch = False
     """Print one JSON object."""
+    reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
+        from samebits.storage.sources import as_model
+
         model: Any = self.model
         if self.recipe is not None:
             samebits.quantize(model := as_model(model), self.recipe)
-        options = schema.select(DataOptions, self)
         metrics = samebits.evaluate(
             model,
             self.data,
             teacher=self.teacher,
-            options=options,
+            options=self.reading,
             transcripts=self.transcripts,
             runtime_defaults=self.runtime_defaults,
         )
@@ -191,6 +218,8 @@ class Transcribe:
     """A tokenizer.json, or a folder or hub id that has one."""
 
     def run(self) -> int:
+        from samebits.api.transcribe import transcripts
+
         if not self.audio:
             raise InputError("give at least one audio file after the model")
         options = DataOptions(
@@ -202,8 +231,11 @@ class Transcribe:
 
 
 @_command
-class Report(DataOptions):
-    """Write one HTML page that compares a run with the float, the rounded and the calibrated model."""
+class Report:
+    """Write one HTML page that compares a run with the float, the rounded and the calibrated model.
+
+    The batch size and the sequence length default to the run's.
+    """
 
     folder: Annotated[Positional[Path], tyro.conf.arg(metavar="RUN")]
     """The --out folder of `samebits train`."""
@@ -213,14 +245,12 @@ class Report(DataOptions):
     """The default is RUN/report.html."""
     teacher: str | None = None
     """The model that KL is measured from. The default is the run's teacher, or else the float model."""
-    batch_size: int | None = None
-    """Examples in one pass. The default is the run's."""
-    sequence_length: int | None = None
-    """Tokens in a sequence. The default is the run's."""
+    reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
-        options = schema.select(DataOptions, self)
-        print(samebits.report(self.folder, self.data, out=self.out, teacher=self.teacher, options=options))
+        print(
+            samebits.report(self.folder, self.data, out=self.out, teacher=self.teacher, options=self.reading)
+        )
         return 0
 
 
@@ -284,6 +314,8 @@ class Demo:
     """A folder in which to keep the run and the exports."""
 
     def run(self) -> int:
+        from samebits.cli import demo
+
         if self.out is not None and files.as_path(self.out, "out").is_file():
             raise InputError(f"{self.out}: is a file; choose a folder")
         result = demo.demo(self.out)

@@ -36,6 +36,7 @@ def demo(out: Path | None = None) -> DemoResult:
             recipe=_RECIPE,
             data=SPEECH / "train.jsonl",
             out=out / "run",
+            distill=1,
             calibration_batches=3,
             steps=3,
         )

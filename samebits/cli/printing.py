@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from samebits.calibration.planning import Plan
 from samebits.output import text_table
-from samebits.targets.verification import Verification
+
+if TYPE_CHECKING:
+    from samebits.calibration.planning import Plan
+    from samebits.targets.verification import Verification
 
 _PERCENTAGES = ("wer", "top1_agreement")
 
@@ -16,12 +18,12 @@ def _table(rows: Sequence[Sequence[str]]) -> None:
     print(text_table(rows))
 
 
-def plan(result: Plan) -> None:
+def plan(result: "Plan") -> None:
     _table([("weights", "format"), *((rule.match, str(rule.format)) for rule in result.recipe.rules)])
     print(f"\n{result.bytes / 1e6:.2f} MB; estimated distance from the float model: {result.distance:.3g}")
 
 
-def verification(result: Verification) -> None:
+def verification(result: "Verification") -> None:
     marks = {True: "ok", False: "FAILED", None: "note"}
     _table([(marks[check.passed], check.name, check.detail) for check in result.checks])
     print("verified" if result.passed else "verification failed")

@@ -48,7 +48,9 @@ def as_source(data: DataLike | Rows, name: str = "data") -> Source:
     if isinstance(data, Rows):
         return data
     if isinstance(data, str | os.PathLike):
-        return files.as_path(data, name)
+        if not (path := files.as_path(data, name)).exists():
+            raise InputError(f"{path}: no such file or folder")
+        return path
     if isinstance(data, Mapping):
         raise InputError(
             f"{name} is a mapping with the keys {some(list(map(repr, data)))}; give one split of it, "

@@ -1,5 +1,6 @@
 """A language model's data: text, prompts with completions, conversations, token ids and MIDI, as windows."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -15,15 +16,28 @@ from samebits.data.chat import Variables
 from samebits.data.conversation import ModelError, RowEncoder
 from samebits.data.earlier_rules import EarlierEncoder
 from samebits.data.rows import Rows, Source, to_builtins
+from samebits.data.text_buckets import Buckets, WholeRows
 from samebits.data.text_files import data_files, json_rows, kind_of, text_blocks
 from samebits.data.text_rows import Conversation, Text, Tokens, read_row
 from samebits.data.text_tokens import TextCodec, train_tokenizer
-from samebits.data.text_windows import Packer, Windows
+from samebits.data.text_windows import Packer
 from samebits.errors import InputError, at
 
 _log = logging.getLogger(__name__)
 
 _IDS_AT_ONCE = 1 << 18
+
+
+@dataclasses.dataclass(frozen=True)
+class TextData:
+    """What `read_windows` found."""
+
+    windows: Buckets
+    rows: int
+    """How many rows and MIDI files were read. Running text has none."""
+    skipped: int
+    has_answers: bool
+    """Whether any row has an assistant's turn, a completion of a prompt, or labels beside its ids."""
 
 
 def read_windows(
@@ -32,18 +46,22 @@ def read_windows(
     vocab_size: int,
     codec: Callable[[], TextCodec],
     *,
+    whole_up_to: tuple[int, str] | None = None,
     limit: int | None = None,
     skip_bad_rows: bool = False,
     template_options: Variables | None = None,
     earlier_rules: bool = False,
-) -> tuple[Windows, int]:
-    """The data in windows of `length` tokens, and the number of rows that were skipped.
+) -> TextData:
+    """The data in windows of `length` tokens. Reading stops when there are `limit` windows.
 
-    `codec` is called only if there is text. Reading stops when there are `limit` windows.
+    With `whole_up_to`, which is a number of tokens and the name of what takes no more, a row with an answer
+    is never cut: it gets a longer window, or is a bad row. `codec` is called only if there is text.
     `earlier_rules` is for resuming a run of format version 2 or less.
     """
     encoder = (EarlierEncoder if earlier_rules else RowEncoder)(codec, template_options or {}, BadRows())
-    reader = _Reader(Packer(length, limit), vocab_size, encoder)
+    packer = Packer(length, limit)
+    whole = None if whole_up_to is None else WholeRows(packer, *whole_up_to, limit)
+    reader = _Reader(packer, whole, vocab_size, encoder)
     try:
         for part in reader.until_full(_parts_of(source)):
             with reader.bad_rows.row():
@@ -51,17 +69,17 @@ def read_windows(
     except ModelError as error:
         raise InputError(f"{source}: {error}") from None
     finally:
-        windows = reader.packer.finish()
+        windows = Buckets([packer.finish()]) if whole is None else whole.finish()
     skipped = reader.bad_rows.report(skip=skip_bad_rows)
     if not windows:
         raise InputError(f"{source}: has nothing to predict; a document needs at least two tokens")
-    if reader.packer.split_answers:
+    if packer.split_answers:
         _log.warning(
             "%s: %d examples are longer than %d tokens and were split, so some answers see only part of "
-            "their prompt; raise --sequence-length to keep them whole",
-            *(source, reader.packer.split_answers, length),
+            "their prompt; without --sequence-length they stay whole",
+            *(source, packer.split_answers, length),
         )
-    return windows, skipped
+    return TextData(windows, reader.rows, skipped, reader.has_answers)
 
 
 def new_tokenizer(source: Source, vocab_size: int) -> dict[str, bytes]:
@@ -124,30 +142,34 @@ def _parts(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
 
 
 class _Reader:
-    def __init__(self, packer: Packer, vocab_size: int, encoder: RowEncoder) -> None:
-        self.packer, self.vocab_size = packer, vocab_size
+    def __init__(self, packer: Packer, whole: WholeRows | None, vocab_size: int, encoder: RowEncoder) -> None:
+        self.packer, self.whole, self.vocab_size = packer, whole, vocab_size
         self.encoder, self.bad_rows = encoder, encoder.bad_rows
+        self.rows, self.has_answers = 0, False
 
     def until_full(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
             yield item
-            if self.packer.full:
+            if self.packer.full or (self.whole is not None and self.whole.full):
                 return
+
+    def _add(self, row: Tokens) -> None:
+        add = self.whole.add if row.answered and self.whole is not None else self.packer.add_document
+        add(check_ids(np.asarray(row.ids), self.vocab_size), row.scored)
+        self.rows += bool(len(row.ids))
+        self.has_answers |= row.answered
 
     def read(self, path: Source) -> None:
         if isinstance(path, Rows) or (kind := kind_of(path)) in ("rows", "table"):
             for place, value in self.until_full(_rows_of(path, self.bad_rows)):
                 with self.bad_rows.row(place):
-                    tokens = self.encoder.encode_row(value)
-                    self.packer.add_document(
-                        check_ids(np.asarray(tokens.ids), self.vocab_size), tokens.scored
-                    )
+                    self._add(self.encoder.encode_row(value))
         elif kind == "text":
             self.packer.add_stream(self.encoder.encode_document(text_blocks(path)))
         elif kind == "midi":
             if self.vocab_size < midi.VOCAB_SIZE:
                 raise ModelError(f"MIDI needs {midi.VOCAB_SIZE} tokens, and the model has {self.vocab_size}")
-            self.packer.add_document(midi.midi_sequence(path))
+            self._add(Tokens(midi.midi_sequence(path)))
         else:
             with at(path):
                 self._read_array(path)
@@ -167,4 +189,4 @@ class _Reader:
             self.packer.add_stream(_parts(path, ids.shape))
             return
         for row in self.until_full(itertools.chain.from_iterable(_parts(path, ids.shape))):
-            self.packer.add_document(row)
+            self._add(Tokens(row))

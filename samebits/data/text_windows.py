@@ -30,6 +30,13 @@ class Windows(Sequence[np.void]):
         self._numbers, self._lock = range(file.seek(0, io.SEEK_END) // dtype.itemsize), threading.Lock()
         weakref.finalize(self, file.close)
 
+    @property
+    def length(self) -> int:
+        return self._dtype["ids"].shape[0]
+
+    def keep_first(self, count: int) -> None:
+        self._numbers = self._numbers[:count]
+
     def __len__(self) -> int:
         return len(self._numbers)
 
@@ -55,13 +62,25 @@ class Windows(Sequence[np.void]):
         return f"Windows({len(self)}, {self.fingerprint})"
 
 
+def write_scratch(file: IO[bytes], data: bytes) -> None:
+    """Appends to an unbuffered temporary file."""
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except OSError as error:
+        raise RunError(
+            f"{tempfile.gettempdir()}: cannot hold the tokenized data ({error.strerror}); "
+            "set TMPDIR to a folder with more room"
+        ) from None
+
+
 class Packer:
     """Puts each piece into the fullest window that has room for it. It keeps the first `limit` windows."""
 
     def __init__(self, length: int, limit: int | None = None) -> None:
         self.length, self._wanted = length, math.inf if limit is None else limit
         self.split_answers = 0
-        """The documents with an unscored prompt that were longer than a window."""
+        """How many documents with an unscored prompt were longer than a window."""
         self._dtype = np.dtype(
             [("ids", "<i4", (length,)), ("segments", "<i4", (length,)), ("scored", "?", (length,))]
         )
@@ -128,14 +147,7 @@ class Packer:
         self._digest.update(data := record.tobytes())
         self._wanted -= 1
         self._most_documents = max(self._most_documents, int(record["segments"].max()))
-        try:
-            while data:
-                data = data[self._file.write(data) :]
-        except OSError as error:
-            raise RunError(
-                f"{tempfile.gettempdir()}: cannot hold the tokenized data ({error.strerror}); "
-                "set TMPDIR to a folder with more room"
-            ) from None
+        write_scratch(self._file, data)
 
     def finish(self) -> Windows:
         """The windows take over the file, which has no name and so cannot be left behind."""

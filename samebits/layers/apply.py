@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 import jax
@@ -15,7 +15,7 @@ from samebits.layers import foreign
 from samebits.layers.placement import on_one_device, to_host
 from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.progress import track
-from samebits.quant.format import Encoded
+from samebits.quant.format import Encoded, Format
 from samebits.quant.half import Float16, Unrounded
 from samebits.quant.recipe import Recipe, Rule, assign, rules_for, select
 
@@ -123,6 +123,25 @@ def rounded_again(model: nnx.Module, recipe: Recipe) -> list[str]:
 def set_target(model: nnx.Module, name: str) -> None:
     """Records in the model's recipe where it is exported to by default."""
     setattr(model, _RECIPE, dataclasses.replace(recipe_of(model), target=name))
+
+
+def tune_scales(model: nnx.Module, unless: Collection[Format | None]) -> None:
+    """Makes the scales and tables that would learn by default `tuned`, so that they flip no code.
+
+    Calibration chooses codes that make up for each other, and flips would undo that. Rules that name a
+    state keep it, and so do those with a format in `unless`.
+    """
+
+    def tuned(rule: Rule) -> Rule:
+        learns = rule.format and rule.format not in unless and rule.format.default_state == "learned"
+        return dataclasses.replace(rule, state="tuned") if learns and rule.state is None else rule
+
+    recipe, by_path = recipe_of(model), slots(model)
+    rules = tuple(map(tuned, recipe.rules))
+    for path, rule in assign(rules, {path: slot.kind for path, slot in by_path.items()}).items():
+        if rule.state == "tuned" and (quantizer := by_path[path].quantizer) is not None:
+            quantizer.mode = "tuned"
+    setattr(model, _RECIPE, dataclasses.replace(recipe, rules=rules))
 
 
 def _gains_from_adapter(slot: Slot, rank: int) -> bool:

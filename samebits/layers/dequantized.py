@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 
 from samebits.layers.quantizer import Buffer
-from samebits.layers.slots import slots
+from samebits.layers.slots import sites, slots
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -32,6 +32,15 @@ def dequantized(model: M) -> M:
     copy = nnx.clone(model)
     rounded = {path: slot for path, slot in slots(copy).items() if slot.quantizer is not None}
     substitute(copy, {p: s.quantizer.decoded(s.weight.unquantized()) for p, s in rounded.items()})  # type: ignore[union-attr]
+    return copy
+
+
+def in_float(model: M) -> M:
+    """Returns a copy for inference that goes around every quantizer. Do not train or save it."""
+    copy = nnx.clone(model)
+    substitute(copy, {p: s.weight.unquantized() for p, s in slots(copy).items() if s.quantizer is not None})
+    for site in sites(copy).values():
+        site.set_format(None)
     return copy
 
 

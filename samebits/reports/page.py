@@ -110,7 +110,9 @@ def _examples(findings: Findings) -> str:
     if findings.is_speech:
         count = sum(not clip.continues for clip in examples)
         return f"{count:,} recording{'s' * (count != 1)}"
-    return f"{len(examples):,} window{'s' * (len(examples) != 1)} of {len(examples[0]['ids']):,} tokens"
+    lengths = sorted({len(examples[bucket.indices[0]]["ids"]) for bucket in findings.data.dataset.buckets})
+    sizes = " or ".join(f"{length:,}" for length in lengths)
+    return f"{len(examples):,} window{'s' * (len(examples) != 1)} of {sizes} tokens"
 
 
 def _metrics(findings: Findings) -> list[_Metric]:

@@ -31,10 +31,11 @@ class Point:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
-    """`step` is the last checkpoint's. The fields after it are keys of `run.json`."""
+    """`step` and `last_model` are the last checkpoint's. The fields after them are keys of `run.json`."""
 
     folder: Path
     step: int
+    last_model: Path
     config: TrainConfig
     paths: dict[str, str | None] = dataclasses.field(default_factory=dict)
     contents: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -57,11 +58,13 @@ class Run:
             raise InputError(f"{path}: {problem}; give the --out folder of `samebits train`")
         record = files.read_json(path / run_folder.RECORD)
         manifest.check_version(record, path / run_folder.RECORD)
-        step = int(run_folder.latest_model(path).parent.name)
+        last = run_folder.latest_model(path)
         if isinstance(record.get("config"), dict):
             record["config"] = _known(TrainConfig, record["config"])
         with at(path / run_folder.RECORD):
-            return schema.build(cls, _known(cls, record) | {"folder": path, "step": step})
+            return schema.build(
+                cls, _known(cls, record) | {"folder": path, "step": int(last.parent.name), "last_model": last}
+            )
 
     @property
     def is_new(self) -> bool:
@@ -69,7 +72,7 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self.config.steps
+        return run_folder.why_unfinished(self.last_model) is None
 
     def source(self, setting: str) -> str | None:
         """The path or hub id that a setting such as `model` or `data` names."""

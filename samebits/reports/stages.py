@@ -39,7 +39,7 @@ class Lineup:
     def __init__(self, run: Run, teacher: ModelLike | None) -> None:
         self.run = run
         self.notes: list[str] = []
-        self.last = as_model(run_folder.model_at(run.folder, run.step))
+        self.last = as_model(run.last_model)
         self.loaded: Model | None = None
         self.original: Model | None = None
         self.teacher: Model | None = None

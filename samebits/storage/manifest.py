@@ -14,7 +14,7 @@ from samebits.layers.apply import recipe_of
 from samebits.models.base import Model
 
 NAME = "samebits.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest, which runs have. Saved models and exports have not changed since version 1, and say 1."""
 
 _LIBRARIES = ("samebits", "jax", "jaxlib", "flax", "optax", "numpy", "safetensors", "tokenizers")

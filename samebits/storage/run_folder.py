@@ -1,6 +1,7 @@
 """The layout of a run folder, and its lock."""
 
 import contextlib
+import dataclasses
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,32 +18,61 @@ MODEL, OPTIMIZER = "model", "optimizer"
 START = "start"
 """The calibrated model, in a run that goes on to train it."""
 CALIBRATION = "calibration"
-"""The progress of calibration, until step 0 is saved."""
+"""The progress of calibration, until a checkpoint holds its result."""
+BEST_IN_FLOAT = f"{CALIBRATION}/best-in-float"
+"""The best model of the float steps, until it is calibrated."""
+PENDING = "pending"
+"""Like `CHECKPOINTS`, for a stage's last step while its evaluation or its rounding has yet to follow."""
 CODE_SAMPLE = "first-codes.npz"
 IN_MEMORY = "<in memory>"
 """What a run records for a setting that a script gave as an object."""
 _LOCK = ".lock"
 
 
-def checkpoint_steps(run: Path) -> list[int]:
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    pending: bool
+
+
+def checkpoint_steps(run: Path, kind: str = CHECKPOINTS) -> list[int]:
     """The steps of the whole checkpoints, in order. One that is being written has a longer name."""
-    folder = run / CHECKPOINTS
+    folder = run / kind
     return (
         sorted(int(path.name) for path in folder.iterdir() if path.name.isdigit()) if folder.is_dir() else []
     )
 
 
-def model_at(run: Path, step: int) -> Path:
-    return run / CHECKPOINTS / str(step) / MODEL
+def last_checkpoint(run: Path) -> Checkpoint | None:
+    found = (
+        Checkpoint(run / kind / str(step), step, kind == PENDING)
+        for kind in (CHECKPOINTS, PENDING)
+        for step in checkpoint_steps(run, kind)
+    )
+    return max(found, key=lambda checkpoint: (checkpoint.step, not checkpoint.pending), default=None)
 
 
 def latest_model(path: Path) -> Path:
     """The saved model of a run's last step, or `path` itself if it is not a run."""
     if not (path / RECORD).is_file():
         return path
-    if not (steps := checkpoint_steps(path)):
-        raise InputError(f"{path}: the run has no checkpoint yet; run the same `train` command again")
-    return model_at(path, steps[-1])
+    if (last := last_checkpoint(path)) is None:
+        raise InputError(f"{path}: the run has no checkpoint yet; resume it with the same `train` command")
+    return last.folder / MODEL
+
+
+def why_unfinished(model: Path | None) -> str | None:
+    """If `model` is a checkpoint of a run that has work left, the start of a sentence that says so."""
+    run = model.parents[2] if model and model.name == MODEL and len(model.parents) > 2 else None
+    if run is None or not (run / RECORD).is_file() or (last := last_checkpoint(run)) is None:
+        return None
+    if last.pending:
+        return (
+            f"{run}: is unfinished: it has taken {last.step} steps, and has yet to round or score the result"
+        )
+    steps = _recorded(model, "config").get("steps", 0)
+    return f"{run}: is unfinished: it stands at step {last.step} of {steps}" if last.step < steps else None
 
 
 def _recorded(model: Path | None, key: str) -> dict[str, Any]:
@@ -88,7 +118,12 @@ def locked(run: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"{run}: cannot be written ({error.strerror}); choose another --out") from None
     with lock:
-        # What a killed process left half written.
-        for path in (*run.glob(".*.partial-*"), *(run / CHECKPOINTS).glob(".*.partial-*")):
-            shutil.rmtree(path, ignore_errors=True)
+        remove_partial(run)
         yield
+
+
+def remove_partial(run: Path) -> None:
+    """Deletes what a killed process or a full disk left half written."""
+    for pattern in (".*.partial-*", "*/.*.partial-*", "*/*.orbax-checkpoint-tmp*"):
+        for path in run.glob(pattern):
+            shutil.rmtree(path, ignore_errors=True)

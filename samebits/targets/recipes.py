@@ -41,16 +41,22 @@ def _find(recipe: RecipeLike, model: nnx.Module) -> Recipe:
     if is_preset(recipe):
         name = str(recipe).partition("-")[0]
         return _of_target(targets.target(name).presets[str(recipe)](model), name)
-    path = Path(recipe)
-    if not path.exists() and not path.suffix:
-        known = ["none", *(name for target in targets.all_targets() for name in target.presets)]
-        raise InputError(f"{recipe}: is neither a preset nor a file; {suggest(str(recipe), known)}")
-    if not path.is_dir():
-        files.check_file(path)
+    check_name(path := Path(recipe))
     for target in targets.all_targets():
         if (found := target.read_recipe(path, model)) is not None:
             return _of_target(found, target.name)
     return Recipe.read(path)
+
+
+def check_name(recipe: files.PathLike) -> None:
+    """Refuses what is neither a preset nor a file. It needs no model."""
+    if is_preset(recipe):
+        return
+    if not (path := Path(recipe)).exists() and not path.suffix:
+        known = ["none", *(name for target in targets.all_targets() for name in target.presets)]
+        raise InputError(f"{recipe}: is neither a preset nor a file; {suggest(str(recipe), known)}")
+    if not path.is_dir():
+        files.check_file(path)
 
 
 def is_preset(recipe: files.PathLike) -> bool:

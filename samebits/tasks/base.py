@@ -28,6 +28,14 @@ SummedLoss = Callable[[Any, Any, Any], tuple[Array, Array]]
 
 
 @dataclasses.dataclass(frozen=True)
+class Bucket:
+    """The indices of examples that can share a batch, and how many of them make one."""
+
+    indices: Sequence[int]
+    batch_size: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     """Checked examples, with random access."""
 
@@ -35,9 +43,43 @@ class Dataset:
     fingerprint: str
     """Changes with the content of the data, not with its place."""
     labelled: bool = True
+    """Whether the task's own loss can be computed on it. Any text is its own label."""
     skipped: int = 0
     most_documents: int | None = None
     """In one example, where they are packed."""
+    has_answers: bool = False
+    """Whether it says what the model should answer: transcripts, assistant turns, completions or labels."""
+    rows: int | None = None
+    """How many rows the examples were packed from."""
+    buckets: tuple[Bucket, ...] = ()
+    """Where examples differ in shape. The first holds most of the data. See `Task.buckets`."""
+
+    def without(self, indices: Sequence[int]) -> "Dataset":
+        """The other examples. The `indices` have to be of the first bucket."""
+        kept = np.delete(np.arange(len(self.examples)), list(indices))
+        buckets = tuple(
+            Bucket(range(max(b.indices[0] - len(indices), 0), b.indices[-1] + 1 - len(indices)), b.batch_size)
+            for b in self.buckets
+        )
+        return dataclasses.replace(self, examples=_Picked(self.examples, kept), buckets=buckets)
+
+    def only(self, indices: Sequence[int]) -> "Dataset":
+        """Those examples, which have to be of the first bucket."""
+        buckets = tuple(Bucket(range(len(indices)), first.batch_size) for first in self.buckets[:1])
+        return dataclasses.replace(self, examples=_Picked(self.examples, indices), buckets=buckets, rows=None)
+
+
+class _Picked(Sequence[Any]):
+    def __init__(self, examples: Sequence[Any], indices: Any) -> None:
+        self._examples, self._indices = examples, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._examples[int(number)] for number in self._indices[index]]
+        return self._examples[int(self._indices[index])]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,6 +135,17 @@ class Task(abc.ABC):
         With `need_labels=None`, labels are checked if the data has them and the model can use them.
         """
 
+    def check_labels(self, data: Source) -> None:  # noqa: B027
+        """Refuses data without answers, if the task's own loss cannot do without them."""
+
+    def fix_reading(self, date: str | None, *, earlier_rules: bool) -> str | None:
+        """Makes `read` give what it gave when a run began, and returns the date to store with the run.
+
+        `date` is for a chat template that writes it; the default is today's. `earlier_rules` are those of
+        format versions 1 and 2.
+        """
+        return None
+
     def settle(self, dataset: Dataset, runtime: Runtime | None = None) -> None:  # noqa: B027
         """Gives the model and the teacher, in place, any setting that follows from the data."""
 
@@ -117,12 +170,32 @@ class Task(abc.ABC):
         """What `loss` takes to measure `DISTANCE`, for the examples of `spread_inputs`."""
         return [self.batch(examples, DISTANCE, None) for examples in self.spread(dataset, count)]
 
+    def buckets(self, dataset: Dataset) -> tuple[Bucket, ...]:
+        """The data's own, or else one with all the examples. Their indices are consecutive."""
+        return dataset.buckets or (Bucket(range(len(dataset.examples)), self.batch_size),)
+
+    def spread_indices(self, dataset: Dataset, count: int) -> list[int]:
+        """Those of up to `count` examples of the first bucket, at even intervals."""
+        total = len(self.buckets(dataset)[0].indices)
+        return np.linspace(0, total - 1, min(total, count)).round().astype(int).tolist()
+
     def spread(self, dataset: Dataset, count: int) -> Iterator[list[Any]]:
         """The examples of up to `count` batches, taken at even intervals."""
-        total = len(dataset.examples)
-        chosen = np.linspace(0, total - 1, min(total, count * self.batch_size)).round().astype(int).tolist()
-        for start in range(0, len(chosen), self.batch_size):
-            yield [dataset.examples[index] for index in chosen[start : start + self.batch_size]]
+        size = self.buckets(dataset)[0].batch_size
+        chosen = self.spread_indices(dataset, count * size)
+        for start in range(0, len(chosen), size):
+            yield [dataset.examples[index] for index in chosen[start : start + size]]
+
+    def in_order(self, dataset: Dataset, most: int | None = None) -> Iterator[tuple[list[Any], int]]:
+        """All examples in batches, each with the size of a whole one of its bucket. It shows its progress."""
+        sizes = [(b.indices, min(b.batch_size, most or b.batch_size)) for b in self.buckets(dataset)]
+        batches = [(x[i : i + size], size) for x, size in sizes for i in range(0, len(x), size)]
+        for indices, size in track(batches, "Evaluating"):
+            yield [dataset.examples[index] for index in indices], size
+
+    def describe(self, dataset: Dataset) -> str:
+        """How much data it is, in words."""
+        return f"{len(dataset.examples):,} rows"
 
     def random_inputs(self) -> Batch:
         """Seeded `inputs`, for verifying without data."""
@@ -192,11 +265,9 @@ class Task(abc.ABC):
         """A user's loss over the data, with each batch weighted by its number of examples."""
         model, objective, total = dequantized(self.model), Objective(distill=0, user_loss=user_loss), 0.0
         model.eval()
-        count = len(dataset.examples)
-        for start in track(range(0, count, self.batch_size), "Evaluating"):
-            examples = [dataset.examples[index] for index in range(count)[start : start + self.batch_size]]
+        for examples, _ in self.in_order(dataset):
             total += len(examples) * batch_loss(user_loss, model, self.collate(examples, objective, None))
-        return total / count
+        return total / len(dataset.examples)
 
 
 def batch_loss(user_loss: UserLoss, model: Any, batch: Any) -> float:

@@ -18,7 +18,6 @@ from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
 from samebits.models.base import call
 from samebits.models.runtime import Runtime
-from samebits.progress import track
 from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
 from samebits.tasks.scores import Scores
 
@@ -78,11 +77,8 @@ class CustomTask(Task):
             return Scores({})
         model, teacher = dequantized(self.model), dequantized(self.teacher)
         model.eval()
-        groups = range(0, count := len(dataset.examples), self.batch_size)
-        rows = []
-        for start in track(groups, "Evaluating"):
-            batch = arrays.stack(dataset.examples[i] for i in range(count)[start : start + self.batch_size])
-            rows.append(_compiled_errors(model, teacher, batch))
+        batches = (arrays.stack(examples) for examples, _ in self.in_order(dataset))
+        rows = [_compiled_errors(model, teacher, batch) for batch in batches]
         return Scores({"state_error": np.concatenate(rows, dtype=float)})
 
     def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:

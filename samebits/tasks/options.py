@@ -12,9 +12,10 @@ class DataOptions:
     """How files become batches, for training, evaluation and verification alike."""
 
     batch_size: int | None = None
-    """Examples in one pass. The default is 2 recordings or 4 sequences."""
+    """Examples in one pass. The default is 2 recordings, or sequences of about 1,024 tokens in all."""
     sequence_length: int | None = None
-    """Tokens in a sequence. The default is 256, or the model's limit if that is less."""
+    """Cut the data into sequences of this many tokens. Without it, conversations and prompts with their
+    completions stay whole, and other text is cut at 256."""
     tokenizer: str | None = None
     """A tokenizer.json, or a folder or hub id that has one, for a language model without its own."""
     head_from: str | None = None

@@ -3,14 +3,14 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optax
 
-from samebits import files, schema, yamls
+from samebits import files, schema, targets, yamls
 from samebits.calibration.planning import parse_size
 from samebits.data.rows import Source, as_source
 from samebits.errors import InputError, at, some
@@ -19,9 +19,9 @@ from samebits.storage import hub
 from samebits.storage.loading import NEW
 from samebits.storage.run_folder import IN_MEMORY
 from samebits.storage.sources import ModelLike, check_model_like
-from samebits.targets.recipes import RecipeLike, is_preset
+from samebits.targets.recipes import RecipeLike, check_name, is_preset
 from samebits.tasks.base import UserLoss
-from samebits.train.config import TrainConfig, Unset
+from samebits.train.config import LENGTHS, TrainConfig
 from samebits.train.optimizer import OptimizerOptions
 
 _log = logging.getLogger(__name__)
@@ -40,8 +40,6 @@ class Inputs:
     eval_data: Source | None
     optimizer: optax.GradientTransformation | None
     loss: UserLoss | None
-    unset: frozenset[str] = frozenset()
-    """The settings that are left for the run to choose."""
 
 
 def read_config(path: files.PathLike) -> TrainConfig:
@@ -82,14 +80,18 @@ def parse(
         if config is None
         else read_config(config)
     )
-    merged = vars(base) | dict(settings)
+    lengths = dict.fromkeys(LENGTHS) if any(settings.get(name) is not None for name in LENGTHS) else {}
+    merged = vars(base) | lengths | dict(settings)
     given = {name: _builtin(value) for name, value in merged.items()}
     in_memory = [name for name in _MAY_BE_OBJECTS if not isinstance(given[name], str | None)]
     config = schema.build(TrainConfig, given | dict.fromkeys(in_memory, IN_MEMORY))
     needed = {"MODEL": config.model, "--data": config.data, "--out": config.out}
     if missing := [flag for flag, value in needed.items() if value is None]:
         raise InputError(f"training needs {' and '.join(missing)}, on the command line or in the config file")
+    if config.steps is not None and config.epochs is not None:
+        raise InputError("--steps and --epochs both set the length of the run; leave one out")
     _check_size(config)
+    _check_names(config, in_memory)
     for name in {"model", "teacher"}.intersection(in_memory):
         check_model_like(given[name], name)
     if "recipe" in in_memory and not isinstance(given["recipe"], Recipe):
@@ -104,8 +106,19 @@ def parse(
         eval_data=None if config.eval_data is None else as_source(given["eval_data"], "eval_data"),
         optimizer=None if optimizer is None else _checked_optimizer(optimizer, config),
         loss=loss,
-        unset=frozenset(name for name, value in merged.items() if isinstance(value, Unset)),
     )
+
+
+def _check_names(config: TrainConfig, in_memory: Collection[str]) -> None:
+    """Finds a mistyped name before anything is downloaded or loaded."""
+    if config.to is not None:
+        targets.target(config.to)
+    if config.recipe is not None and "recipe" not in in_memory:
+        check_name(config.recipe)
+    for name in ("model", "teacher", "head_from", "tokenizer"):
+        source = getattr(config, name)
+        if source and name not in in_memory and not source.startswith(NEW) and not hub.is_hub_id(source):
+            hub.locate(source)
 
 
 def _check_size(config: TrainConfig) -> None:
@@ -123,8 +136,6 @@ def _check_size(config: TrainConfig) -> None:
 def _builtin(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, Unset):
-        return int(value) if isinstance(value, int) else float(value)  # type: ignore[arg-type]
     return value.item() if isinstance(value, np.generic) else value
 
 

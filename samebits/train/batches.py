@@ -19,13 +19,30 @@ class BatchOptions:
 
 
 class Batches:
-    """An endless sequence. A batch depends on the seed and its number alone, so resuming needs no state."""
+    """An endless sequence. A batch depends on the seed and its number alone, so resuming needs no state.
 
-    def __init__(self, task: Task, objective: Objective, data: Dataset, options: BatchOptions) -> None:
+    Each batch comes from one bucket, and a pass has enough of each to cover it. Batch sizes are rounded up to
+    a multiple of `sharing`, the devices that share a batch.
+    """
+
+    def __init__(
+        self, task: Task, objective: Objective, data: Dataset, options: BatchOptions, sharing: int = 1
+    ) -> None:
         import grain  # Importing it would slow every other command.
 
+        def endless(items: Any) -> Any:
+            return grain.MapDataset.source(items).shuffle(seed=options.seed).repeat()
+
         self._task, self._objective, self._data, self._options = task, objective, data, options
-        self._order = grain.MapDataset.range(len(data.examples)).shuffle(seed=options.seed).repeat()
+        buckets = task.buckets(data)
+        self._sizes = [-(-bucket.batch_size // sharing) * sharing for bucket in buckets]
+        self._counts = [-(-len(bucket.indices) // bucket.batch_size) for bucket in buckets]
+        self._orders = [endless(bucket.indices) for bucket in buckets]
+        self._turns = endless(range(sum(self._counts)))
+
+    def one_of_each_shape(self) -> list[Batch]:
+        """A batch from each bucket."""
+        return [self._with_teacher(self._collate_from(bucket, 0, 0)) for bucket in range(len(self._sizes))]
 
     def __getitem__(self, number: int) -> Batch:
         return self._with_teacher(self._collate(number))
@@ -44,8 +61,17 @@ class Batches:
         return iter(batches)
 
     def _collate(self, number: int) -> tuple[Batch, list[Any]]:
-        size, options = self._task.batch_size, self._options
-        examples = [self._data.examples[self._order[number * size + row]] for row in range(size)]
+        if len(self._counts) == 1:
+            return self._collate_from(0, number, number)
+        bucket, turn = 0, self._turns[number]
+        while turn >= self._counts[bucket]:
+            bucket, turn = bucket + 1, turn - self._counts[bucket]
+        return self._collate_from(bucket, number // sum(self._counts) * self._counts[bucket] + turn, number)
+
+    def _collate_from(self, bucket: int, place: int, number: int) -> tuple[Batch, list[Any]]:
+        """The bucket's batch at that place in its own order. `number` seeds the augmentation."""
+        size, order, options = self._sizes[bucket], self._orders[bucket], self._options
+        examples = [self._data.examples[order[place * size + row]] for row in range(size)]
         augment = np.random.default_rng([options.seed, number]) if options.augment else None
         return self._task.collate(examples, self._objective, augment), examples
 

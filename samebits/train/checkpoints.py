@@ -19,7 +19,7 @@ from samebits.errors import InputError, some
 from samebits.layers.variables import Tree
 from samebits.models.base import Model
 from samebits.storage import arrays, manifest, run_folder, saved_model
-from samebits.train import migration, progress
+from samebits.train import migration, progress, signals
 from samebits.train.progress import Progress
 from samebits.train.state import TrainState, flatten, unflatten
 
@@ -65,15 +65,20 @@ class Writer:
 
 
 @contextlib.contextmanager
-def writer(run: Path, on_commit: Callable[[Progress], None]) -> Iterator[Writer]:
+def writer(folder: Path, on_commit: Callable[[Progress], None]) -> Iterator[Writer]:
     """However the block ends, a checkpoint that was begun is finished."""
-    (folder := run / run_folder.CHECKPOINTS).mkdir(exist_ok=True)
-    with arrays.for_orbax(folder) as path, (opened := Writer(path, on_commit)).manager:
-        yield opened
+    folder.mkdir(exist_ok=True)
+    with arrays.for_orbax(folder) as path:
+        opened = Writer(path, on_commit)
+        try:
+            yield opened
+        finally:
+            with signals.deferred():
+                opened.manager.close()
 
 
-def restore_model(run: Path, step: int, model: nnx.Module) -> None:
-    folder = run_folder.model_at(run, step)
+def restore_model(run: Path, checkpoint: Path, model: nnx.Module) -> None:
+    folder = checkpoint / run_folder.MODEL
     description = manifest.read(folder, "model") or {}
     if isinstance(model, Model) and "config" in description:
         then, now = (vars(x) for x in (schema.build(model.config_type, description["config"]), model.config))
@@ -91,9 +96,9 @@ def restore_model(run: Path, step: int, model: nnx.Module) -> None:
     saved_model.read(folder, description, model, trial=False)
 
 
-def restore_optimizer(run: Path, step: int, model: nnx.Module, like: TrainState) -> tuple[Any, Tree | None]:
+def restore_optimizer(checkpoint: Path, model: nnx.Module, like: TrainState) -> tuple[Any, Tree | None]:
     """What `Stepper.start` takes, on the devices that `like` names."""
-    checkpoint, wanted = run_folder.model_at(run, step).parent, _beside_model(like)
+    wanted = _beside_model(like)
     if progress.is_version_1(checkpoint):
         return migration.read_optimizer(checkpoint / run_folder.OPTIMIZER, model, like), None
     found = unflatten(wanted, arrays.read(checkpoint / run_folder.OPTIMIZER, flatten(wanted)))

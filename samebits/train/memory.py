@@ -1,23 +1,31 @@
-"""What a training step needs on each device, computed from shapes before it is compiled."""
+"""What a run needs on each device, computed from shapes before anything is compiled."""
 
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
+from samebits.calibration.curvature import GROUP_BYTES
 from samebits.errors import InputError
-from samebits.machine import Device
+from samebits.layers.probes import matrix_inputs
+from samebits.layers.slots import slots
+from samebits.layers.stack import Layer
+from samebits.machine import Device, current_device, resident_memory
+from samebits.models.base import Model
 from samebits.tasks.base import Objective
-from samebits.train.step import Step
+from samebits.train.step import Step, elements
 
 _log = logging.getLogger(__name__)
 
 _SMALL = 100e6
 """A model with fewer bytes than this compiles too quickly to be worth another trace."""
+_COMPILER, _INPUTS_HELD, _COPIES_IN_ROUNDING = 0.5e9, 4.5, 6
+"""Measured on a CPU: the bytes that compiling keeps, and how many copies calibration has at its peak."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,28 +73,70 @@ def needs(step: Step, batch: Any) -> Needs:
     )
 
 
-def check(step: Step, make_batch: Callable[[], Any]) -> None:
-    """Prints the needs. If `remat` is unset and they are too large, it is turned on."""
-    if _bytes((step.state.params, step.state.buffers)) * (step.mesh.size if step.mesh else 1) < _SMALL:
-        return
-    batch = make_batch()
-    found, room = needs(step, batch), step.options.device.memory
-    if step.options.remat is None and found.total > 0.8 * room:
-        step.recompute = True
+def is_worth_estimating(model: nnx.Module) -> bool:
+    return _weight_bytes(model) >= _SMALL
+
+
+def fit_step(step: Step, batches: Sequence[Any]) -> dict[str, float]:
+    """What a step adds to the loaded models, for a batch of each shape. It refuses what cannot fit.
+
+    If `remat` is unset, it is turned on from the smallest batch that would need too much without it.
+    """
+    room, every = step.options.device.memory, []
+    for batch in sorted(batches, key=elements):
         found = needs(step, batch)
-    note = ", computing each layer again in the backward pass" if step.recompute else ""
-    _log.info("Each device needs about %s of its %.1f GB%s.", found, room / 1e9, note)
+        if step.options.remat is None and found.total > 0.8 * room:
+            step.recompute = step.recompute or not every
+            step.recompute_above = min(step.recompute_above, elements(batch) - 1)
+            found = needs(step, batch)
+            _log.info("To fit the memory, layers are computed again in the backward pass.")
+        every.append(found)
+    found = max(every, key=lambda found: found.total)
     if found.total - found.activations > room:
         raise InputError(
             f"training needs {found} on each device, which has {room / 1e9:.1f} GB; use more devices, "
             "or --adapter-rank 16, or --freeze a part of the model, or --dtype bfloat16"
         )
-    if found.total > room:
+    return {"the optimizer": found.optimizer, "gradients": found.gradients, "activations": found.activations}
+
+
+def of_calibration(model: nnx.Module, batch: Any, count: int, *, guided: bool) -> dict[str, float]:
+    """What calibrating on `count` such batches adds to the loaded models."""
+    if not isinstance(model, Model):
+        return {"rounded weights": _weight_bytes(model)}
+    inputs = nnx.eval_shape(lambda m: matrix_inputs(m, lambda copy: copy.predict(batch)), model).values()
+    sizes = sorted(x.size * x.dtype.itemsize for x in inputs)
+    layers = sum(isinstance(module, Layer) for _, module in nnx.iter_modules(model))
+    # The two passes hold the inputs of a matrix, and the float one those of the next.
+    passes = _INPUTS_HELD * sizes[-1] * count
+    backward = min(sizes[len(sizes) // 2] * layers * count, GROUP_BYTES) if guided else 0
+    largest = 4 * max(math.prod(slot.shape) for slot in slots(model).values() if slot.format)
+    return {
+        "rounded weights": _weight_bytes(model),
+        "calibration's activations": max(passes, backward + passes / 2),
+        "rounding": _COPIES_IN_ROUNDING * largest,
+    }
+
+
+def announce(stages: Sequence[dict[str, float]]) -> None:
+    """Prints the peak, which is what is held now and what the hungriest stage adds."""
+    device, parts = current_device(), max(stages, key=lambda parts: sum(parts.values()))
+    if device.is_accelerator:
+        parts = {"the models": (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use", 0), **parts}
+    else:
+        held = {"the models and libraries": resident_memory(), "the compiler": _COMPILER}
+        parts = {name: size / jax.local_device_count() for name, size in held.items()} | parts
+    total, listed = sum(parts.values()), ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items())
+    _log.info("Memory: about %.1f GB of each device's %.1f (%s).", total / 1e9, device.memory / 1e9, listed)
+    if total > device.memory:
         _log.warning(
-            "That may not fit. Lower --batch-size and raise --accumulate, shorten the sequences, "
-            "or give --dtype bfloat16%s.",
-            "" if step.recompute else " or --remat",
+            "That may not fit. Lower --batch-size and raise --accumulate, lower --calibration-batches, "
+            "or give --dtype bfloat16 or --remat."
         )
+
+
+def _weight_bytes(model: nnx.Module) -> int:
+    return 4 * sum(math.prod(slot.shape) for slot in slots(model).values() if not slot.is_head)
 
 
 def logits_at_once(device: Device, devices_in_a_batch: int) -> int:

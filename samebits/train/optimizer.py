@@ -17,11 +17,11 @@ from samebits.layers.variables import Tree, is_key, to_storable
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
-    """The fields of `TrainConfig` that shape the default optimizer."""
+    """The fields of `TrainConfig` that shape the default optimizer, with their usual values."""
 
-    steps: int
-    learning_rate: float
-    state_learning_rate: float
+    steps: int = 200
+    learning_rate: float = 3e-5
+    state_learning_rate: float = 3e-4
     warmup: float
     schedule: Literal["cosine", "linear", "constant"]
     weight_decay: float

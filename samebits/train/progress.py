@@ -16,8 +16,8 @@ class Progress:
     """It is stored in each checkpoint, and copied into `run.json`."""
 
     step: int = 0
-    guided: bool = False
-    """Whether calibration is guided."""
+    guided: bool | None = False
+    """Whether calibration was guided, up to format version 2. Since then the stages say, and this is None."""
     skipped_steps: int = 0
     loss: float | None = None
     evaluations: tuple[dict[str, Any], ...] = ()
@@ -25,14 +25,14 @@ class Progress:
     curve: tuple[dict[str, Any], ...] = ()
     """A few hundred steps' loss, gradient norm and rate; some also have the share of changed codes."""
 
+    @classmethod
+    def new(cls) -> "Progress":
+        return cls(guided=None)
 
-def read_progress(run: Path) -> Progress | None:
-    """That of the last checkpoint, if there is one."""
+
+def read_progress(checkpoint: Path) -> Progress:
     from samebits.storage import arrays
 
-    if not (steps := run_folder.checkpoint_steps(run)):
-        return None
-    checkpoint = run_folder.model_at(run, steps[-1]).parent
     if not is_version_1(checkpoint):
         arrays.check(checkpoint := checkpoint / run_folder.OPTIMIZER, only=FILE)
     data = files.read_json(checkpoint / FILE)

@@ -2,59 +2,74 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from samebits import files, output, schema
-from samebits.errors import InputError
+from samebits.errors import InputError, at
 from samebits.quant.recipe import Recipe
 from samebits.storage import manifest, run_folder
-from samebits.train import devices
+from samebits.tasks.base import Metrics
+from samebits.train import devices, stages
 from samebits.train.config import TrainConfig
+from samebits.train.job import Job
 from samebits.train.progress import Progress
+from samebits.train.stages import Calibrate, Stage
 
 _BY_CONTENT = ("model", "teacher", "recipe", "data", "eval_data", "head_from", "tokenizer")
 """Settings that name files. What the files hold has to stay the same, and their place may change."""
-_FREE = ("out", "to", "steps", "eval_every", "save_every", "remat", "workers", "distributed")
+_FREE = ("out", "to", "steps", "epochs", "eval_every", "save_every", "remat", "workers", "distributed")
+_CHOSEN = (
+    "distill",
+    "learning_rate",
+    "state_learning_rate",
+    "quantize_from",
+    "eval_every",
+    "sequence_length",
+)
+"""Settings that a resumed run takes from its record, unless they are given. So it does with `steps`."""
 
 
 class RunRecord:
-    """`contents` has a hash or a description of what each of the settings in `_BY_CONTENT` names, a hash of
-    the user's `optimizer`, and the value of the user's `loss` on one batch at the start."""
+    """The job's `contents` have a hash or a description of what each of the settings in `_BY_CONTENT` names,
+    a hash of the user's `optimizer`, and the value of the user's `loss` on one batch at the start."""
 
-    def __init__(
-        self, run: Path, config: TrainConfig, contents: dict[str, Any], *, skipped_rows: int, calibrated: bool
-    ) -> None:
-        self.path = run / run_folder.RECORD
+    def __init__(self, run: Path, job: Job) -> None:
+        self.path, config = run / run_folder.RECORD, job.config
         self.data: dict[str, Any] = {
             "format_version": manifest.FORMAT_VERSION,
+            "first_version": job.first_version,
             "step": 0,
             "finished": False,
+            "stages": list(map(stages.to_data, job.stages)),
             "devices": jax.device_count(),
-            "calibrated": calibrated,
+            "calibrated": any(isinstance(stage, Calibrate) and stage.batches for stage in job.stages),
             "resumed_at": [],
-            "skipped_rows": skipped_rows,
+            "skipped_rows": job.data.skipped,
+            "held_out": job.held_out,
+            "date": job.date,
+            "first_scores": {},
             "config": schema.plain(config),
-            "contents": contents,
+            "contents": job.contents,
             "paths": {name: _absolute(getattr(config, name)) for name in _BY_CONTENT if name != "recipe"},
             "versions": manifest.versions(),
         }
-        if earlier := _read(run):
-            if run_folder.checkpoint_steps(run):
-                self._check_same(earlier)
-                self.data["resumed_at"] = earlier.get("resumed_at", [])
-            elif earlier.get("best_step") is not None and (run / run_folder.BEST).exists():
-                raise InputError(
-                    f"{run}: has lost its checkpoints, and a new run would replace {run / run_folder.BEST}; "
-                    "move that away, or choose another --out"
-                )
+        earlier = _read(run)
+        if run_folder.last_checkpoint(run) is not None:
+            if job.began_as is None:
+                raise InputError(f"{run}: another process has begun a run there; run the command again")
+            self._check_same(earlier, job.began_as)
+            self.data |= {name: earlier[name] for name in ("resumed_at", "first_scores") if name in earlier}
+        elif earlier.get("best_step") is not None and (run / run_folder.BEST).exists():
+            raise InputError(
+                f"{run}: has lost its checkpoints, and a new run would replace {run / run_folder.BEST}; "
+                "move that away, or choose another --out"
+            )
 
-    def _check_same(self, earlier: dict[str, Any]) -> None:
-        # A setting that the run's own version did not have counts as its default.
-        then, now = {**schema.plain(TrainConfig()), **earlier.get("config", {})}, self.data["config"]
+    def _check_same(self, earlier: dict[str, Any], then: dict[str, Any]) -> None:
+        now = self.data["config"]
         changes = [
             f"{name}: was {then[name]!r}, is now {value!r}"
             for name, value in now.items()
@@ -93,39 +108,76 @@ class RunRecord:
     def note_resumption(self, step: int) -> None:
         self.data["resumed_at"].append(step)
 
+    @property
+    def first_scores(self) -> Metrics:
+        """Of the model that the run began with, on a sample of the data."""
+        return self.data["first_scores"]
+
+    def note_first_scores(self, scores: Metrics) -> None:
+        self.data["first_scores"] = scores
+
     def write(self, progress: Progress | None) -> None:
+        """`progress` is that of the last checkpoint."""
         if progress is not None:
-            self.data |= dataclasses.asdict(progress)
-            self.data["finished"] = progress.step >= self.data["config"]["steps"]
+            last = run_folder.last_checkpoint(self.path.parent)
+            self.data |= {name: x for name, x in dataclasses.asdict(progress).items() if name != "guided"}
+            self.data["finished"] = progress.step >= self.data["config"]["steps"] and not (
+                last and last.pending
+            )
         if devices.is_main_process():
             output.write_json(self.path, self.data)
 
 
-def stored_choices(config: TrainConfig, names: Collection[str]) -> dict[str, Any]:
-    """What a run that has begun took for those settings. Its own version may have had other defaults."""
-    run = files.as_path(config.out, "out")
-    if not (then := _read(run).get("config")) or not run_folder.checkpoint_steps(run):
-        return {}
-    chosen = {name: then.get(name, getattr(config, name)) for name in names}
-    if chosen.get("steps"):  # A short run goes on to the default number.
-        chosen["steps"] = config.steps
-    if (last := chosen.get("quantize_from", 0)) > config.steps:
-        raise InputError(
-            f"{run}: holds a run that is in float until step {last}, and is rounded only then; "
-            f"give --steps {last} or more, or choose another --out"
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Begun:
+    """What a run that has a checkpoint chose when it began."""
+
+    run: Path
+    config: dict[str, Any]
+    stages: tuple[Stage, ...] | None
+    """None before format version 3."""
+    held_out: int
+    date: str | None
+    first_version: int
+
+    def filled(self, config: TrainConfig) -> TrainConfig:
+        """The settings, with the run's own in place of those that are left out."""
+        in_float = self.config["quantize_from"]
+        if config.quantize_from is None and config.steps is not None and config.steps < in_float:
+            raise InputError(
+                f"{self.run}: holds a run that is in float until step {in_float}, and is rounded only then; "
+                f"give --steps {in_float} or more, or choose another --out"
+            )
+        names = _CHOSEN if config.epochs else (*_CHOSEN, "steps")
+        stored = {name: self.config[name] for name in names if getattr(config, name) is None}
+        return dataclasses.replace(config, **stored)
+
+
+def read_begun(run: Path) -> Begun | None:
+    if not (record := _read(run)) or run_folder.last_checkpoint(run) is None:
+        return None
+    with at(run / run_folder.RECORD):
+        # A setting that the run's own version did not have counts as its default.
+        config = schema.plain(schema.build(TrainConfig, record.get("config")))
+        return Begun(
+            run=run,
+            config=config | {"quantize_from": config["quantize_from"] or 0},
+            stages=tuple(map(stages.from_data, record["stages"])) if "stages" in record else None,
+            held_out=record.get("held_out", 0),
+            date=record.get("date"),
+            first_version=record.get("first_version", record["format_version"]),
         )
-    return chosen
 
 
-def stored_plan(config: TrainConfig, unset: Collection[str], model_hash: str) -> Recipe | None:
+def stored_plan(config: TrainConfig, model_hash: str) -> Recipe | None:
     """The recipe that this run planned when it began. Planning again would take long, and might differ."""
     run = files.as_path(config.out, "out")
     if not (earlier := _read(run)):
         return None
     then, contents = earlier.get("config", {}), earlier.get("contents", {})
     # A run without a checkpoint starts anew under other settings. One with a checkpoint refuses them.
-    given = {name: value for name, value in schema.plain(config).items() if name not in unset}
-    goes_on = given.items() <= then.items() or run_folder.checkpoint_steps(run)
+    given = {name: value for name, value in schema.plain(config).items() if value is not None}
+    goes_on = given.items() <= then.items() or run_folder.last_checkpoint(run)
     return (
         schema.build(Recipe, contents["recipe"]) if goes_on and contents.get("model") == model_hash else None
     )

@@ -37,7 +37,7 @@ class StepOptions:
     remat: bool | None
     seed: int
     ema_decay: float | None
-    quantize_from: int
+    quantize_from: int = 0
     device: Device
     learning: type = nnx.Param
     """`StateOffset` if only scales and tables do."""
@@ -77,6 +77,8 @@ class Step:
         # and its gradient then live only as long as that layer's activations.
         late = _weights_in_layers(self._model) if options.learning is StateOffset else set()
         self.recompute = bool(late if options.remat is None else options.remat)
+        self.recompute_above = float("inf")
+        """A batch with more elements than this is recomputed in any case."""
         self.stacked = options.device.is_accelerator
         """Whether layers and weights that repeat are compiled once. It costs copies, which slow a CPU."""
         self._slots = {
@@ -137,7 +139,7 @@ class Step:
             substitute(model, values | trained[0])
             model.train()
             guide = None if self._teacher is None else with_values(self._teacher, teacher)
-            self._configure(model, self.recompute)
+            self._configure(model, self.recompute or elements(batch) > self.recompute_above)
             if guide is not None:
                 self._configure(guide, False)
             total, weight = self.loss(model, guide, batch)
@@ -251,6 +253,10 @@ class Step:
         return lax.with_sharding_constraint(
             value, sharding_of(value.shape, self.mesh, self._slots[path].format)
         )
+
+
+def elements(batch: Any) -> int:
+    return sum(x.size for x in jax.tree.leaves(batch))
 
 
 def to_compute_dtype(slot: Slot, value: Array, dtype: str) -> Array:

@@ -1,7 +1,8 @@
 """Running optimizer steps on the devices at hand."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from samebits.layers.slots import slots
 from samebits.layers.variables import Tree, assign, values_of, variables, with_values
 from samebits.machine import Device, current_device, release_freed_memory
 from samebits.tasks.base import SummedLoss
-from samebits.train import devices
+from samebits.train import devices, signals
 from samebits.train.config import TrainConfig
 from samebits.train.optimizer import OptimizerOptions, default_optimizer
 from samebits.train.state import TrainState
@@ -47,9 +48,19 @@ class _Program:
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, tuple(getattr(x, "shape", ()) for x in leaves)
         if key not in self._compiled:
-            self._compiled[key] = self._jitted.lower(*arguments).compile()
+            with signals.deferred(jax.process_count() > 1):
+                self._compiled[key] = _in_another_thread(self._jitted.lower(*arguments).compile)
             release_freed_memory()
         return self._compiled[key](*arguments)
+
+
+def _in_another_thread(function: Callable[[], Any]) -> Any:
+    """Python handles a signal only between its own instructions, and a compilation can take minutes."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(function).result()
+    finally:
+        pool.shutdown(wait=False)
 
 
 class Stepper:
@@ -59,7 +70,7 @@ class Stepper:
     """
 
     def __init__(self, model: nnx.Module, teacher: nnx.Module | None, step: Step) -> None:
-        self.step, self._model, self._teacher = step, model, teacher
+        self.step, self.model, self._teacher = step, model, teacher
         self._variables = variables(model)
         self._is_local = not (isinstance(step.mesh, jax.sharding.Mesh) and step.mesh.is_multi_process)
         self._values, self._gradient = _Program(step.values), _Program(step.gradient)
@@ -135,7 +146,7 @@ class Stepper:
 
     def snapshot(self) -> nnx.Module:
         """A copy of the model with the current values, left in their shards. The next step ends its life."""
-        return with_values(self._model, self._current(average=True))
+        return with_values(self.model, self._current(average=True))
 
     def _current(self, average: bool) -> Tree:
         return self.state.buffers | self.state.params | (self.state.average if average else {})
@@ -159,8 +170,8 @@ def make_stepper(
     learning: type = nnx.Param
     if optimizer is None:
         offsets = variables(model, StateOffset)
-        optimizer = default_optimizer(schema.select(OptimizerOptions, config), set(offsets))
-        learning = StateOffset if offsets and not config.learning_rate else nnx.Param
+        optimizer = default_optimizer(rates := schema.select(OptimizerOptions, config), set(offsets))
+        learning = StateOffset if offsets and not rates.learning_rate else nnx.Param
     teacher = None if teacher is None else plain_copy(teacher, config.dtype)
     options = schema.select(StepOptions, config, learning=learning, device=device or current_device())
     return Stepper(model, teacher, Step(model, teacher, loss, optimizer, options, mesh, quantized=quantized))

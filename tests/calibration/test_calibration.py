@@ -161,7 +161,7 @@ def test_curvature_is_made_of_the_gradients_of_a_matrixs_outputs(tmp_path, monke
     slopes = jnp.array([1.0, -2.0, 0.5, 3.0])
     loss = lambda model, ids, key=None: jnp.sin(model.hidden(ids) * slopes).sum()  # noqa: E731
     monkeypatch.setattr(curvature, "_random_projection", loss)
-    monkeypatch.setattr(curvature, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(curvature, "GROUP_BYTES", 1)
     batches, gradient = list(np.arange(8, dtype=np.int32).reshape(8, 1, 1)), nnx.jit(nnx.grad(loss))
     g = np.stack([gradient(model, ids).transformer.h[0].mlp.c_proj.bias.latent[...] for ids in batches])
     measured = curvature.Curvature(saved := Saved(tmp_path))
@@ -199,7 +199,7 @@ def test_a_deeper_model_compiles_nothing_more():
 
 def test_calibration_resumes_from_any_save_with_the_same_bits(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sequential, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(curvature, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(curvature, "GROUP_BYTES", 1)
     caplog.set_level(logging.INFO, "samebits")
     samebits.calibrate(unbroken := aria(), IDS, guided=True)
     write, budget = Saved.write, [0]

@@ -53,9 +53,9 @@ FORMS = {
 
 
 def windows(data):
-    return read_windows(as_source(data), 32, VOCAB, make_codec, limit=None, skip_bad_rows=False)[
-        0
-    ].fingerprint
+    return read_windows(
+        as_source(data), 32, VOCAB, make_codec, limit=None, skip_bad_rows=False
+    ).windows.fingerprint
 
 
 def recordings(data):

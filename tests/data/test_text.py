@@ -21,7 +21,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=6
 
 
 def read(path, length=64, codec=CODEC, vocab=VOCAB, **options):
-    return read_windows(path, length, vocab, lambda: codec, **options)[0]
+    return read_windows(path, length, vocab, lambda: codec, **options).windows
 
 
 def documents(windows):
@@ -206,16 +206,16 @@ def test_all_bad_rows_are_reported_together_or_skipped_and_counted(tmp_path):
         read(path)
     for line, message in enumerate(BAD_ROWS.values(), start=2):
         assert f"a.jsonl, line {line}: {message}" in str(error.value)
-    windows, skipped = read_windows(path, 64, VOCAB, lambda: CODEC, skip_bad_rows=True)
-    assert (len(documents(windows)), skipped) == (1, len(BAD_ROWS))
+    found = read_windows(path, 64, VOCAB, lambda: CODEC, skip_bad_rows=True)
+    assert (len(documents(found.windows)), found.skipped) == (1, len(BAD_ROWS))
     assert "tokenizer.json" in new_tokenizer(path, VOCAB)
 
 
 def test_a_row_past_the_size_limit_is_one_bad_row(tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_ROW_CHARACTERS", 40)
     path = write_rows(tmp_path / "a.jsonl", [{"text": "cat " * 50}, {"text": "a cat"}])
-    windows, skipped = read_windows(path, 64, VOCAB, lambda: CODEC, skip_bad_rows=True)
-    assert (decoded(windows)[0][0], skipped) == ("a cat<|endoftext|>", 1)
+    found = read_windows(path, 64, VOCAB, lambda: CODEC, skip_bad_rows=True)
+    assert (decoded(found.windows)[0][0], found.skipped) == ("a cat<|endoftext|>", 1)
 
 
 @pytest.mark.parametrize(

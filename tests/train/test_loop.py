@@ -92,15 +92,15 @@ def test_a_trained_run_is_what_openvino_runs(run, speech, tmp_path, cli):
 INTERRUPTED = """
 import os, signal, sys
 from samebits.cli import main
-from samebits.train.loop import Trainer
+from samebits.train.loop import StepLoop
 from samebits.storage import saved_model
 
 where, step, name, config = sys.argv[1:]
-record_step, describe = Trainer._record_step, saved_model.describe_checkpoint
+record_step, describe = StepLoop._record_step, saved_model.describe_checkpoint
 
 def signalling(trainer, *arguments):
     if trainer.progress.step == int(step):
-        trainer.writer.manager.wait_until_finished()
+        trainer.store.last_checkpoint()
         send = lambda: os.kill(os.getpid(), signal.Signals[name])
         if where == "in the save":
             saved_model.describe_checkpoint = lambda *arguments: (describe(*arguments), send())
@@ -108,7 +108,7 @@ def signalling(trainer, *arguments):
             send()
     return record_step(trainer, *arguments)
 
-Trainer._record_step = signalling
+StepLoop._record_step = signalling
 sys.exit(main(["train", "--config", config]))
 """
 

@@ -83,18 +83,17 @@ def test_at_a_rate_of_zero_only_scales_and_tables_have_gradients_and_moments(fam
     assert not [path for path in jax.eval_shape(lean.step.values, lean.state, 0) if "layers" in path]
 
 
-def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(monkeypatch, caplog):
+def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(caplog):
     step, batch = stepper_for("gpt2")[1].step, families.batch_of("gpt2")
     needs = memory.needs(step, batch)
-    monkeypatch.setattr(memory, "_SMALL", 0)
     step.options = dataclasses.replace(step.options, device=Device("cpu", needs.total))
     with caplog.at_level(logging.INFO, "samebits"):
-        memory.check(step, lambda: batch)
-    assert "computing each layer again" in caplog.text
+        memory.fit_step(step, [batch])
+    assert "layers are computed again" in caplog.text
     assert memory.needs(step, batch).activations < needs.activations / 2
     step.options = dataclasses.replace(step.options, device=Device("cpu", needs.weights))
     with pytest.raises(InputError, match="--adapter-rank 16"):
-        memory.check(step, lambda: batch)
+        memory.fit_step(step, [batch])
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Runs that earlier releases stored. Every later one has to open and resume them as they are.
 
 `stored_run` and `stored_scales_run` are of format version 1, and `stored_run_v2` is of version 2.
+`stored_chat_runs` has unfinished runs on conversations, each named with its version.
 """
 
 import json
@@ -66,8 +67,36 @@ def test_a_step_zero_that_was_stored_before_guided_rounding_still_gets_it(tmp_pa
     samebits.save(unguided, checkpoint / "model")
     (checkpoint / "progress.json").write_text('{"step": 0}')
     record = json.loads((run / "run.json").read_text())
-    del record["guided"], record["config"]["guided_rounding"]
+    del record["stages"], record["first_version"], record["config"]["guided_rounding"]
     (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
     assert saved_model.fingerprint(samebits.finetune(config, **settings, out=run)) == saved_model.fingerprint(
         wanted
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings", "distill"),
+    [
+        ("distilling-v2", {}, 1),
+        ("in-float-v2", {"distill": 0, "eval_data": "chats.jsonl", "eval_every": 2}, 0),
+        ("pending-v3", {}, 0),
+    ],
+)
+def test_a_run_on_conversations_resumes_as_it_began(name, settings, distill, tmp_path, monkeypatch):
+    """Version 2 distilled on them by default, and cut them at 256 tokens."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("stored_chat_runs"), tmp_path / "stored"))
+    with pytest.raises(samebits.InputError, match=f"distill: was {distill}.0, is now 0.5"):
+        samebits.finetune("config.json", **settings | {"distill": 0.5}, out=name)
+    trained = samebits.finetune("config.json", **settings, out=name)
+    record, expected = (json.loads(Path(name, file).read_text()) for file in ("run.json", "expected.json"))
+    assert [point["loss"] for point in record["curve"]] == pytest.approx(expected["losses"], rel=1e-3)
+    scores = samebits.evaluate(
+        trained, "chats.jsonl", teacher="none", options=samebits.DataOptions(sequence_length=256)
+    )
+    assert scores["loss"] == pytest.approx(expected["last_loss"], rel=1e-4)
+    assert saved_model.fingerprint(
+        samebits.finetune("config.json", **settings, out=name)
+    ) == saved_model.fingerprint(trained)
+    if "eval_data" in settings:
+        assert saved_model.fingerprint(samebits.load(Path(name, "best"))) == saved_model.fingerprint(trained)

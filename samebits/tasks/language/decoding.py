@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 _PIECE = 256
 """A prompt is read in pieces of this length, which bounds the logits that are computed and thrown away."""
-_SEQUENCES_AT_ONCE = 32
+_SEQUENCES_AT_ONCE, _OWN_LENGTH = 32, 128
 _CAPACITY_STEP = 256
 """Caches come in few sizes, so that compiled steps are used again."""
 
@@ -131,6 +132,13 @@ def random_sequences(model: LanguageModel, count: int, length: int, seed: int) -
     if ids.min() < 0:
         raise RunError("the model's logits are not finite; use an earlier checkpoint")
     return ids
+
+
+def own_batches(model: LanguageModel, shape: tuple[int, ...], count: int) -> list[dict[str, np.ndarray]]:
+    """Batches of `ids` with that shape, packed with short texts that the model writes from random starts."""
+    length, tokens = min(_OWN_LENGTH, shape[1]), count * math.prod(shape)
+    ids = random_sequences(model, -(-tokens // length), length, seed=0).ravel()[:tokens]
+    return [{"ids": batch} for batch in ids.reshape(count, *shape)]
 
 
 @compiled

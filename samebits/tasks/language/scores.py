@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,6 @@ from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
 from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime
-from samebits.progress import track
 from samebits.tasks.base import Batch, Dataset, Metrics, Task
 from samebits.tasks.language import losses as language_losses
 from samebits.tasks.scores import Scores
@@ -45,25 +45,25 @@ _hidden = compiled(lambda model, ids: model.hidden(ids))
 
 def score(task: Task, dataset: Dataset, runtime: LanguageRuntime | None) -> Metrics:
     """`perplexity`, `loss` and `tokens`; with a teacher, `kl` and `top1_agreement`."""
-    metrics, windows = _means(example_scores(task, dataset, runtime)), dataset.examples
+    metrics = _means(example_scores(task, dataset, runtime))
     if runtime is None and recipe_of(task.model).activations:
         with jax.default_matmul_precision("highest"):
             model = dequantized(task.model)
-            if _looks_ahead(model, task.inputs([windows[0]])["ids"]):
+            windows = [dataset.examples[index] for index in task.spread_indices(dataset, _DECODED_WINDOWS)]
+            if _looks_ahead(model, task.inputs(windows[:1])["ids"]):
                 metrics |= _token_by_token(model, windows)
     return metrics
 
 
 def example_scores(task: Task, dataset: Dataset, runtime: LanguageRuntime | None = None) -> Scores:
     """Each window's `loss` and, with a teacher, `kl` and `top1_agreement`, out of its scored tokens."""
-    windows, own_teacher = dataset.examples, task.teacher is task.model and runtime is None
+    own_teacher = task.teacher is task.model and runtime is None
     teacher = None if task.teacher is None or own_teacher else dequantized(task.teacher)
     with jax.default_matmul_precision("highest"):
         if runtime is not None:
-            return _joined(_runtime_scores(task, runtime, teacher, windows), len(windows))
+            return _joined(_runtime_scores(task, runtime, teacher, dataset))
         model = dequantized(task.model)
-        batches = _batches(windows, task.batch_size)
-        scores = _joined((_scores(model, teacher, batch) for batch in batches), len(windows))
+        scores = _joined(_scores(model, teacher, stacked(*batch)) for batch in task.in_order(dataset))
     if not own_teacher:
         return scores
     tokens = scores.sums["loss"][:, 1:]
@@ -78,17 +78,12 @@ def stacked(windows: Sequence[Any], rows: int) -> Batch:
     }
 
 
-def _batches(windows: Sequence[Any], size: int) -> Iterator[Batch]:
-    for start in track(range(0, len(windows), size), "Evaluating"):
-        yield stacked(windows[start : start + size], size)
-
-
 def _runtime_scores(
-    task: Task, runtime: LanguageRuntime, teacher: LanguageModel | None, windows: Sequence[Any]
+    task: Task, runtime: LanguageRuntime, teacher: LanguageModel | None, dataset: Dataset
 ) -> Iterator[Sums]:
     vocab = task.model.vocab_size
-    size = min(task.batch_size, max(_RUNTIME_LOGITS // (len(windows[0]["ids"]) * vocab), 1))
-    for batch in _batches(windows, size):
+    most = max(_RUNTIME_LOGITS // (len(dataset.examples[0]["ids"]) * vocab), 1)
+    for batch in itertools.starmap(stacked, task.in_order(dataset, most)):
         # A runtime knows nothing of packing. It gets the documents apart, those of one length together.
         places = collections.defaultdict(list)
         for row, segments in enumerate(batch["segments"]):
@@ -102,13 +97,14 @@ def _runtime_scores(
         yield _scores_of(logits, teacher, batch)
 
 
-def _joined(batches: Iterable[Sums], count: int) -> Scores:
-    """The first `count` rows; any others are padding."""
+def _joined(batches: Iterable[Sums]) -> Scores:
+    """Without the rows that only pad a batch, in which no token is scored."""
     parts = collections.defaultdict(list)
     for sums in batches:
         for name, rows in sums.items():
             parts[name].append(np.asarray(rows, float))
-    totals = {name: np.concatenate(rows)[:count] for name, rows in parts.items()}
+    real = np.concatenate(parts["tokens"]) > 0
+    totals = {name: np.concatenate(rows)[real] for name, rows in parts.items()}
     tokens = totals.pop("tokens")
     return Scores({name: np.stack([total, tokens], axis=1) for name, total in totals.items()})
 
@@ -128,11 +124,10 @@ def _looks_ahead(model: LanguageModel, ids: np.ndarray) -> bool:
 
 def _token_by_token(model: LanguageModel, windows: Sequence[Any]) -> Metrics:
     """The perplexity that generation has, beside that of whole windows, on a sample of the data."""
-    count = min(len(windows), _DECODED_WINDOWS)
-    batch = stacked([windows[index] for index in np.linspace(0, len(windows) - 1, count).astype(int)], count)
+    batch = stacked(windows, len(windows))
     first = batch["segments"] == 1  # A cache holds one document.
     batch = {name: np.where(first, values, np.zeros_like(values)) for name, values in batch.items()}
-    whole = _means(_joined([_scores(model, None, batch)], count))
+    whole = _means(_joined([_scores(model, None, batch)]))
     decoded = Scores({"loss": np.array([[float(_decoding_loss(model, batch)), whole["tokens"]]])})
     return {
         "token_by_token_perplexity": decoded.mean("perplexity"),

@@ -1,6 +1,9 @@
 """Training and scoring any language model on text, token ids or MIDI."""
 
+import dataclasses
+import datetime
 import functools
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,14 +12,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from samebits.data.chat import read_template_options
+from samebits.data.chat import DATE, read_template_options
 from samebits.data.rows import Source
 from samebits.data.text import new_tokenizer, read_windows
 from samebits.data.text_tokens import TextCodec
 from samebits.errors import InputError
 from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime, Runtime
-from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
+from samebits.tasks.base import Batch, Bucket, Dataset, Metrics, Objective, Task
 from samebits.tasks.language import losses as language_losses
 from samebits.tasks.language import scores as language_scores
 from samebits.tasks.options import DataOptions
@@ -24,7 +27,7 @@ from samebits.tasks.scores import Scores
 
 _log = logging.getLogger(__name__)
 
-_DEFAULT_LENGTH = 256
+DEFAULT_LENGTH = 256
 
 
 def codec_of(model: LanguageModel) -> TextCodec:
@@ -48,6 +51,7 @@ class LanguageTask(Task):
 
     def __init__(self, model: LanguageModel, teacher: LanguageModel | None, options: DataOptions) -> None:
         super().__init__(model, teacher, options)
+        self._earlier_rules = False
         if options.tokenizer is not None:
             size = codec_of(model).size
             # Models pad their tables to a round size, but not by this much.
@@ -83,14 +87,28 @@ class LanguageTask(Task):
         if "tokenizer.json" not in self.model.assets:
             self.model.assets = self.model.assets.updated(new_tokenizer(data, self.model.vocab_size))
 
-    def _length(self, runtime: Runtime | None = None) -> int:
-        limits = {"model": self.model.max_positions}
+    def fix_reading(self, date: str | None, *, earlier_rules: bool) -> str | None:
+        given, self._earlier_rules = self.options.template_options, earlier_rules
+        if earlier_rules or "tokenizer.json" not in self.model.assets or DATE in read_template_options(given):
+            return None
+        if not TextCodec(self.model.assets.tokenizer, self.model.assets).reads_date:
+            return None
+        date = date or datetime.date.today().isoformat()
+        self.options = dataclasses.replace(self.options, template_options=(*given, f"{DATE}={date}"))
+        return date
+
+    def _limit(self, runtime: Runtime | None = None) -> tuple[int, str]:
+        """The most tokens that a window may have, and what sets that limit."""
+        limits = [(self.model.max_positions, "model")]
         if self.teacher is not None:
-            limits["teacher"] = self.teacher.max_positions
+            limits.append((self.teacher.max_positions, "teacher"))
         if isinstance(runtime, LanguageRuntime) and runtime.max_length is not None:
-            limits["exported model"] = runtime.max_length
-        owner, limit = min(limits.items(), key=lambda item: item[1])
-        length = self.options.sequence_length or min(_DEFAULT_LENGTH, limit)
+            limits.append((runtime.max_length, "exported model"))
+        return min(limits, key=lambda limit: limit[0])
+
+    def _length(self, runtime: Runtime | None = None) -> int:
+        limit, owner = self._limit(runtime)
+        length = self.options.sequence_length or min(DEFAULT_LENGTH, limit)
         if not 2 <= length <= limit:
             raise InputError(f"sequence_length is {length}; the {owner} takes from 2 to {limit} tokens")
         return length
@@ -98,17 +116,39 @@ class LanguageTask(Task):
     def read(
         self, data: Source, *, need_labels: bool | None = False, runtime: Runtime | None = None
     ) -> Dataset:
-        codec = functools.cache(functools.partial(codec_of, self.model))
-        windows, skipped = read_windows(
+        found = read_windows(
             data,
-            self._length(runtime),
+            length := self._length(runtime),
             self.model.vocab_size,
-            codec,
+            functools.cache(functools.partial(codec_of, self.model)),
+            whole_up_to=None if self.options.sequence_length else self._limit(runtime),
             limit=self.options.max_examples,
             skip_bad_rows=self.options.skip_bad_rows,
             template_options=read_template_options(self.options.template_options),
+            earlier_rules=self._earlier_rules,
         )
-        return Dataset(windows, windows.fingerprint, skipped=skipped, most_documents=windows.most_documents)
+        windows = found.windows
+        # Every batch has about as many tokens, so a longer window has less company.
+        tokens = self.batch_size * (windows.parts[0].length if self.options.batch_size else length)
+        starts = itertools.accumulate(map(len, windows.parts), initial=0)
+        buckets = (
+            Bucket(range(start, start + len(part)), max(round(tokens / part.length), 1))
+            for start, part in zip(starts, windows.parts, strict=False)
+        )
+        return Dataset(
+            windows,
+            windows.fingerprint,
+            skipped=found.skipped,
+            most_documents=windows.most_documents,
+            has_answers=found.has_answers,
+            rows=found.rows,
+            buckets=tuple(buckets),
+        )
+
+    def describe(self, dataset: Dataset) -> str:
+        sizes = ((len(b.indices), len(dataset.examples[b.indices[0]]["ids"])) for b in self.buckets(dataset))
+        windows = " and ".join(f"{n:,} window{'s' * (n != 1)} of {length:,} tokens" for n, length in sizes)
+        return f"{dataset.rows:,} rows in {windows}" if dataset.rows else windows
 
     def inputs(self, examples: Sequence[Any]) -> Batch:
         # Plain inputs cannot mark padding, so a window's tokens are repeated over it.

@@ -127,7 +127,15 @@ class SpeechTask(Task):
         skipped = bad_rows.report(skip=self.options.skip_bad_rows)
         if not clips:
             raise InputError(f"{data}: has no recording that can be used")
-        return Dataset(clips, speech.fingerprint(clips), labelled, skipped)
+        answers = labelled and self.model.writes_text
+        return Dataset(clips, speech.fingerprint(clips), labelled, skipped, has_answers=answers)
+
+    def check_labels(self, data: Source) -> None:
+        self.read(data, need_labels=True)
+
+    def describe(self, dataset: Dataset) -> str:
+        minutes = sum(clip.seconds for clip in dataset.examples) / 60
+        return f"{len(dataset.examples):,} recordings of {minutes:,.1f} minutes in all"
 
     def settle(self, dataset: Dataset, runtime: Runtime | None = None) -> None:
         """The model takes on a language that all rows have or, if no row has one, that it plainly hears."""
@@ -164,7 +172,7 @@ class SpeechTask(Task):
 
     def _check_transcript(self, clip: Clip) -> None:
         if clip.text is None:
-            raise InputError("has no transcript")
+            raise InputError("has no transcript; add one, or give --distill 1, which needs none")
         if self.model.window and clip.stop - clip.start > self.model.window * mel.HOP:
             raise InputError(
                 f"is {clip.seconds:.1f} s long, and a transcript cannot be split "

@@ -1,0 +1,48 @@
+"""Float fine-tuning on chats by TRL's `SFTTrainer`, with the loss on the assistant's answers alone.
+
+    python benchmarks/trl_sft.py MODEL CHATS.jsonl OUT [--epochs 1] [--learning-rate 3e-4]
+
+It needs `pip install trl`, and nothing of samebits.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+
+def main() -> None:
+    import datasets
+    import trl
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--learning-rate", type=float, default=3e-4)
+    arguments = parser.parse_args()
+    chats = [json.loads(line)["messages"] for line in arguments.data.read_text(encoding="utf-8").splitlines()]
+    settings = trl.SFTConfig(
+        output_dir=str(arguments.out),
+        num_train_epochs=arguments.epochs,
+        learning_rate=arguments.learning_rate,
+        lr_scheduler_type="cosine",
+        warmup_steps=0.05,
+        # Batches of 8, a row at a time, which needs no padding.
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=8,
+        gradient_checkpointing=False,
+        bf16=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+        model_init_kwargs={"dtype": "float32"},
+    )
+    rows = datasets.Dataset.from_list([{"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats])
+    trainer = trl.SFTTrainer(arguments.model, settings, train_dataset=rows)
+    trainer.train()
+    trainer.save_model()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,258 @@
+"""From settings to a `Job`: loading and checking the model, the teacher and the data. It writes nothing."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from samebits import files, schema, targets
+from samebits.calibration import planning
+from samebits.calibration.passes import rounding_error
+from samebits.calibration.sequential import roundable
+from samebits.errors import InputError
+from samebits.layers.apply import apply_recipe, is_quantized, recipe_of, tune_scales
+from samebits.layers.slots import sites, slots
+from samebits.layers.variables import variables
+from samebits.machine import current_device
+from samebits.models.base import LanguageModel, Model, SpeechModel
+from samebits.quant.format import Format
+from samebits.quant.recipe import Recipe
+from samebits.storage import manifest, run_folder, saved_model
+from samebits.storage.loading import NEW, create, read_from
+from samebits.storage.sources import as_model, copy_for_inference
+from samebits.targets.recipes import resolve
+from samebits.tasks.base import Dataset, Objective, Task, batch_loss
+from samebits.tasks.options import DataOptions
+from samebits.tasks.setup import task_for
+from samebits.train import device_check, migration
+from samebits.train.arguments import Inputs
+from samebits.train.config import TrainConfig
+from samebits.train.job import Job
+from samebits.train.record import Begun, read_begun, stored_plan
+from samebits.train.stages import Choices, Facts, choose_stages, ending_at, needs_labels
+
+_log = logging.getLogger(__name__)
+
+
+def prepare(config: TrainConfig, inputs: Inputs) -> Job:
+    """A module that the user gave is copied, and stays as it is. A run that has begun keeps its choices."""
+    begun = read_begun(files.as_path(config.out, "out"))
+    version = manifest.FORMAT_VERSION if begun is None else begun.first_version
+    model, is_new = _starting_model(config, inputs), str(config.model).startswith(NEW)
+    start, as_loaded = saved_model.fingerprint(model), nnx.clone(model)
+    if config.size is not None:
+        inputs = dataclasses.replace(
+            inputs, recipe=stored_plan(config, start) or _plan(model, config, inputs)
+        )
+    apply_recipe(model, _recipe(model, config, inputs), state="keep")
+    _check_target(model, config.to)
+    if current_device().is_accelerator:
+        device_check.check_formats(model, jax.local_devices()[0])
+    newly_quantized = _newly_quantized(as_loaded, model)
+
+    teacher = None if inputs.teacher is None else copy_for_inference(inputs.teacher, "teacher")
+    if begun is not None:
+        migration.add_sequence_length(begun, model, teacher)
+        config = begun.filled(config)
+    if teacher is None and not is_new and (newly_quantized or config.distill):
+        teacher = as_loaded
+    task = task_for(
+        model, teacher, schema.select(DataOptions, config), train_batch_norm=config.train_batch_norm
+    )
+    if is_new or (isinstance(inputs.model, Model) and inputs.model.origin.sha256 is None):
+        task.prepare_new_model(inputs.data)
+    date = task.fix_reading(None if begun is None else begun.date, earlier_rules=version < 3)
+    labels = needs_labels(
+        config, has_teacher=inputs.teacher is not None, has_own_loss=inputs.loss is not None
+    )
+    data = task.read(inputs.data, need_labels=labels)
+
+    facts = _facts(task, data, inputs, as_loaded, is_new=is_new, newly_quantized=bool(newly_quantized))
+    choices = _choices(config, facts, begun)
+    config = choices.config
+    assert config.distill is not None
+    objective = Objective(distill=config.distill, hidden_weight=config.hidden_weight, user_loss=inputs.loss)
+    if choices.tunes_scales:
+        tune_scales(model, unless=set(_formats(as_loaded).values()))
+    _check_objective(task, objective, config, bool(newly_quantized))
+    if labels is None and objective.distill < 1 and inputs.loss is None and not data.has_answers:
+        task.check_labels(inputs.data)
+    task.settle(data)
+    if not objective.distill and inputs.teacher is None and not _has_use_for_teacher(model, inputs):
+        task.teacher = None
+
+    training, eval_data = _split(task, data, inputs, objective, choices.held_out)
+    job = Job(
+        config=config,
+        stages=choices.stages,
+        steps_per_pass=choices.steps_per_pass,
+        task=task,
+        objective=objective,
+        optimizer=inputs.optimizer,
+        data=training,
+        eval_data=eval_data,
+        held_out=choices.held_out,
+        newly_quantized=newly_quantized,
+        date=date,
+        began_as=None if begun is None else begun.config,
+        first_version=version,
+        contents={"model": start},
+    )
+    job.contents |= _contents(job)
+    return job
+
+
+def _choices(config: TrainConfig, facts: Facts, begun: Begun | None) -> Choices:
+    if begun is None:
+        return choose_stages(config, facts)
+    if begun.stages is None:
+        return migration.choices(config, facts, begun)
+    chosen = choose_stages(config, facts, begun.held_out)
+    return dataclasses.replace(chosen, stages=ending_at(begun.stages, chosen.config.steps or 0))
+
+
+def _facts(
+    task: Task, data: Dataset, inputs: Inputs, as_loaded: nnx.Module, *, is_new: bool, newly_quantized: bool
+) -> Facts:
+    model = task.model
+    is_built_in = isinstance(model, Model)
+    matrices = [slot for slot in slots(model).values() if slot.kind != "vector" and not slot.is_head]
+    rounded = [slot for slot in matrices if slot.format and is_built_in and newly_quantized and not is_new]
+    sizes = [math.prod(slot.shape) for slot in rounded]
+    weight_size = None
+    if isinstance(model, LanguageModel) and data.has_answers:
+        weight_size = float(np.median([_root_mean_square(slot.weight.unquantized()) for slot in matrices]))
+    return Facts(
+        is_built_in=is_built_in,
+        is_new=is_new,
+        is_float_checkpoint=is_built_in and model.origin.sha256 is not None and not is_quantized(as_loaded),
+        newly_quantized=newly_quantized,
+        can_calibrate=bool(roundable(model)),
+        rounds_activations=any(site.format for site in sites(model).values()),
+        rounding_error=math.sqrt(np.dot(sizes, list(map(rounding_error, rounded))) / max(sum(sizes), 1)),
+        weight_size=weight_size,
+        has_answers=data.has_answers,
+        buckets=tuple((len(bucket.indices), bucket.batch_size) for bucket in task.buckets(data)),
+        has_teacher=inputs.teacher is not None,
+        has_own_loss=inputs.loss is not None,
+        has_own_optimizer=inputs.optimizer is not None,
+    )
+
+
+@jax.jit
+def _root_mean_square(w: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.square(w).mean())
+
+
+def _has_use_for_teacher(model: nnx.Module, inputs: Inputs) -> bool:
+    """Even without distillation, it gives evaluations their KL, and transcribes for calibration."""
+    return isinstance(model, SpeechModel) or (isinstance(model, Model) and inputs.eval_data is not None)
+
+
+def _split(
+    task: Task, data: Dataset, inputs: Inputs, objective: Objective, held_out: int
+) -> tuple[Dataset, Dataset | None]:
+    """The data to train on, and that to evaluate on."""
+    if inputs.eval_data is None:
+        chosen = task.spread_indices(data, held_out + 2)[1:-1]
+        return (data.without(chosen), data.only(chosen)) if held_out else (data, None)
+    eval_data = task.read(inputs.eval_data, need_labels=False if inputs.loss is None else None)
+    if not eval_data.labelled and not objective.distill and inputs.loss is None:
+        raise InputError(f"{inputs.eval_data}: has no transcripts, so it cannot choose the best checkpoint")
+    return data, eval_data
+
+
+def _check_target(model: nnx.Module, to: str | None) -> None:
+    """Any model may train through any format, so a target that was only inferred gets a warning."""
+    if to is not None:
+        targets.target(to).check_recipe(model)
+    elif (inferred := targets.target_for(model)) is not None:
+        try:
+            inferred.check_recipe(model)
+        except InputError as error:
+            _log.warning("This run will not export to %s: %s", inferred.name, error)
+
+
+def _contents(job: Job) -> dict[str, Any]:
+    config, model, first_loss = job.config, job.task.model, None
+    if (loss := job.objective.user_loss) is not None:
+        examples = next(job.task.spread(job.data, 1))
+        first_loss = batch_loss(loss, model, job.task.collate(examples, job.objective, None))
+    return {
+        "teacher": saved_model.fingerprint(job.task.teacher)
+        if config.teacher and job.task.teacher is not None
+        else None,
+        "head_from": model.origin.head_sha256 if config.head_from else None,
+        "tokenizer": model.assets.sha256("tokenizer.json") if config.tokenizer else None,
+        "recipe": schema.plain(recipe_of(model)),
+        "data": job.data.fingerprint,
+        "eval_data": job.eval_data.fingerprint if job.eval_data and config.eval_data else None,
+        "optimizer": None if job.optimizer is None else job.stepper().step.optimizer.fingerprint(),
+        "loss": first_loss if first_loss is None or math.isfinite(first_loss) else "not finite",
+    }
+
+
+def _starting_model(config: TrainConfig, inputs: Inputs) -> nnx.Module:
+    source = str(config.model)
+    if source.startswith(NEW):
+        return create(source.removeprefix(NEW), config.architecture, seed=config.seed)
+    if config.architecture:
+        raise InputError(
+            f"`architecture` is for models that start as `{NEW}FAMILY`, and {source} has its own"
+        )
+    model = copy_for_inference(inputs.model)
+    if unfinished := run_folder.why_unfinished(read_from(model)):
+        _log.warning("%s, so this run starts from its last checkpoint.", unfinished)
+    return model
+
+
+def _plan(model: nnx.Module, config: TrainConfig, inputs: Inputs) -> Recipe:
+    assert config.size is not None and config.to is not None
+    target, limit = targets.target(config.to), planning.parse_size(config.size)
+    options = schema.select(DataOptions, config)
+    plan = planning.plan(as_model(model), inputs.data, target, limit, config.plan_batches, options)
+    _log.info("The plan takes %s bytes.", f"{plan.bytes:,}")
+    return plan.recipe
+
+
+def _recipe(model: nnx.Module, config: TrainConfig, inputs: Inputs) -> Recipe:
+    recipe = recipe_of(model) if inputs.recipe is None else resolve(inputs.recipe, model)
+    return dataclasses.replace(
+        recipe,
+        rules=tuple(dataclasses.replace(rule, state=config.state or rule.state) for rule in recipe.rules),
+        frozen=tuple(dict.fromkeys(recipe.frozen + config.freeze)),
+        adapter_rank=recipe.adapter_rank if config.adapter_rank is None else config.adapter_rank,
+    )
+
+
+def _newly_quantized(before: nnx.Module, after: nnx.Module) -> Collection[str]:
+    """The weights and sites that have a format which they did not have."""
+    old = _formats(before)
+    return {path for path, format in _formats(after).items() if format not in (None, old.get(path))}
+
+
+def _formats(model: nnx.Module) -> dict[str, Format | None]:
+    weights = {path: slot.format for path, slot in slots(model).items()}
+    return weights | {path: site.format for path, site in sites(model).items()}
+
+
+def _check_objective(task: Task, objective: Objective, config: TrainConfig, newly_quantized: bool) -> None:
+    if config.steps and not variables(task.model, nnx.Param):
+        raise InputError("every weight is frozen, so there is nothing to train")
+    task.check(objective, augment=config.augment)
+    if objective.distill == 1 and objective.user_loss is not None:
+        raise InputError("with distill=1 your loss would have no share; give a distill below 1")
+    is_own_teacher = config.teacher is None and task.teacher is not None
+    if objective.distill == 1 and is_own_teacher and (not newly_quantized or config.quantize_from):
+        raise InputError(
+            "there is nothing to learn: the model would be its own teacher; give --teacher or "
+            + ("a --distill below 1" if newly_quantized else "--recipe")
+        )
+    if objective.distill and task.teacher is None:
+        raise InputError("a model with random weights needs --teacher to distil from")

@@ -1,0 +1,2 @@
+rules:
+  - {match: "*.mlp", format: {type: ORTInt, block_size: 16}}
