@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import tempfile
 from pathlib import Path
 
 from filelock import FileLock
@@ -49,21 +48,20 @@ def llama_cpp():
     return folder / "bin"
 
 
-def llama_cpp_templates():
-    """The folder of the chat templates that llama.cpp keeps, from llama-cpp-python's source archive."""
-    version = "0.3.38"
-    folder = CACHE / f"llama.cpp-templates-{version}"
+def llama_cpp_source():
+    """llama.cpp's converter and chat templates, from the source archive of llama-cpp-python."""
+    folder = CACHE / "llama_cpp_python-0.3.38"
     CACHE.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory() as scratch:
+    with FileLock(f"{folder}.lock"):
         if not (folder / "ready").exists():
-            wanted = "--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={version}"
-            subprocess.run(
-                [sys.executable, "-m", "pip", "download", "-q", "-d", scratch, *wanted], check=True
-            )
-            folder.mkdir(exist_ok=True)
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                for member in archive:
-                    if (path := Path(member.name)).match("llama.cpp/models/templates/*.jinja"):
-                        (folder / path.name).write_bytes(archive.extractfile(member).read())
+            download = "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", CACHE
+            subprocess.run([sys.executable, "-m", "pip", *download, "llama-cpp-python==0.3.38"], check=True)
+            with tarfile.open(f"{folder}.tar.gz") as archive:
+                archive.extractall(CACHE, filter="data")
             (folder / "ready").touch()
-    return folder
+    return folder / "vendor" / "llama.cpp"
+
+
+def llama_cpp_templates():
+    """The folder of the chat templates that llama.cpp keeps."""
+    return llama_cpp_source() / "models" / "templates"

@@ -12,7 +12,8 @@ from samebits.storage import exports, hub, manifest
 from samebits.storage.loading import load, target_of
 from samebits.storage.sources import ModelLike, as_module
 from samebits.targets.base import Check
-from samebits.targets.verification import Verification, check_tensors, check_text, same_shapes
+from samebits.targets.text_checks import check_config, check_text
+from samebits.targets.verification import Verification, check_tensors, same_shapes
 from samebits.tasks.options import DataOptions, as_options
 from samebits.tasks.setup import sample_inputs, tokenizer_files
 
@@ -29,8 +30,8 @@ def verify(
     """Checks that an export has a model's bits, and computes what the model computes.
 
     Its files are compared with their recorded hashes, every stored tensor with the model's, its outputs
-    in the target's runtime with the model's forward pass, and its tokenizer and generation settings with the
-    model's.
+    in the target's runtime with the model's forward pass, and the ids and end tokens that the runtime's own
+    chat template and tokenizer give with training's.
 
     Args:
         path: The export.
@@ -68,10 +69,13 @@ def verify(
     if isinstance(given, Model):
         if not same_shapes(stored, given):
             return Verification(tuple(checks))
-        text = check_text(stored.assets, given.assets.with_tokenizer(tokenizer_files(options)))
-    else:
-        text = []
-    model = stored if given is None else given
+        given = nnx.clone(given)
+        given.assets = given.assets.with_tokenizer(tokenizer_files(options))
+        checks += check_config(stored, given, is_recorded=target.is_recorded(path))
+    model, text = stored if given is None else given, []
+    if isinstance(stored, Model) and stored.has_head:
+        with bar("Comparing the tokens"):
+            text = check_text(target, path, stored.assets, model)
     del stored
     batches = [] if is_own and source is None else sample_inputs(model, source, options, _BATCHES)
     with bar("Comparing the outputs"), jax.default_matmul_precision("highest"):

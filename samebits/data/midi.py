@@ -48,7 +48,11 @@ def tokenize_midi(path: PathLike) -> list[int]:
     Raises:
         InputError: If the file is missing, is damaged or has no notes.
     """
-    notes = read_notes(Path(path), frozenset(_INSTRUMENT_OF))
+    return _tokenize(path, retime=False)
+
+
+def _tokenize(path: PathLike, *, retime: bool) -> list[int]:
+    notes = read_notes(Path(path), frozenset(_INSTRUMENT_OF), retime=retime)
     if notes[-1].onset_ms > _MAX_HOURS * 3_600_000:
         raise InputError(f"{path}: lasts over {_MAX_HOURS} hours; its timing is damaged, so export it again")
     ids, segment = [START], 0
@@ -68,8 +72,8 @@ def tokenize_midi(path: PathLike) -> list[int]:
 
 
 def midi_sequence(path: PathLike) -> list[int]:
-    """A piece as Aria trains on it: a prefix for each instrument that plays, then `tokenize_midi`'s ids."""
-    ids = tokenize_midi(path)
+    """A piece as Aria trains on it: a prefix for each instrument that plays, then the ids of its notes."""
+    ids = _tokenize(path, retime=True)
     per_instrument = len(_NOTES) // len(_PROGRAMS)
     playing = {(i - _NOTES.start) // per_instrument for i in ids if i in _NOTES}
     drums = [len(_PROGRAMS)] if any(i in _DRUMS for i in ids) else []

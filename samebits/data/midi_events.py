@@ -45,10 +45,11 @@ class _Press(NamedTuple):
 _Event = tuple[int, mido.Message]
 
 
-def read_notes(path: Path, programs: frozenset[int]) -> list[Note]:
+def read_notes(path: Path, programs: frozenset[int], *, retime: bool = False) -> list[Note]:
     """The notes in order of onset, timed from the first one, with the sustain pedal in their durations.
 
-    A channel that ever selects a program outside `programs` is left out. Drums always stay.
+    A channel that ever selects a program outside `programs` is left out. Drums always stay. With `retime`,
+    a file in which `ariautils` would mistime over a quarter of the notes is timed as a player times it.
     """
     midi = _parse(path)
     tracks = [list(_timed(track)) for track in midi.tracks]
@@ -60,8 +61,13 @@ def read_notes(path: Path, programs: frozenset[int]) -> list[Note]:
     if not presses:
         raise InputError(f"{path}: has no notes" + " of an instrument that Aria knows" * bool(dropped))
     presses.sort(key=lambda press: press.start)
-    clock = _Clock([(tick, m.tempo) for tick, m in events if m.type == "set_tempo"], midi.ticks_per_beat)
-    if (mistimed := sum(clock.mistimes(press.start) for press in presses)) > len(presses) / 4:
+    tempos = [(tick, m.tempo) for tick, m in events if m.type == "set_tempo"]
+    clock = _Clock(tempos, midi.ticks_per_beat)
+    mistimed = sum(clock.mistimes(press.start) for press in presses)
+    if mistimed > len(presses) / 4 and retime:
+        # With a tempo at each end of the file, no note meets the clock's departures from the standard.
+        clock = _Clock([(0, _DEFAULT_TEMPO), *tempos, (events[-1][0], tempos[-1][1])], midi.ticks_per_beat)
+    elif mistimed > len(presses) / 4:
         _log.warning(
             "%s: Aria's tokenizer mistimes %d of its %d notes, which lie outside its tempo events; "
             "set the tempo at the start of the file, and repeat the last tempo at its end",

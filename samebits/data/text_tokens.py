@@ -63,13 +63,6 @@ class TextCodec:
         return [] if found is None else [found]
 
     @functools.cached_property
-    def turn_endings(self) -> list[int]:
-        """The special id that ends an assistant's turn, if the chat template has one."""
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\ufdd2"}]
-        text = self.chat.attempt(turns, None)
-        return [i for i in self.encode(text.partition("\ufdd2")[2]) if i in self._added][:1]
-
-    @functools.cached_property
     def _added(self) -> set[int]:
         return set(self.tokenizer.get_added_tokens_decoder())
 

@@ -16,7 +16,8 @@ class LlamaConfig:
     """The fields of transformers' three configs. The defaults are SmolLM2-135M's."""
 
     model_type: Literal["llama", "qwen2", "qwen3"] = "llama"
-    """`qwen2` has biases on queries, keys and values. `qwen3` has a norm on each head's query and key."""
+    """`qwen2` has biases on queries, keys and values. `qwen3` has a norm on each head's query and key.
+    A Mistral is a `llama`."""
     vocab_size: int = 49_152
     hidden_size: int = 576
     intermediate_size: int = 1536

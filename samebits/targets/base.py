@@ -1,6 +1,7 @@
 """What every target does."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,10 +15,12 @@ from samebits.errors import InputError
 from samebits.layers.apply import recipe_of
 from samebits.layers.slots import Slot, slots
 from samebits.layers.variables import variables
-from samebits.models.base import Model
+from samebits.models.base import LanguageModel, Model
 from samebits.models.runtime import Runtime
+from samebits.models.text_settings import TextSettings
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
+from samebits.targets import text_probes
 from samebits.targets.record import Contents
 
 Batch = Mapping[str, np.ndarray]
@@ -97,6 +100,11 @@ class Target(abc.ABC):
     single_file: ClassVar[str | None] = None
     """The file that holds all of a model. It is written alone to an `out` that has its suffix."""
 
+    holds_text: ClassVar[bool] = False
+    """True if the tokenizer is inside the weights' file, so that the runtime reads none beside it."""
+    tokenizer_quirks: ClassVar[str] = ""
+    """How its runtime departs from a tokenizer's files, for messages."""
+
     @abc.abstractmethod
     def recognizes(self, path: Path) -> bool:
         """Whether the file or folder looks like this target's, by its names alone."""
@@ -123,6 +131,10 @@ class Target(abc.ABC):
     def contents(self, path: Path) -> Contents | None:
         """What an export says that it holds, or None if it does not say."""
         return None
+
+    def is_recorded(self, path: Path) -> bool:
+        """Whether the model that `read` gives has the very config that the export states."""
+        return False
 
     def read_for_runtime(self, path: Path) -> Model:
         """As `read`, but it may leave out the weights that `runtime` has its own copy of."""
@@ -155,6 +167,48 @@ class Target(abc.ABC):
     def padded_to(self, model: nnx.Module, options: ExportOptions) -> int | None:
         """The frames to which this export would pad each clip, if it hears that padding."""
         return None
+
+    def text_settings(self, settings: TextSettings) -> TextSettings:
+        """A model's settings in the files that this target's runtime needs."""
+        return settings.stated()
+
+    def open_text(
+        self, path: Path, stored: TextSettings
+    ) -> contextlib.AbstractContextManager[text_probes.TextRuntime]:
+        """What turns text into ids for the export at `path`, whose small files are `stored`."""
+        return contextlib.nullcontext(text_probes.Files(stored))
+
+    def runtime_tokenizer(self, model: LanguageModel) -> TextSettings | None:
+        """Settings that give the ids which the runtime would, or None if it follows the model's own."""
+        return None
+
+    def _tokenization_fault(self, model: nnx.Module) -> tuple[str, TextSettings] | None:
+        if not (isinstance(model, LanguageModel) and (own := TextSettings.of(model)).has_tokenizer):
+            return None
+        if (theirs := self.runtime_tokenizer(model)) is None:
+            return None
+        runtime = text_probes.Files(theirs)
+        fault = text_probes.text_fault(runtime, own) or text_probes.chat_fault(runtime, own)
+        return None if fault is None else (fault, theirs)
+
+    def adopt_tokenization(self, model: nnx.Module) -> None:
+        """Changes the model's tokenizer, in place, wherever this target's runtime would give other ids."""
+        if isinstance(model, Model) and (found := self._tokenization_fault(model)):
+            model.assets = found[1].assets
+
+    def check_tokenization(self, model: nnx.Module) -> None:
+        if found := self._tokenization_fault(model):
+            raise InputError(
+                f"{self.tokenizer_quirks}. So it {found[0]}; give the model to `samebits train` or `quantize` "
+                f"with --to {self.name}, which then work with the runtime's ids"
+            )
+
+    def write_assets(self, model: Model, out: Path) -> None:
+        """The small files of any model. Those of a language model state its `TextSettings`."""
+        if isinstance(model, LanguageModel) and (settings := TextSettings.of(model)).has_tokenizer:
+            self.text_settings(settings).assets.write(out)
+        else:
+            model.assets.write(out)
 
     def check_activations(self, model: nnx.Module) -> None:
         if self.stores_codes and recipe_of(model).activations:
@@ -204,3 +258,4 @@ class Target(abc.ABC):
             if getattr(options, field.name) is not None and field.name not in self.options:
                 flag = "data" if field.name == "batches" else field.name
                 raise InputError(f"the {self.name} target has no use for --{flag}; leave it out")
+        self.check_tokenization(model)

@@ -1,13 +1,14 @@
 """The `onnx-genai` target: a language model's ONNX graph, in a folder for `onnxruntime_genai.Model`."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from samebits import models, output
+from samebits import models
 from samebits.models.base import LanguageModel
-from samebits.targets.base import ExportOptions, Written
+from samebits.models.text_settings import TextSettings
+from samebits.targets.onnx import text
 from samebits.targets.onnx.target import OnnxTarget
 
 
@@ -18,18 +19,21 @@ class GenAiTarget(OnnxTarget):
     families = tuple(name for name in models.FAMILIES if issubclass(models.family(name), LanguageModel))
     formats, options = (), ("contract",)
     presets: ClassVar = {}
+    tokenizer_quirks = (
+        "onnxruntime-genai puts a space after each special token of a SentencePiece vocabulary, "
+        "and ignores some settings of added tokens"
+    )
 
     def write_language_graph(self, model: LanguageModel, out: Path, dtype: type[np.floating]) -> None:
         from samebits.targets.onnx import language
 
         language.write_genai(model, out, dtype)
 
-    def write(self, model: Any, out: Path, options: ExportOptions) -> Written:
-        written, settings = super().write(model, out, options), model.assets.json("tokenizer_config.json")
-        if "tokenizer.json" in model.assets and "tokenizer_class" not in settings:
-            # The client picks its algorithm by this name, and older checkpoints have none.
-            output.write_json(out / "tokenizer_config.json", settings | {"tokenizer_class": "GPT2Tokenizer"})
-        return written
+    def text_settings(self, settings: TextSettings) -> TextSettings:
+        return text.genai_settings(settings)
+
+    def runtime_tokenizer(self, model: LanguageModel) -> TextSettings:
+        return text.genai_tokenizer(TextSettings.of(model))
 
 
 TARGET = GenAiTarget()

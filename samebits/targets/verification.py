@@ -1,9 +1,7 @@
 """Comparing the tensors that an export stores with a model's, bit for bit."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -11,7 +9,6 @@ from flax import nnx
 from samebits.errors import some
 from samebits.graph.weights import plain_parameters
 from samebits.layers.slots import Slot, slots
-from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.models.carried import parts_named_in
 from samebits.progress import track
@@ -38,39 +35,6 @@ def same_shapes(stored: Model, model: Model) -> bool:
     ours = slots(model)
     shared = [(slot, ours[path]) for path, slot in slots(stored).items() if path in ours]
     return stored.family == model.family and all(a.shape == b.shape for a, b in shared)
-
-
-def check_text(stored: Assets, model: Assets) -> list[Check]:
-    """Compares whatever both have of the tokenizer, the chat template and the generation settings."""
-    theirs, ours = _text_settings(stored), _text_settings(model)
-    if not (shared := sorted(theirs.keys() & ours.keys())):
-        return []
-    if differing := [name for name in shared if theirs[name] != ours[name]]:
-        return [Check("tokenizer", False, f"the export's {' and '.join(differing)} and the model's differ")]
-    return [Check("tokenizer", True, f"the same {', '.join(shared)} as the model's")]
-
-
-def _text_settings(assets: Assets) -> dict[str, Any]:
-    generation = assets.json("generation_config.json")
-    # A run of format version 1 had its language only in its config.
-    spoken = {key: generation.pop(key, None) for key in ("language", "task")}
-    for key in ("transformers_version", "forced_decoder_ids"):
-        generation.pop(key, None)
-    template = assets.get("chat_template.jinja", b"").decode() or assets.json("tokenizer_config.json").get(
-        "chat_template"
-    )
-    found = {"generation settings": generation, "chat template": template, **spoken}
-    if "tokenizer.json" in assets:
-        parts = json.loads(assets.tokenizer.to_str())
-        added = {token["id"]: token["content"] for token in parts["added_tokens"]}
-        found["tokenizer"] = (
-            added,
-            assets.tokenizer.get_vocab(),
-            parts["model"].get("vocab") if parts["model"].get("type") == "Unigram" else None,
-            parts["model"].get("merges"),
-            parts["normalizer"],
-        )
-    return {name: value for name, value in found.items() if value}
 
 
 def check_tensors(stored: nnx.Module, model: nnx.Module, untouched: Sequence[str], with_codes: bool) -> Check:

@@ -67,7 +67,6 @@ def test_a_prompt_ends_where_the_answer_begins():
     codec = make_codec()
     messages = read_messages([{"role": "User", "content": [{"type": "text", "text": "hi"}], "name": None}])
     assert codec.chat.prompt(messages) == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
-    assert codec.turn_endings == [codec.tokenizer.token_to_id("<|im_end|>")]
 
 
 @pytest.mark.parametrize(

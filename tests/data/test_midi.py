@@ -181,6 +181,14 @@ def test_a_file_that_the_tokenizer_mostly_mistimes_gets_a_warning(save, caplog):
     assert "piece.mid: Aria's tokenizer mistimes 1 of its 1 notes" in caplog.text
 
 
+@pytest.mark.parametrize("tempos", [[(0, 500_000), (100, 1_000_000)], [(100, 1_000_000)]])
+def test_training_times_such_a_file_as_a_player_does(tempos, save, caplog):
+    notes = [(0, on(60)), (50, off(60)), (300, on(61)), (400, off(61))]
+    path = save([(tick, tempo(value)) for tick, value in tempos], notes)
+    assert midi_sequence(path)[1:] == [START, *note(60, 0, 50), *note(61, 500, 200), END]
+    assert not caplog.text
+
+
 def test_written_files_play_the_notes(tmp_path):
     ids = [START, *note(60, 0, 500), 16680, 17237, NEXT_SEGMENT, *note(64, 20, 30, 90, instrument=8), END]
     assert write_midi([*ids, *note(1, 0, 10)], tmp_path / "out.mid") == 3

@@ -13,12 +13,13 @@ import samebits
 from samebits import InputError, Recipe, Rule
 from samebits.layers.apply import recipe_of
 from samebits.layers.slots import slots
+from samebits.models import splitting
 from samebits.models.assets import Assets
 from samebits.quant import Q4_K, Float16, ORTActivations, ORTInt
 from samebits.quant.format import same_bits
 from samebits.targets import clients
 from samebits.targets.base import relative_l2
-from samebits.targets.gguf import runtime, vocabulary
+from samebits.targets.gguf import runtime
 from samebits.targets.gguf.container import FILE, File, Tensor
 from tests.conftest import ROOT
 from tests.decoders import DECODERS, decoder
@@ -40,6 +41,11 @@ def decoded(path):
 def vendors(source, out, mix):
     runtime.run("llama-quantize", source / FILE, out, mix)
     return out
+
+
+def tokenize(path, text):
+    arguments = "--model", path, "--prompt", text, "--ids", "--no-escape", "--log-disable"
+    return json.loads(runtime.run("llama-tokenize", *arguments).stdout)
 
 
 def edited(source, out, metadata=(), more=()):
@@ -79,7 +85,7 @@ def test_the_hybrid_is_off_by_no_more_than_8_bit_activations_explain(tmp_path):
 def test_verify_notices_a_key_that_changes_the_outputs(floats, tmp_path):
     wrong = edited(floats["qwen2"], tmp_path / "wrong.gguf", {"qwen2.rope.freq_base": 90_000.0})
     checks = samebits.verify(wrong, against=decoder("qwen2")).checks
-    assert [check.name for check in checks if check.passed is False] == ["prompt", "cached steps"]
+    assert [check.name for check in checks if check.passed is False] == ["prompt", "cached steps", "metadata"]
 
 
 @pytest.mark.parametrize(
@@ -162,13 +168,13 @@ def trained_tokenizer(kind):
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         extra = {"special_tokens": ["<s>", "</s>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     # Merges that cross every boundary make a wrong way of splitting show.
-    corpus = [*TEXT.splitlines(), *[vocabulary.PROBE] * (0 if kind == "sentencepiece" else 50)]
+    corpus = [*TEXT.splitlines(), *[splitting.PROBE] * (0 if kind == "sentencepiece" else 50)]
     tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=600, show_progress=False, **extra))
     data = json.loads(tokenizer.to_str())
     data["added_tokens"] = [token for token in data["added_tokens"] if "0x" not in token["content"]]
     tokenizer = Tokenizer.from_str(json.dumps(data))
-    if kind in vocabulary._splitters():
-        tokenizer.pre_tokenizer = vocabulary._splitters()[kind]
+    if kind in splitting.byte_level():
+        tokenizer.pre_tokenizer = splitting.byte_level()[kind]
     if kind in ("sentencepiece", "llama-bpe"):
         start = ("<s>", tokenizer.token_to_id("<s>"))
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[start])
@@ -188,9 +194,9 @@ def test_a_tokenizer_gives_its_ids_in_llama_cpp_and_when_read_back(kind, tmp_pat
     assert File.read(path).metadata.get("tokenizer.ggml.pre", "sentencepiece") == kind
     again = samebits.load(path).assets
     assert again["chat_template.jinja"] == b"{{ messages[0].content }}"
-    for text in (vocabulary.PROBE, TEXT + "." + ("<think>a</s>" if kind != "sentencepiece" else "")):
+    for text in (splitting.PROBE, TEXT + "." + ("<think>a</s>" if kind != "sentencepiece" else "")):
         ids = model.assets.tokenizer.encode(text).ids
-        assert runtime.tokenize(path, text) == again.tokenizer.encode(text).ids == ids
+        assert tokenize(path, text) == again.tokenizer.encode(text).ids == ids
         assert again.tokenizer.decode(ids) == text.removesuffix("</s>")
 
 

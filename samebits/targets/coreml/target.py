@@ -116,6 +116,9 @@ class CoreMLTarget(Target):
         described = traced.record_of(container := Container(path))
         return None if described is None else traced.contents(container, described)
 
+    def is_recorded(self, path: Path) -> bool:
+        return traced.record_of(Container(path)) is not None
+
     def read(self, path: Path) -> Model:
         return self._read(Container(path), for_runtime=False)
 
@@ -148,7 +151,7 @@ class CoreMLTarget(Target):
         else:
             written = traced.write(model, out, options)
         if isinstance(model, Model):
-            model.assets.write(out)
+            self.write_assets(model, out)
         if (size := sum(path.stat().st_size for path in out.rglob("weight.bin"))) <= _NEURAL_ENGINE_BYTES:
             return written
         note = f"The weights take {size / 1e9:.1f} GB; the Neural Engine takes 1 GB on iOS and 2 GB on macOS."

@@ -58,8 +58,12 @@ def local_files(config: Config) -> dict[str, Path]:
     return found
 
 
-def warn_left_out(config: Config, loaded: Mapping[str, Path]) -> None:
-    if names := [entry.name for path, entry in config.entries.items() if entry.url and path not in loaded]:
+def _left_out(config: Config, loaded: Mapping[str, Path]) -> list[str]:
+    return [entry.name for path, entry in config.entries.items() if entry.url and path not in loaded]
+
+
+def warn_left_out(config: Config) -> None:
+    if names := _left_out(config, {}):
         _log.warning(
             "%s: left out the %s of %s: nothing is fetched, so the model keeps its own weights there. "
             "samebits.targets.dmx.fetch_states(model, config) loads them.",
@@ -71,13 +75,17 @@ def warn_left_out(config: Config, loaded: Mapping[str, Path]) -> None:
 
 def load_local(model: nnx.Module, config: Config) -> None:
     found = local_files(config)
+    if names := _left_out(config, found):
+        raise InputError(
+            f"{config.path}: the weights of {some(names, limit=2)} are in a {URL} whose file is not in "
+            f"{FOLDER}/. Put it there; or move the config out, and call fetch_states or give it as --recipe"
+        )
     _load(
         model,
         config,
         {path: config.entries[path] for path in found},
         lambda entry, _: files.check_file(found[entry.module.path]).read_bytes(),
     )
-    warn_left_out(config, found)
 
 
 def fetch_states(model: nnx.Module, config: files.PathLike) -> None:

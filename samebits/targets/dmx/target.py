@@ -48,7 +48,7 @@ class DmxTarget(Target):
         if not document.is_config(path):
             return None
         config = read_config(path, model)
-        states.warn_left_out(config, {})
+        states.warn_left_out(config)
         return recipe_for(config.casts, model)
 
     def read(self, path: Path) -> Model:
@@ -73,7 +73,7 @@ class DmxTarget(Target):
         for path, slot in slots(model).items():
             decoded[path], stored[path] = _values(slot)
         table = checkpoint(model.family)
-        model.assets.write(out)
+        self.write_assets(model, out)
         output.write_json(out / "config.json", table.write_config(model))
         write_tensors(out / SINGLE, dict(table.layout(model, None).write(decoded.__getitem__)))
         urls, home = {}, output.destination(out) / states.FOLDER

@@ -40,6 +40,7 @@ _SCALING = {
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
 }
+_RECURRENT = "attention.recurrent_layers"
 _WITHOUT_EFFECT = ("rope.scaling.finetuned", "rope.dimension_sections", "nextn_predict_layers")
 """On next-token prediction from text."""
 
@@ -59,7 +60,15 @@ def check(config: Config) -> None:
             raise InputError("llama.cpp takes no beta_slow or beta_fast in rope_scaling from a file")
 
 
-def metadata(config: Config) -> dict[str, Any]:
+def metadata(config: Config, mtp_layers: int = 0) -> dict[str, Any]:
+    """Builds before `attention.recurrent_layers` take the kinds of layers from the interval."""
+    keys, name = _keys(config, mtp_layers), name_of(config)
+    if isinstance(config, DeltaNetConfig):
+        keys["full_attention_interval"] = decoders.attention_interval(config)
+    return {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
+
+
+def _keys(config: Config, mtp_layers: int) -> dict[str, Any]:
     keys = {key: getattr(config, field) for key, field in _COMMON.items()}
     keys |= {"attention.value_length": config.head_dim, "rope.dimension_count": config.rotary.size}
     if isinstance(config, DeltaNetConfig):
@@ -67,7 +76,7 @@ def metadata(config: Config) -> dict[str, Any]:
         keys |= {key: getattr(config, field) for key, field in _DELTA.items()}
         keys |= {
             "ssm.inner_size": config.value_dim,
-            "full_attention_interval": decoders.attention_interval(config),
+            _RECURRENT: [kind == "linear_attention" for kind in config.layer_types] + [False] * mtp_layers,
             # Pairs take turns among an image's three axes. For text, all three are the position.
             "rope.dimension_sections": [len(range(axis, pairs, 3)) for axis in range(3)] + [0],
         }
@@ -75,8 +84,9 @@ def metadata(config: Config) -> dict[str, Any]:
         keys |= {key: getattr(config.rope_scaling, field) for key, field in _SCALING.items()}
     for key in keys.keys() & {"rope.freq_base", "rope.scaling.factor"}:
         keys[key] = float(keys[key])
-    name = name_of(config)
-    return {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
+    if mtp_layers:
+        keys |= {"block_count": config.num_hidden_layers + mtp_layers, "nextn_predict_layers": mtp_layers}
+    return keys
 
 
 def extra_tensors(config: Config) -> dict[str, Tensor]:
@@ -108,7 +118,8 @@ def read_config(file: File) -> Config:
         raise InputError(f"it has no {name}.{error.args[0]}") from None
     except (TypeError, ZeroDivisionError):
         raise InputError("its sizes are not all positive numbers") from None
-    implied = {key.removeprefix(f"{name}."): value for key, value in metadata(config).items()}
+    implied = _keys(config, keys.get("nextn_predict_layers", 0))
+    implied |= {"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1}
     implied |= {"attention.causal": True, "expert_count": 0, "expert_used_count": 0, "pooling_type": 0}
     read = (*_COMMON, *_SCALING, "full_attention_interval", *_WITHOUT_EFFECT)
     if odd := [f"{name}.{key} = {x}" for key, x in keys.items() if key not in read and implied.get(key) != x]:
@@ -149,6 +160,9 @@ def _config(name: str, keys: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
             / fields["head_dim"],
             "full_attention_interval": keys["full_attention_interval"],
         }
+        if _RECURRENT in keys:
+            kinds = ["linear_attention" if flag else "full_attention" for flag in keys[_RECURRENT]]
+            fields["layer_types"] = kinds[: fields["num_hidden_layers"]]
         return schema.build(DeltaNetConfig, fields)
     if scaled:
         fields["rope_scaling"] = {field: keys[key] for key, field in _SCALING.items()}

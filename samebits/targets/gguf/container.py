@@ -1,6 +1,7 @@
 """A GGUF file's metadata and tensors, through the `gguf` package."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from samebits import files
 from samebits.errors import InputError, require, some
 
 FILE = "model.gguf"
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+"""How the name of each file of a split model ends."""
 _FLOATS = {"F32": np.float32, "F16": np.uint16, "BF16": np.uint16}
 
 
@@ -30,7 +33,22 @@ class File:
 
     @classmethod
     def read(cls, path: Path) -> "File":
-        """Tensors are mapped, not loaded."""
+        """Tensors are mapped, not loaded. Any part of a split model gives the whole."""
+        first, *others = parts = [cls._read_part(part) for part in parts_of(path)]
+        tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+        if (count := first.metadata.get("split.count") or 1) != len(parts):
+            raise InputError(
+                f"{path}: is one of {count} parts; keep the names that llama-gguf-split gave them, "
+                "or join them with llama-gguf-split --merge"
+            )
+        numbers = [part.metadata.get("split.no", 0) for part in parts]
+        if others and (numbers, first.metadata.get("split.tensors.count")) != ([*range(count)], len(tensors)):
+            raise InputError(f"{path}: its parts are not those of one model; split or fetch it again")
+        metadata = {key: x for key, x in first.metadata.items() if not (others and key.startswith("split."))}
+        return cls(metadata, tensors, first.types)
+
+    @classmethod
+    def _read_part(cls, path: Path) -> "File":
         gguf = require("gguf", "gguf")
         files.check_file(path)
         try:
@@ -41,8 +59,6 @@ class File:
             raise InputError(f"{path}: is truncated or is not a GGUF file ({str(error)[:200]})") from None
         if reader.byte_order != "I":
             raise InputError(f"{path}: is for a big-endian machine; convert it with gguf-convert-endian")
-        if metadata.get("split.count", 1) not in (0, 1):
-            raise InputError(f"{path}: is one part of a model; join the parts with llama-gguf-split --merge")
         tensors = {
             x.name: Tensor(
                 kind := x.tensor_type.name, x.data.view(_FLOATS.get(kind, x.data.dtype), np.ndarray)
@@ -71,11 +87,18 @@ class File:
             writer.close()
 
 
+def parts_of(path: Path) -> list[Path]:
+    """All files of the split model to which this one belongs, or else this one."""
+    count = int(found[2]) if (found := _PART.search(path.name)) else 0
+    names = (_PART.sub(f"-{number:05}-of-{count:05}", path.name) for number in range(1, count + 1))
+    return [path.with_name(name) for name in names] or [path]
+
+
 def file_of(path: Path) -> Path:
     """The file itself, or a folder's one GGUF file. A vision projector beside it does not count."""
     if path.is_file():
         return path
-    found = sorted(file.name for file in path.glob("*.gguf") if not file.name.startswith("mmproj"))
+    found = sorted({parts_of(x)[0].name for x in path.glob("*.gguf") if not x.name.startswith("mmproj")})
     if len(found) > 1:
         raise InputError(f"{path}: holds {some(found)}; name one of them")
     return path / (found[0] if found else FILE)

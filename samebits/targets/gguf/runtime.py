@@ -1,7 +1,6 @@
 """Running a GGUF file with llama.cpp's own programs."""
 
 import dataclasses
-import json
 import shutil
 import subprocess
 import tempfile
@@ -19,32 +18,33 @@ EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
 """Arguments with which attention is float32, on the CPU."""
 
 
-def run(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+def find(program: str) -> str:
     if (found := shutil.which(program)) is None:
         raise InputError(
             f"this needs llama.cpp, and its {program} is not on the PATH; install build 9222 or a later one, "
             "as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
         )
+    return found
+
+
+def run(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
     done = subprocess.run(
-        [found, *map(str, arguments)],
+        [find(program), *map(str, arguments)],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
     )
     if done.returncode:
-        lines = done.stderr.strip().splitlines()
-        causes = [line for line in lines if "error" in line.lower() or "assert" in line.lower()]
-        raise RunError(f"{program} failed: {' '.join(causes[:2] or lines[-2:])}")
+        raise RunError(f"{program} failed: {cause(done.stderr)}")
     return done
 
 
-def tokenize(path: Path, text: str) -> list[int]:
-    """The ids under the file's own tokenizer."""
-    with tempfile.TemporaryDirectory() as scratch:
-        (prompt := Path(scratch) / "prompt.txt").write_bytes(text.encode())
-        arguments = "--model", path, "--file", prompt, "--ids", "--no-escape", "--log-disable"
-        return json.loads(run("llama-tokenize", *arguments).stdout)
+def cause(log: str) -> str:
+    """The lines of a program's log that say why it failed."""
+    lines = log.strip().splitlines()
+    causes = [line for line in lines if "error" in line.lower() or "assert" in line.lower()]
+    return " ".join(causes[:2] or lines[-2:])
 
 
 class LlamaCpp(LanguageRuntime):

@@ -1,9 +1,11 @@
 """Reading, writing and verifying GGUF files."""
 
 import collections
+import contextlib
 import dataclasses
+import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +16,19 @@ from samebits import models
 from samebits.errors import InputError, at, require, some
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
+from samebits.models import carried
 from samebits.models.assets import Assets
-from samebits.models.base import Model
+from samebits.models.base import LanguageModel, Model
 from samebits.models.llama import LlamaConfig
+from samebits.models.text_settings import TextSettings
 from samebits.quant.format import Format
 from samebits.quant.ggml import GGML
 from samebits.quant.recipe import Recipe, rules_for
 from samebits.quant.tiled import Tiled
-from samebits.targets import clients, decoders
+from samebits.targets import clients, decoders, text_probes
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written, compare_outputs
-from samebits.targets.gguf import architecture, presets, runtime, tensors, vocabulary
-from samebits.targets.gguf.container import FILE, File, Tensor, file_of
+from samebits.targets.gguf import architecture, mtp, presets, runtime, server, tensors, vocabulary
+from samebits.targets.gguf.container import FILE, File, Tensor, file_of, parts_of
 from samebits.targets.layout import Layout, Row
 from samebits.targets.sizes import declare
 
@@ -42,6 +46,12 @@ class GgufTarget(Target):
     options = ("like",)
     presets = presets.PRESETS
     weight_file = single_file = FILE
+    carries = (carried.MTP,)
+    holds_text = True
+    tokenizer_quirks = (
+        "llama.cpp puts a space after each special token of a SentencePiece vocabulary, "
+        "and ignores the settings of added tokens and most normalizers"
+    )
 
     def recognizes(self, path: Path) -> bool:
         """A checkpoint with a converted file beside its own weights is still a checkpoint."""
@@ -55,21 +65,25 @@ class GgufTarget(Target):
             config = architecture.read_config(file)
             model = declare(models.family("llama" if isinstance(config, LlamaConfig) else "deltanet"), config)
             shapes = {path: slot.shape for path, slot in slots(model).items() if not slot.is_head}
-            adopt(model, tensors.read(config, shapes, file.tensors, _not_weights(file, config)))
+            stored = tensors.apart(config, file.tensors)
+            adopt(model, tensors.read(config, shapes, stored, _not_weights(file, config)))
         beside = Assets.read(path) if path.is_dir() else Assets()
         try:
             model.assets = beside if "tokenizer.json" in beside else vocabulary.assets_of(file.metadata)
         except InputError as error:
             _log.warning("%s: %s. Name a checkpoint that has it with --tokenizer.", place, error)
+        with at(place):
+            mtp.read(file, model)
         return model
 
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:
         if not self.recognizes(path):
             return None
         self._check_family(model)
-        file, paths = File.read(file_of(path)), slots(model)
+        config: Any = model.config  # type: ignore[attr-defined]
+        stored = tensors.apart(config, File.read(file_of(path)).tensors)
         with at(path):
-            return Recipe(rules_for(tensors.formats_in(model.config, paths, file.tensors)))  # type: ignore[attr-defined]
+            return Recipe(rules_for(tensors.formats_in(config, slots(model), stored)))
 
     def unstorable(self, model: Any, weights: Iterable[Slot]) -> Iterable[Slot]:
         return (slot for slot in weights if not tensors.can_store(model.config, slot))
@@ -88,12 +102,37 @@ class GgufTarget(Target):
             with at(place):
                 file = _filled(like, model, weights)
         file.write(out / FILE)
-        model.assets.write(out)
+        self.write_assets(model, out)
+        notes = []
         if file.metadata.get("tokenizer.ggml.model") == "none":
-            return Written(
-                notes=("The model has no tokenizer, so llama.cpp's programs cannot give it text.",)
-            )
-        return Written()
+            notes.append("The model has no tokenizer, so llama.cpp's programs cannot give it text.")
+        if model.carried and not mtp.count(file):
+            notes.append(f"The gguf export leaves out {carried.MTP}.")
+        return Written(notes=tuple(notes))
+
+    def open_text(
+        self, path: Path, stored: TextSettings
+    ) -> contextlib.AbstractContextManager[server.LlamaServer]:
+        return server.serving(parts_of(file_of(path))[0])
+
+    def runtime_tokenizer(self, model: LanguageModel) -> TextSettings | None:
+        settings = TextSettings.of(model)
+        try:
+            keys = vocabulary.metadata(settings)
+        except InputError:  # `write` refuses it, unless --like has the tokenizer.
+            return None
+        return settings.with_tokenizer(vocabulary.tokenizer_of(keys))
+
+    def adopt_tokenization(self, model: nnx.Module) -> None:
+        """llama.cpp also starts a conversation with the beginning token, where the template does not."""
+        super().adopt_tokenization(model)
+        if not (isinstance(model, LanguageModel) and (settings := TextSettings.of(model)).has_tokenizer):
+            return
+        if first := "".join(map(model.assets.tokenizer.id_to_token, text_probes.missing_opening(settings))):
+            # Jinja drops the line end after a comment, and still takes what follows for the start of a line.
+            start = "{{ " + json.dumps(first, ensure_ascii=False) + " }}{# The beginning token. #}\n"
+            templates = {name: start + source for name, source in settings.codec.templates.items()}
+            model.assets = settings.with_templates(templates).assets
 
     def runtime(self, path: Path, model: Model) -> runtime.LlamaCpp:
         return runtime.LlamaCpp(File.read(file_of(path)))
@@ -121,8 +160,8 @@ class GgufTarget(Target):
             compare("cached steps", start, clients.LIMIT, *runtime.EXACT, "--ubatch-size", 3),
             rounded,
         ]
-        if "tokenizer.json" in model.assets and "tokenizer.ggml.tokens" in file.metadata:
-            checks.append(_check_tokens(file_of(path), model.assets))
+        if fault := next(_metadata_faults(file, model), None):
+            checks.append(Check("metadata", False, f"the file {fault}"))
         return checks
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
@@ -145,35 +184,42 @@ def _new_file(model: Model, weights: dict[str, Tensor]) -> File:
         "general.file_type": int(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    text = vocabulary.metadata(model.assets, model.config.vocab_size)
+    further, count = mtp.write(model)
     return File(
-        architecture.metadata(model.config) | general | text,
-        architecture.extra_tensors(model.config) | weights,
+        architecture.metadata(model.config, count) | general | vocabulary.metadata(TextSettings.of(model)),
+        architecture.extra_tensors(model.config) | weights | further,
     )
 
 
 def _filled(like: File, model: Model, weights: dict[str, Tensor]) -> File:
-    """The file with the model's weights, and with everything else as it was."""
+    """The file with the model's weights and text settings, and with everything else as it was."""
     config = architecture.read_config(like)
     theirs, ours = (architecture.metadata(x) for x in (config, model.config))
-    if odd := [key for key in ours if not key.endswith("context_length") and theirs.get(key) != ours[key]]:
+    if odd := [key for key in ours if not key.endswith(".context_length") and theirs.get(key) != ours[key]]:
         raise InputError(
             f"has {odd[0]} = {theirs.get(odd[0])}, and the model has {ours[odd[0]]}; "
             "give a file of this model, or leave out --like"
         )
-    kept = _not_weights(like, config)
-    Layout([Row(name, name) for name in weights], kept).check_names(like.tensors.keys())
+    kept, stored = _not_weights(like, config), tensors.apart(config, like.tensors)
+    Layout([Row(name, name) for name in weights], kept).check_names(stored.keys())
     if odd := [
-        f"{name} is {like.tensors[name].type}, not {x.type}"
+        f"{name} is {stored[name].type}, not {x.type}"
         for name, x in weights.items()
-        if like.tensors[name].type != x.type
+        if stored[name].type != x.type
     ]:
         raise InputError(f"{some(odd, 3, '; ')}. Give this file as --recipe too, or leave out --like")
-    return dataclasses.replace(like, tensors=like.tensors | weights)
+    context = {key: value for key, value in ours.items() if key.endswith(".context_length")}
+    metadata = vocabulary.filled(like.metadata | context, TextSettings.of(model))
+    return File(metadata, tensors.stacked_like(like.tensors, stored | weights), like.types)
 
 
-def _check_tokens(path: Path, assets: Assets) -> Check:
-    text = vocabulary.PROBE
-    if (found := runtime.tokenize(path, text)) != (expected := assets.tokenizer.encode(text).ids):
-        return Check("token ids", False, f"llama.cpp reads {text!r} as {found}, and the model as {expected}")
-    return Check("token ids", True, f"llama.cpp gives the tokenizer's {len(found)} ids for a mixed text")
+def _metadata_faults(file: File, model: Model) -> Iterator[str]:
+    """What a few tokens and conversations cannot show: the context, each token, and every template."""
+    theirs, ours = (architecture.metadata(x) for x in (architecture.read_config(file), model.config))
+    for key in (key for key in ours if vocabulary.rounded(theirs.get(key)) != vocabulary.rounded(ours[key])):
+        yield f"has {key} = {theirs.get(key)}, and the model {ours[key]}"
+    if (settings := TextSettings.of(model)).has_tokenizer:
+        yield from filter(None, [vocabulary.vocabulary_fault(file.metadata, settings)])
+        yield from (f"lacks the model's {key}" for key in vocabulary.differing_keys(file.metadata, settings))
+        for id in set(vocabulary.stated_ends(file.metadata)) - set(settings.ends):
+            yield f"names {id} as an end token, which the model does not"

@@ -42,6 +42,8 @@ _IN_A_HYBRID = _IN_A_LAYER | {
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
 }
+_JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+"""Newer converters stack these pairs of a delta layer's matrices. llama.cpp still reads them apart too."""
 _PATH = re.compile(r"layers\.(\d+)\.(.*?)(\.weight|\.bias|)")
 
 
@@ -50,6 +52,35 @@ def name_of(config: Config, path: str) -> str:
         return _OUTER[path]
     names = _IN_A_HYBRID if isinstance(config, DeltaNetConfig) else _IN_A_LAYER
     return f"blk.{parts[1]}.{names[parts[2]]}{parts[3]}"
+
+
+def _halves(name: str) -> list[str]:
+    start, _, module = name.removesuffix(".weight").rpartition(".")
+    return [f"{start}.{half}.weight" for half in _JOINED.get(module, ())]
+
+
+def apart(config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A file's tensors, with each stacked pair as two."""
+    found = {}
+    for name, tensor in tensors.items():
+        if isinstance(config, DeltaNetConfig) and (halves := _halves(name)):
+            rows = config.linear_num_value_heads if ".ssm_" in name else 2 * config.key_dim + config.value_dim
+            for half, data in zip(halves, np.split(tensor.data, [rows]), strict=True):
+                found[half] = Tensor(tensor.type, data)
+        else:
+            found[name] = tensor
+    return found
+
+
+def stacked_like(names: Iterable[str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `apart`, for a file with these names."""
+    found = {}
+    for name in names:
+        if halves := [tensors[half] for half in _halves(name)]:
+            found[name] = Tensor(halves[0].type, np.concatenate([half.data for half in halves]))
+        else:
+            found[name] = tensors[name]
+    return found
 
 
 def fitted(config: object, path: str, format: Format | None) -> Format | None:

@@ -1,6 +1,7 @@
 """Reading, writing and verifying the folders that mlx-lm loads."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -10,14 +11,17 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from tokenizers import Tokenizer, normalizers
 
 from samebits import files, output
 from samebits.errors import InputError, at
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
+from samebits.models import splitting
 from samebits.models.assets import Assets
-from samebits.models.base import Model
+from samebits.models.base import LanguageModel, Model
 from samebits.models.deltanet import DeltaNet
+from samebits.models.text_settings import TextSettings
 from samebits.quant.format import Encoded, Format
 from samebits.quant.mlx import FLOATS, MLXInt
 from samebits.quant.recipe import Recipe
@@ -25,6 +29,7 @@ from samebits.targets import clients, decoders
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.mlx import presets, tensors
 from samebits.targets.mlx.runtime import MlxLm
+from samebits.targets.mlx.text import MlxTokenizer
 from samebits.targets.safetensors import deltanet, llama
 from samebits.targets.safetensors.target import declare_from
 from samebits.targets.safetensors.tensors import Tensors, weight_files, write_checkpoint
@@ -41,6 +46,9 @@ class MlxTarget(Target):
     formats = (MLXInt,)
     presets = presets.PRESETS
     weight_file = "model*.safetensors"
+    tokenizer_quirks = (
+        "mlx-lm splits the text of a Qwen2 or Qwen3.5 model as Qwen does, whatever its tokenizer"
+    )
 
     def recognizes(self, path: Path) -> bool:
         """Its files have a checkpoint's names, so the config has to tell."""
@@ -86,13 +94,27 @@ class MlxTarget(Target):
                 values = slot.checkpoint_value()
                 narrow = values.astype(dtype)
                 weights[path] = Encoded(None, narrow if np.array_equal(narrow, values) else values)
-        model.assets.write(out)
+        self.write_assets(model, out)
         output.write_json(out / "config.json", _config(model, weights))
         arrays = (
             pair for path, encoded in weights.items() for pair in tensors.write(model.family, path, encoded)
         )
         write_checkpoint(out, arrays, framework="mlx")
         return Written()
+
+    def text_settings(self, settings: TextSettings) -> TextSettings:
+        return settings.for_prompts().stated()
+
+    def open_text(self, path: Path, stored: TextSettings) -> contextlib.nullcontext[MlxTokenizer]:
+        return contextlib.nullcontext(MlxTokenizer(path.parent if path.is_file() else path))
+
+    def runtime_tokenizer(self, model: LanguageModel) -> TextSettings | None:
+        name = "qwen35" if isinstance(model, DeltaNet) else getattr(model.config, "model_type", "")
+        if name not in splitting.byte_level() or splitting.name_of(model.assets.tokenizer) == name:
+            return None
+        tokenizer = Tokenizer.from_str(model.assets.tokenizer.to_str())
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFC(), splitting.byte_level()[name]
+        return TextSettings.of(model).with_tokenizer(tokenizer)
 
     def runtime(self, path: Path, model: Model) -> MlxLm:
         return MlxLm(path.parent if path.is_file() else path)
@@ -131,7 +153,8 @@ def _config(model: Any, weights: Mapping[str, Encoded]) -> dict[str, Any]:
         config = deltanet.qwen3_5_config(model)
         config["text_config"]["full_attention_interval"] = decoders.attention_interval(model.config)
     else:
-        config = llama.write_config(model)
+        # mlx-lm ignores a Mistral's sliding window, so the context ends where that would begin to slide.
+        config = llama.write_config(model) | {"max_position_embeddings": model.max_positions}
     config.get("text_config", config)["dtype"] = str(weights["norm.weight"].format or "float32")
     settings = {
         tensors.module_of(model.family, path): (format.group_size, format.bits)

@@ -1,18 +1,29 @@
-"""ONNX Runtime's logits against the training forward pass, for whole prompts and through the cache."""
+"""ONNX Runtime's logits against the training forward pass, and the settings that its clients read."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from flax import nnx
 from onnx import TensorProto
 
+from samebits import files
+from samebits.errors import some
+from samebits.layers.slots import sites
 from samebits.models.base import LanguageModel
+from samebits.models.conformer import Conformer
+from samebits.models.whisper import Whisper
 from samebits.targets import clients
 from samebits.targets.base import Batch, Check
+from samebits.targets.onnx import contracts, existing, language, recorded
 from samebits.targets.onnx.graph import Graph, attribute
+from samebits.targets.onnx.names import GENAI_CONFIG
 from samebits.targets.onnx.presets import is_float16
 from samebits.targets.onnx.session import Session
-from samebits.targets.onnx.survey import survey
+from samebits.targets.onnx.survey import survey, token_input
+from samebits.targets.record import KEY
 
 _LIMIT = 1e-5
 _HALF_LIMIT = 5e-3
@@ -38,3 +49,45 @@ def _narrows(graph: Graph) -> bool:
     """Whether the graph computes in float16. A float16 model in a float32 graph keeps the tight limit."""
     casts = (attribute(node, "to") for node in graph.nodes if node.op_type == "Cast")
     return TensorProto.FLOAT16 in (graph.proto.graph.output[0].type.tensor_type.elem_type, *casts)
+
+
+def check_settings(path: Path, graphs: Sequence[Graph], model: nnx.Module) -> list[Check]:
+    """A failed check for what changes a client's results, and cannot show in the outputs that are judged."""
+    faults = list(_client_faults(path, graphs[0], model)) if path.is_dir() else []
+    if isinstance(model, LanguageModel):
+        alike = existing.rounds_alike(survey(graphs[0]), model)
+    else:
+        ours = {place for place, site in sites(model).items() if site.format}
+        alike = ours == {rule.match for rule in recorded.activation_rules(graphs)}
+    faults += ["its accuracy levels round other activations than the model does"] * (not alike)
+    return [Check("settings", False, some(faults, separator="; "))] if faults else []
+
+
+def _client_faults(folder: Path, graph: Graph, model: nnx.Module) -> Iterator[str]:
+    is_ours = any(entry.key == KEY for entry in graph.proto.metadata_props)
+    if isinstance(model, LanguageModel) and is_ours and token_input(graph) == "input_ids":
+        expected = language.genai_config(model)
+        # Providers are the app's choice, and the client's tokenizer is asked for the special ids.
+        del expected["model"]["decoder"]["session_options"], expected["model"]["pad_token_id"]
+        del expected["model"]["bos_token_id"]
+        if "tokenizer.json" in model.assets:
+            del expected["model"]["eos_token_id"]
+        yield from _differences(folder / GENAI_CONFIG, expected)
+    if isinstance(model, Conformer):
+        yield from _differences(folder / "config.json", contracts.client_config(model))
+    if isinstance(model, Conformer | Whisper):
+        for name, text in contracts.vocabulary_files(model).items():
+            if not (folder / name).is_file() or files.read_text(folder / name) != text:
+                yield f"{name} is missing or does not have the model's tokens"
+
+
+def _differences(path: Path, expected: dict[str, Any]) -> Iterator[str]:
+    def walk(theirs: Any, ours: dict[str, Any]) -> Iterator[str]:
+        for key, value in ours.items():
+            found = theirs.get(key) if isinstance(theirs, dict) else None
+            if isinstance(value, dict):
+                yield from walk(found, value)
+            elif found != value:
+                yield f"{path.name} has {key} = {found}, and the model {value}"
+
+    return walk(files.read_json(path) if path.exists() else {}, expected)

@@ -20,6 +20,8 @@ from samebits.targets.record import Record
 from samebits.targets.safetensors.target import checkpoint
 
 USE_CACHE = "use_cache_branch"
+_NEVER = -100.0
+"""A log-probability."""
 
 
 def write_own(model: nnx.Module, out: Path, example: Any) -> None:
@@ -36,23 +38,10 @@ def write_conformer(model: Conformer, out: Path) -> list[str]:
     else:
         write(model, programs.nemo_encoder(model), Record.of(model), out / names.GRAPH)
     model.assets.write(out)
-    for_clients = {
-        "features_size": config.num_mel_bins,
-        "subsampling_factor": config.subsampling_conv_stride**config.subsampling_stages,
-        "max_tokens_per_step": config.max_symbols_per_step,
-    }
-    output.write_json(out / "config.json", checkpoint(model.family).write_config(model) | for_clients)
-    if model.writes_text:
-        token = model.assets.tokenizer.id_to_token
-        pieces = ("<blk>" if id == config.blank else token(id) or "<unk>" for id in range(config.vocab_size))
-        lines = (
-            f"{''.join('▁' if c.isspace() else c for c in piece)} {id}\n" for id, piece in enumerate(pieces)
-        )
-        (out / "vocab.txt").write_bytes("".join(lines).encode())
-    if config.head == "tdt" and config.durations != tuple(range(len(config.durations))):
-        notes.append(
-            f"onnx-asr takes durations to be 0, 1, 2 and so on, and this model's are {config.durations}."
-        )
+    output.write_json(
+        out / "config.json", checkpoint(model.family).write_config(model) | client_config(model)
+    )
+    _write_vocabulary(model, out)
     if config.window is not None:
         notes.append(
             f"The graph takes exactly {config.window} frames, so pad each clip's features with zeros."
@@ -60,14 +49,55 @@ def write_conformer(model: Conformer, out: Path) -> list[str]:
     return notes
 
 
+def client_config(model: Conformer) -> dict[str, int]:
+    """What onnx-asr reads in `config.json`."""
+    config = model.config
+    return {
+        "features_size": config.num_mel_bins,
+        "subsampling_factor": config.subsampling_conv_stride**config.subsampling_stages,
+        "max_tokens_per_step": config.max_symbols_per_step,
+    }
+
+
+def vocabulary_files(model: Conformer | Whisper) -> dict[str, str]:
+    """The texts from which onnx-asr takes the tokens, by file."""
+    if not model.writes_text:
+        return {}
+    tokenizer, config = model.assets.tokenizer, model.config
+    if isinstance(model, Conformer):
+        token, blank = tokenizer.id_to_token, model.config.blank
+        pieces = ("<blk>" if id == blank else token(id) or "<unk>" for id in range(config.vocab_size))
+        marked = ("".join("▁" if c.isspace() else c for c in piece) for piece in pieces)
+        return {"vocab.txt": "".join(f"{piece} {id}\n" for id, piece in enumerate(marked))}
+    words = tokenizer.get_vocab(with_added_tokens=False)
+    added = {token: id for token, id in tokenizer.get_vocab().items() if token not in words}
+    return {
+        name: json.dumps(dict(sorted(ids.items(), key=lambda item: item[1])))
+        for name, ids in (("vocab.json", words), ("added_tokens.json", added))
+    }
+
+
+def _write_vocabulary(model: Conformer | Whisper, out: Path) -> None:
+    for name, text in vocabulary_files(model).items():
+        (out / name).write_bytes(text.encode())
+
+
 def decoder_joint(model: Conformer) -> Program:
-    """One step of a transducer. `outputs` has the tokens' log-probabilities, and then the durations'."""
+    """One step of a transducer. `outputs` has the tokens' log-probabilities, and then the durations'.
+
+    Clients take a duration's place for its number of frames, so one that the model lacks gets a place too.
+    """
 
     def function(model: Conformer, inputs: Arrays) -> Arrays:
         memory = jnp.stack([inputs["input_states_1"], inputs["input_states_2"]], axis=1)
         predicted, memory = model.decoder(inputs["targets"], memory)
         heard = model.encoder_projector(inputs["encoder_outputs"].swapaxes(1, 2))
-        scores = jnp.concatenate(model.joint(heard[:, :, None], predicted[:, None]), axis=-1)
+        tokens, durations = model.joint(heard[:, :, None], predicted[:, None])
+        parts, known = [durations], model.joint.durations
+        if known != tuple(range(len(known))):
+            by_frames = dict(zip(known, jnp.split(durations, len(known), axis=-1), strict=True))
+            parts = [by_frames.get(n, 0 * durations[..., :1] + _NEVER) for n in range(max(known) + 1)]
+        scores = jnp.concatenate([tokens, *parts], axis=-1)
         return {"outputs": scores, "output_states_1": memory[:, 0], "output_states_2": memory[:, 1]}
 
     config = model.config
@@ -87,12 +117,7 @@ def write_whisper(model: Whisper, out: Path) -> None:
     _write_merged_decoder(model, out / names.DECODER)
     model.assets.write(out)
     output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
-    if model.writes_text:
-        tokenizer = model.assets.tokenizer
-        words = tokenizer.get_vocab(with_added_tokens=False)
-        added = {token: id for token, id in tokenizer.get_vocab().items() if token not in words}
-        for name, ids in (("vocab.json", words), ("added_tokens.json", added)):
-            (out / name).write_text(json.dumps(dict(sorted(ids.items(), key=lambda item: item[1]))))
+    _write_vocabulary(model, out)
 
 
 def _write_merged_decoder(model: Whisper, path: Path) -> None:

@@ -98,14 +98,19 @@ def recipe(graph: Graph, model: nnx.Module) -> Recipe:
     return Recipe(rules_for(by_weight), _activation_rules(found, model))
 
 
-def fill(graph: Graph, model: Model, out: Path) -> list[str]:
-    """Saves the graph with the model's weights, and returns what the user should know."""
+def fill(graph: Graph, model: Model, out: Path) -> None:
+    """Saves the graph with the model's weights."""
     found, by_path = survey(graph), slots(model)
     _check_paths(graph, found, by_path)
     with at(graph.path):
         for path, weight in found.weights.items():
             weight.check_fits(by_path[path])
         _check_config(found.config, schema.plain(model.config))
+        if not rounds_alike(found, model):
+            raise InputError(
+                "its accuracy levels round other activations than the model's recipe does; "
+                "give this file as --recipe too, or leave out --like"
+            )
     for entry in graph.proto.metadata_props:
         if entry.key == KEY:
             config = schema.plain(model.config) | {
@@ -119,10 +124,13 @@ def fill(graph: Graph, model: Model, out: Path) -> list[str]:
             yield from weight.values(by_path[path])
 
     rewrite(graph, values(), out)
-    wanted = [rule.match for rule in rules_for({path: site.format for path, site in sites(model).items()})]
-    if wanted != [rule.match for rule in _activation_rules(found, model)]:
-        return ["The graph keeps its accuracy levels, so it does not round activations where the model does."]
-    return []
+
+
+def rounds_alike(found: Survey, model: nnx.Module) -> bool:
+    """Whether the graph rounds the very activations that the model does."""
+    return rules_for({path: site.format for path, site in sites(model).items()}) == _activation_rules(
+        found, model
+    )
 
 
 def _check_paths(graph: Graph, found: Survey, by_path: Mapping[str, Slot]) -> None:

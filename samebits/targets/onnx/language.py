@@ -12,6 +12,7 @@ from samebits.graph.nodes import Builder, Value
 from samebits.graph.tracing import Arrays, Input, Program
 from samebits.layers.attention import KVCache
 from samebits.models.base import LanguageModel
+from samebits.models.text_settings import TextSettings
 from samebits.targets import programs
 from samebits.targets.onnx import lowering, passes
 from samebits.targets.onnx.names import GENAI_CONFIG, GRAPH, LAST_INDEX, TOKENS, TOTAL_LENGTH
@@ -54,7 +55,7 @@ def write_genai(model: LanguageModel, out: Path, dtype: type[np.floating]) -> No
     )
     decoder = passes.Decoder(_lengths_of_mask, model.max_positions, dtype)
     lowering.write(model, program, Record.of(model), out / GRAPH, decoder)
-    output.write_json(out / GENAI_CONFIG, _genai_config(model, caches))
+    output.write_json(out / GENAI_CONFIG, genai_config(model))
 
 
 def _genai_name(tense: str, layer: int | str, part: str) -> str:
@@ -69,22 +70,16 @@ def _lengths_of_mask(b: Builder) -> tuple[Value, Value]:
     return b.cast(b.op("sub", counts, b.size(1)), np.int32), b.cast(b.size(mask.shape[1]), np.int32)
 
 
-def _genai_config(model: LanguageModel, caches: programs.Caches) -> dict[str, Any]:
+def genai_config(model: LanguageModel) -> dict[str, Any]:
+    caches, text = programs.Caches.of(model, _genai_name), TextSettings.of(model)
     attention = [cache.keys.shape[2:] for cache in caches.empty if isinstance(cache, KVCache)]
     parts = ("key", "value", "conv", "recurrent")[: 2 if len(attention) == len(caches.empty) else 4]
     kv_heads, size = attention[0] if attention else (1, 8)
-    source = model.assets.json("config.json")
-    settings = {
-        **vars(model.config),
-        **(source.get("text_config") or source),
-        **model.assets.json("generation_config.json"),
-    }
-    end = settings.get("eos_token_id")
-    ends = end if isinstance(end, list) else [model.vocab_size - 1 if end is None else end]
+    ends = text.ends or [getattr(model.config, "eos_token_id", model.vocab_size - 1)]
     ids = {
-        name: ends[0] if settings.get(name) is None else settings[name]
-        for name in ("bos_token_id", "pad_token_id")
+        f"{role}_token_id": ends[0] if (id := text.token_id(role)) is None else id for role in ("bos", "pad")
     }
+    settings = model.assets.json("config.json") | text.generation
     names = {
         tense: {f"{tense}_{part}_names": _genai_name(tense, "%d", part) for part in parts}
         for tense in ("past", "present")

@@ -36,17 +36,25 @@ def contents(graphs: Sequence[Graph]) -> record.Contents | None:
     records = [found for graph in graphs if (found := record_of(graph))]
     if len(records) < len(graphs):
         return None
-    tensors, rules = {}, []
+    tensors = {}
     for graph, described in zip(graphs, records, strict=True):
-        rounding = {node.input[1] for node in graph.all_nodes if attribute(node, "accuracy_level") == 4}
         for tensor in described.tensors:
             with at(f"{graph.path}: {tensor.path}"):
                 tensors[tensor.path] = _read(graph, tensor)
-            if isinstance(tensor.format, ORTInt) and tensor.parts["codes"] in rounding:
-                rules.append(
-                    Rule(input_site(tensor.path), ORTActivations(block_size=tensor.format.block_size))
-                )
-    return record.Contents(records[-1], tensors, Recipe(activations=rules))
+    return record.Contents(records[-1], tensors, Recipe(activations=activation_rules(graphs)))
+
+
+def activation_rules(graphs: Sequence[Graph]) -> list[Rule]:
+    """One for the input of each product at accuracy level 4."""
+    rules = []
+    for graph in graphs:
+        rounding = {node.input[1] for node in graph.all_nodes if attribute(node, "accuracy_level") == 4}
+        rules += [
+            Rule(input_site(tensor.path), ORTActivations(block_size=tensor.format.block_size))
+            for tensor in (record_of(graph) or record.Record()).tensors
+            if isinstance(tensor.format, ORTInt) and tensor.parts["codes"] in rounding
+        ]
+    return rules
 
 
 def _read(graph: Graph, tensor: record.Tensor) -> Encoded:

@@ -1,5 +1,6 @@
 """The `onnx` target. Its other modules import the `onnx` package, so they are imported when needed."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -14,17 +15,20 @@ from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
 from samebits.models.runtime import Runtime
+from samebits.models.text_settings import TextSettings
 from samebits.models.whisper import Whisper
 from samebits.quant.format import Format
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
-from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, graph_file, graph_files
+from samebits.targets.onnx import text
+from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, GENAI_CONFIG, graph_file, graph_files
 from samebits.targets.onnx.presets import PRESETS, choices, input_site, is_float16
-from samebits.targets.record import Contents
+from samebits.targets.record import KEY, Contents
 from samebits.targets.safetensors.target import checkpoint
 from samebits.targets.safetensors.tensors import SINGLE, write_tensors
+from samebits.targets.text_probes import TextRuntime
 
 if TYPE_CHECKING:
     from samebits.targets.onnx.graph import Graph
@@ -78,6 +82,9 @@ class OnnxTarget(Target):
 
         return recorded.contents(graphs)
 
+    def is_recorded(self, path: Path) -> bool:
+        return any(entry.key == KEY for entry in _open_all(path)[0].proto.metadata_props)
+
     def read(self, path: Path) -> Model:
         if (contents := self.contents(path)) is None:
             from samebits.targets.onnx import existing
@@ -114,8 +121,8 @@ class OnnxTarget(Target):
         if options.like is None:
             self.write_language_graph(model, out, np.float16 if options.contract else np.float32)
         else:
-            notes = existing.fill(_open(options.like), model, out)
-        model.assets.write(out)
+            existing.fill(_open(options.like), model, out)
+        self.write_assets(model, out)
         output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
         if adapter := slots(model).get(ADAPTER_PATH):
             write_tensors(out / ADAPTER, {ADAPTER_PATH: adapter.value()})
@@ -127,13 +134,17 @@ class OnnxTarget(Target):
 
         language.write_plain(model, out, dtype)
 
+    def open_text(self, path: Path, stored: TextSettings) -> contextlib.AbstractContextManager[TextRuntime]:
+        if (path / GENAI_CONFIG).is_file():
+            return contextlib.nullcontext(text.GenAiTokenizer(path))
+        return super().open_text(path, stored)
+
     def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
         graphs = _open_all(path)
         from samebits.targets.onnx import checks, recorded
 
-        if isinstance(model, LanguageModel):
-            return checks.check(graphs[0], model, batches)
-        return recorded.check(graphs, model, batches)
+        run = checks.check(graphs[0], model, batches) if isinstance(model, LanguageModel) else None
+        return (run or recorded.check(graphs, model, batches)) + checks.check_settings(path, graphs, model)
 
     def runtime(self, path: Path, model: Model) -> Runtime:
         graphs = _open_all(path)

@@ -9,7 +9,6 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from samebits import output
 from samebits.errors import InputError, require
 from samebits.graph.tracing import Arrays, Input, Program
 from samebits.layers import operations
@@ -18,21 +17,13 @@ from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
 from samebits.models.whisper import Whisper
 from samebits.targets import programs
-from samebits.targets.base import Written
 from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL
 from samebits.targets.record import Record
-from samebits.targets.safetensors.target import checkpoint
 
 
-def write(model: nnx.Module, out: Path, example: Any) -> Written:
+def write(model: nnx.Module, out: Path, example: Any) -> None:
     for name, graph in _graphs(model, example).items():
         _write_graph(model, *graph, out / name)
-    if not isinstance(model, Model) or not model.has_head:
-        return Written()
-    model.assets.write(out)
-    output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
-    needs_tokenizer = "tokenizer.json" in model.assets and not isinstance(model, Conformer)
-    return Written(notes=_write_tokenizer(out) if needs_tokenizer else ())
 
 
 def write_first_graph(model: Model, out: Path) -> Path:
@@ -96,21 +87,3 @@ def _remembered(decoder: Any, inputs: Arrays) -> list[Array]:
         operations.bind("remember", x, x, state=f"past_key_values.{name}present.{name}")
         for name, x in zip(names, programs.audio_memory(decoder, inputs), strict=True)
     ]
-
-
-def _write_tokenizer(out: Path) -> tuple[str, ...]:
-    """The pipelines run the tokenizer as two more graphs. Returns a note if they could not be made."""
-    try:
-        transformers, converter = (
-            require("transformers", "openvino"),
-            require("openvino_tokenizers", "openvino"),
-        )
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out, local_files_only=True)
-        graphs = converter.convert_tokenizer(tokenizer, with_detokenizer=True)
-    except Exception as error:  # The converter raises many kinds for a tokenizer that it does not know.
-        return (
-            f"OpenVINO's pipelines will not open the export, since its tokenizer was not converted: {error}",
-        )
-    for name, graph in zip(("tokenizer", "detokenizer"), graphs, strict=True):
-        require("openvino", "openvino").save_model(graph, out / f"openvino_{name}.xml")
-    return ()

@@ -22,6 +22,7 @@ from samebits.targets import record
 from samebits.targets.openvino.bindings import FLOATS
 from samebits.targets.openvino.ir import Blob
 from samebits.targets.openvino.kernels import RULES, as_output, integers
+from samebits.targets.openvino.runtime import save
 
 BEAMS = "beam_idx"
 
@@ -50,10 +51,7 @@ def write(model: nnx.Module, program: Program, described: record.Record, xml: Pa
     built = ov.Model(results, g.sinks, list(g.parameters.values()), xml.stem)
     g.name_the_rest(built)
     built.set_rt_info(dataclasses.replace(described, tensors=tuple(g.tensors.values())).dump(), record.KEY)
-    try:
-        ov.serialize(built, str(xml), str(xml.with_suffix(".bin")))
-    except RuntimeError as error:
-        raise OSError(f"{xml.name} could not be written; is the disk full? ({error})") from None
+    save(built, xml)
 
 
 class Lowering:

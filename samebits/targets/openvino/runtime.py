@@ -63,6 +63,13 @@ class Compiled:
         return extend
 
 
+def save(graph: Any, xml: Path) -> None:
+    try:
+        require("openvino", "openvino").serialize(graph, str(xml), str(xml.with_suffix(".bin")))
+    except RuntimeError as error:
+        raise OSError(f"{xml.name} could not be written; is the disk full? ({_last_line(error)})") from None
+
+
 def _last_line(error: Exception) -> str:
     return str(error).strip().splitlines()[-1]
 

@@ -1,5 +1,6 @@
 """The `openvino` target: new graphs for any model, and optimum-intel's Whisper graphs to read and to fill."""
 
+import contextlib
 import dataclasses
 import shutil
 from collections.abc import Iterable, Sequence
@@ -8,29 +9,31 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from samebits import files, schema
+from samebits import files, output, schema
 from samebits.data.entries import Directions
-from samebits.errors import InputError, at
+from samebits.errors import InputError, RunError, at
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
 from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
 from samebits.models.runtime import Runtime
+from samebits.models.text_settings import TOKENIZER, TextSettings
 from samebits.models.whisper import Whisper, WhisperConfig
 from samebits.models.whisper_prompt import prompt_tokens
 from samebits.quant.format import Format
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.recipe import Recipe, rules_for
-from samebits.targets import clients, programs
+from samebits.targets import clients, programs, text_probes
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
-from samebits.targets.openvino import contracts, recorded
+from samebits.targets.openvino import contracts, recorded, text
 from samebits.targets.openvino.bindings import FLOATS
 from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL, Graph, graph_files
 from samebits.targets.openvino.ir import Ir
 from samebits.targets.openvino.presets import PRESETS, choices
 from samebits.targets.openvino.runtime import Compiled, LanguageRequests, OpenVinoRuntime
 from samebits.targets.record import Contents, Record
+from samebits.targets.safetensors.target import checkpoint
 from samebits.targets.sizes import declare
 
 _DECODER_WITH_PAST = "openvino_decoder_with_past_model.xml"
@@ -46,6 +49,7 @@ class OpenVinoTarget(Target):
     formats = (NNCFInt,)
     options = ("like", "example")
     presets = PRESETS
+    tokenizer_quirks = "OpenVINO ignores the setting `single_word` of added tokens"
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         return PRESETS["openvino-int4"](model), choices(model)
@@ -67,6 +71,9 @@ class OpenVinoTarget(Target):
 
     def contents(self, path: Path) -> Contents | None:
         return recorded.contents([xml for xml in graph_files(path) if xml is not None])
+
+    def is_recorded(self, path: Path) -> bool:
+        return recorded.record_of(Ir(graph_files(path)[0])) is not None
 
     def read(self, path: Path) -> Model:
         assets = Assets.read(path) if path.is_dir() else Assets()
@@ -95,7 +102,7 @@ class OpenVinoTarget(Target):
 
     def write(self, model: nnx.Module, out: Path, options: ExportOptions) -> Written:
         if (like := options.like) is None:
-            return contracts.write(model, out, options.example)
+            return self._write_new(model, out, options)
         if not isinstance(model, Whisper):
             raise InputError("an OpenVINO graph can be filled only for Whisper; leave out --like")
         if not self.recognizes(graph_files(like)[0] if like.is_file() else like):
@@ -119,6 +126,26 @@ class OpenVinoTarget(Target):
         graphs[0].write(model, out / ENCODER)
         return Written() if len(graphs) < 2 else _write_decoder(model, graphs[1], out, quantized_head)
 
+    def _write_new(self, model: nnx.Module, out: Path, options: ExportOptions) -> Written:
+        if isinstance(model, Model) and model.has_head:
+            self.write_assets(model, out)
+            output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
+            if TOKENIZER in model.assets and not isinstance(model, Conformer):
+                text.write_graphs(out)
+        contracts.write(model, out, options.example)
+        return Written()
+
+    def text_settings(self, settings: TextSettings) -> TextSettings:
+        return settings.for_prompts().with_one_template().stated()
+
+    def open_text(self, path: Path, stored: TextSettings) -> contextlib.nullcontext[text.PipelineTokenizer]:
+        return contextlib.nullcontext(text.PipelineTokenizer(path))
+
+    def runtime_tokenizer(self, model: LanguageModel) -> TextSettings | None:
+        if not any(token.single_word for token in model.assets.tokenizer.get_added_tokens_decoder().values()):
+            return None
+        return TextSettings.of(model).without_token_flags("single_word")
+
     def default_runtime(self, path: Path, model: Model) -> Runtime:
         return self.runtime(path, model, exact=False)
 
@@ -131,6 +158,17 @@ class OpenVinoTarget(Target):
         return clients.NemoRuntime(graph.name, graph)
 
     def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
+        checks = self._check_outputs(path, model, batches)
+        is_ours = self.is_recorded(path)
+        # The exact settings override a graph's own, so its outputs would not show them.
+        if is_ours and any("runtime_options" in Ir(xml).metadata for xml in graph_files(path) if xml):
+            checks.append(Check("graph settings", False, "has runtime_options, which change its results"))
+        has_graph = path.is_dir() and (is_ours or (path / text.DETOKENIZER).exists())
+        if isinstance(model, Whisper) and model.writes_text and has_graph and graph_files(path)[1]:
+            checks += _check_detokenizer(path, model)
+        return checks
+
+    def _check_outputs(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
         """Only the exact settings are judged. The default ones are reported."""
         xml, checks = graph_files(path)[0], []
         if isinstance(model, Whisper):
@@ -178,6 +216,15 @@ class OpenVinoTarget(Target):
                     clients.check_whisper_decoder(f"decoder in {label}", runtime, model, states, limit)
                 )
         return checks
+
+
+def _check_detokenizer(folder: Path, model: Whisper) -> list[Check]:
+    try:
+        fault = text_probes.decoding_fault(text.PipelineTokenizer(folder), TextSettings.of(model))
+    except RunError as error:
+        fault = f"does not open the tokenizer: {error}"
+    detail = fault or "writes the model's text for each word of the vocabulary"
+    return [Check("detokenizer", fault is None, f"{text.PipelineTokenizer.name} {detail}")]
 
 
 def _read_whisper(path: Path, settings: dict[str, str]) -> Whisper:

@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3 checkpoints, as transformers keeps them."""
+"""Llama, Mistral, Qwen2 and Qwen3 checkpoints, as transformers keeps them."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +11,12 @@ from samebits.targets.layout import Layout, Row
 from samebits.targets.safetensors.reading import config_from, section
 
 _HEAD, _TABLE = "lm_head.weight", "embed_tokens.weight"
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 
 # What transformers assumes for a key that config.json leaves out.
 _COMMON = {
@@ -30,10 +35,18 @@ _QWEN = {
 }
 _DEFAULTS = {
     "llama": {"vocab_size": 32_000, "intermediate_size": 11_008, "max_position_embeddings": 2048},
+    "mistral": {
+        "vocab_size": 32_000,
+        "intermediate_size": 14_336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+    },
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
-_UNUSED = {"llama": (), "qwen2": ("attention_bias", "mlp_bias"), "qwen3": ("mlp_bias",)}
+_MISTRAL_WINDOW = 4096
+_BIASES = ("attention_bias", "mlp_bias")
+_UNUSED = {"llama": (), "mistral": _BIASES, "qwen2": _BIASES, "qwen3": ("mlp_bias",)}
 """Keys that transformers does not read for that model."""
 
 
@@ -44,7 +57,9 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> LlamaConfig:
             f"model_type {kind!r} is {what}; only dense {', '.join(_ARCHITECTURES)} are supported"
         )
     given = {key: value for key, value in data.items() if value is not None and key not in _UNUSED[kind]}
-    data = _COMMON | _DEFAULTS[kind] | given
+    window, data = data.get("sliding_window", _MISTRAL_WINDOW), _COMMON | _DEFAULTS[kind] | given
+    if kind == "mistral":
+        data |= {"model_type": "llama", "max_position_embeddings": _within(window, data)}
     if data.get("hidden_act", "silu") not in ("silu", "swish"):
         raise InputError(f"hidden_act is {data['hidden_act']!r}; only 'silu' is supported")
     rope = dict(section(data, "rope_scaling", None) or section(data, "rope_parameters", {}))
@@ -52,7 +67,7 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> LlamaConfig:
         raise InputError(f"partial_rotary_factor is {share}; only 1 is supported")
     theta = rope.pop("rope_theta", data["rope_theta"])
     sizes = config_from(LlamaConfig, data, rope_scaling=None, num_key_value_heads=1, rope_theta=theta)
-    if kind != "llama" and _slides(data, sizes.num_hidden_layers):
+    if kind.startswith("qwen") and _slides(data, sizes.num_hidden_layers):
         raise InputError(
             "it has sliding-window attention, which is not supported; set use_sliding_window to false"
         )
@@ -63,6 +78,14 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> LlamaConfig:
     with at("rope_scaling"):
         scaling = _scaling(rope, sizes.max_position_embeddings)
     return config_from(LlamaConfig, implied | data, rope_scaling=scaling, rope_theta=theta)
+
+
+def _within(window: Any, data: dict[str, Any]) -> int:
+    """A Mistral is a Llama for as long as a text fits in its sliding window, so that is its longest text."""
+    sizes = [data["max_position_embeddings"], *([] if window is None else [window])]
+    if not all(type(size) is int and size > 0 for size in sizes):
+        raise InputError(f"max_position_embeddings and sliding_window have to be counts, not {sizes}")
+    return min(sizes)
 
 
 def _slides(data: dict[str, Any], layers: int) -> bool:
@@ -88,9 +111,13 @@ def write_config(model: Llama) -> dict[str, Any]:
     """The rotary settings have their older names, which transformers and every converter read."""
     source, config = model.assets.json("config.json"), model.config
     data = {key: value for key, value in source.items() if key.endswith("_token_id")}
-    data |= {
-        key: x for key, x in schema.plain_fields(config).items() if key not in _UNUSED[config.model_type]
-    }
+    kind = "mistral" if source.get("model_type") == "mistral" else config.model_type
+    data |= {key: x for key, x in schema.plain_fields(config).items() if key not in _UNUSED[kind]}
+    if kind == "mistral":
+        own_window = {
+            key: source[key] for key in ("max_position_embeddings", "sliding_window") if key in source
+        }
+        data |= {"model_type": kind, **own_window}
     if config.rope_scaling is not None:
         context, scaling = "original_max_position_embeddings", schema.plain_fields(config.rope_scaling)
         own = {
@@ -101,7 +128,7 @@ def write_config(model: Llama) -> dict[str, Any]:
         keys = ("rope_type", "factor", *own[config.rope_scaling.rope_type])
         data["rope_scaling"] = {key: scaling[key] for key in keys if scaling[key] is not None}
     return {
-        "architectures": [_ARCHITECTURES[config.model_type]],
+        "architectures": [_ARCHITECTURES[kind]],
         **data,
         "hidden_act": "silu",
         "dtype": "float32",

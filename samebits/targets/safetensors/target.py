@@ -26,6 +26,7 @@ _MODEL_TYPE_PREFIXES = {
     "aria": "aria",
     "gpt2": "gpt2",
     "llama": "llama",
+    "mistral": "llama",
     "parakeet": "conformer",
     "qwen3_5": "deltanet",
     "qwen3_next": "deltanet",
@@ -122,7 +123,7 @@ class SafetensorsTarget(Target):
             raise InputError(
                 f"{lost[0]}: the checkpoint has no place for it; give it the format of its table"
             )
-        model.assets.write(out)
+        self.write_assets(model, out)
         output.write_json(out / "config.json", table.write_config(model))
         values = layout.write(lambda path: check_finite(by_path[path], by_path[path].checkpoint_value()))
         write_checkpoint(out, itertools.chain(values, model.carried.items()))

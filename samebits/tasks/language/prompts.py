@@ -14,6 +14,7 @@ from samebits.data.chat import Variables, read_messages
 from samebits.data.text import check_ids
 from samebits.errors import InputError, at
 from samebits.models.base import LanguageModel
+from samebits.models.text_settings import TextSettings
 from samebits.tasks.language.decoding import Sampling, continuation
 from samebits.tasks.language.task import codec_of
 
@@ -53,12 +54,8 @@ def continue_prompt(
 
 
 def _end_ids(model: LanguageModel) -> set[int]:
-    config = model.assets.json("config.json")
-    places = (model.assets.json("generation_config.json"), config, config.get("text_config") or {})
-    found = [getattr(model.config, "eos_token_id", None), *(place.get("eos_token_id") for place in places)]
-    if "tokenizer.json" in model.assets:
-        found.append(codec_of(model).ending)
-    return {i for ids in found for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)}
+    own = getattr(model.config, "eos_token_id", None)
+    return {*TextSettings.of(model).ends, *([] if own is None else [own])}
 
 
 def _continue_text(
@@ -78,7 +75,7 @@ def _continue_text(
         # With nothing to go on, the model starts as it does after the end of a document.
         ids = codec.encode_prompt(prompt) or codec.ending
     if stop is None:
-        stop = _end_ids(model) | set(codec.turn_endings if variables is not None else ())
+        stop = _end_ids(model)
     known = np.ones(codec.size, bool)  # A padded table has ids that stand for no text.
     new = list(continuation(model, ids, max_tokens, sampling, stop=stop, allowed=lambda _: known))
     # Some decoders drop the space that starts a text, so the new ids are decoded after the old.

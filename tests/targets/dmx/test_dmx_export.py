@@ -181,9 +181,9 @@ def folder(tmp_path):
     return saved(tmp_path / "theirs", LEGACY, "config.yaml").parent
 
 
-def test_state_files_beside_the_config_win_and_others_are_left_out(folder, caplog):
-    assert (values(samebits.load(folder))[FC_WEIGHT] != 1).all()
-    assert "left out the state_dict_url" in caplog.text
+def test_state_files_beside_the_config_win_and_a_missing_one_is_refused(folder):
+    with pytest.raises(InputError, match=r"c_fc are in a state_dict_url whose file is not in checkpoints/"):
+        samebits.load(folder)
     buffers = {"smoothquant.enabled": torch.zeros(1), "input_casts.input_cast.scale": torch.ones(1)}
     torch.save(ONES | buffers, folder / "0123.pth")
     assert (values(samebits.load(folder))[FC_WEIGHT] == 1).all()

@@ -166,7 +166,7 @@ def test_other_shapes_and_formats(name, tmp_path):
     assert files_of(samebits.export(model, tmp_path / "like", to="onnx", like=folder)) == files_of(folder)
 
 
-def test_accuracy_level_4_goes_into_the_graph_and_comes_back(tmp_path, caplog):
+def test_accuracy_level_4_goes_into_the_graph_and_comes_back(tmp_path):
     model = tiny.model("gpt2", "onnx-int4-level4")
     folder = samebits.export(model, tmp_path / "out", to="onnx")
     found = vendor.run_in_steps(folder / "model.onnx", [tiny.IDS])
@@ -177,8 +177,8 @@ def test_accuracy_level_4_goes_into_the_graph_and_comes_back(tmp_path, caplog):
     assert files_of(samebits.export(samebits.load(folder), tmp_path / "new", to="onnx")) == files_of(folder)
     samebits.quantize(model, "onnx-int4")
     assert min(map(relative_l2, found, tiny.logits(model))) > 100 * LIMIT
-    samebits.export(model, tmp_path / "like", to="onnx", like=folder)
-    assert "keeps its accuracy levels" in caplog.text
+    with pytest.raises(InputError, match="accuracy levels round other activations"):
+        samebits.export(model, tmp_path / "like", to="onnx", like=folder)
 
 
 @pytest.mark.parametrize(
