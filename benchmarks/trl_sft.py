@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--epochs", type=float, default=1)
     parser.add_argument("--learning-rate", type=float, default=3e-4)
+    parser.add_argument("--bf16", action="store_true", help="mixed precision, for a processor that has it")
     arguments = parser.parse_args()
     chats = [json.loads(line)["messages"] for line in arguments.data.read_text(encoding="utf-8").splitlines()]
     settings = trl.SFTConfig(
@@ -32,7 +33,7 @@ def main() -> None:
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
         gradient_checkpointing=False,
-        bf16=False,
+        bf16=arguments.bf16,
         use_cpu=True,
         save_strategy="no",
         report_to="none",

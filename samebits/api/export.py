@@ -65,7 +65,7 @@ def export(
             anything else.
     """
     out, options = files.as_path(out, "out"), as_options(options)
-    target = choice.named_by(to, out)
+    choice.check_early(to, out)
     check_type("lengths", lengths, Sequence | None, "a list of token counts")
     check_type("window", window, int | None, "a number of frames")
     model = as_module(model)
@@ -82,7 +82,7 @@ def export(
         contract=contract,
         example=example,
     )
-    target = target or choice.choose(model, out, request.like, exports.trained_for(model))
+    target = choice.named_by(to, out) or choice.choose(model, out, request.like, exports.trained_for(model))
     target.check_request(model, request)
     exports.check_place(out, request.like, model)
     if data is not None:

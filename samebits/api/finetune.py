@@ -22,6 +22,9 @@ def finetune(
 ) -> Any:
     """Trains a model through its quantizer, as `samebits train` does.
 
+    Answers in the data, such as transcripts or an assistant's turns, are learned. With `distill=1`, or with
+    a recipe and data that has no answers, the quantized model imitates the float one instead.
+
     If `out` holds an unfinished run with the same settings, the run is resumed, and ends with the same bits
     as one that was never stopped.
 

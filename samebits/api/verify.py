@@ -52,6 +52,7 @@ def verify(
         raise InputError(
             f"{path}: is a saved model or a run, not an export; write one with `samebits export`"
         )
+    target.check_installed(to_run=True)
     description = manifest.read(path, "export") or {}
     checks = [exports.check_files(path, description.get("files"))]
     given = None if against is None else as_module(against, "against")

@@ -109,8 +109,9 @@ class Export:
     model: Model
     """A hub id, checkpoint, run or export."""
     out: Path
+    """A folder, or NAME.gguf for that one file."""
     to: Literal["safetensors", "openvino", "coreml", "onnx", "onnx-genai", "gguf", "mlx", "dmx"] | None = None
-    """The default is a run's own --to, or the target that stores the recipe's formats, or else OpenVINO."""
+    """The default follows from the suffix of --out, --like, the run or the recipe, and is else OpenVINO."""
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
     like: Path | None = None
@@ -121,20 +122,23 @@ class Export:
     """The token counts of a new Core ML program, or the longest sequence of a new ONNX graph."""
     window: int | None = None
     """The feature frames of a new Core ML speech encoder."""
-    contract: Literal["fluidaudio", "cuda"] | None = None
-    """`fluidaudio` gives a new Core ML Conformer FluidAudio's inputs, so that it takes a length and masks
-    padding. `cuda` gives a new ONNX language model attention in float16."""
+    contract: Literal["fluidaudio", "unmasked", "cuda"] | None = None
+    """A new Core ML Conformer has `fluidaudio`'s inputs and masks its padding, unless it is `unmasked`.
+    `cuda` gives a new ONNX language model attention in float16."""
     unfinished: Switch = False
     """Take the last checkpoint of a run that has not finished, as it is."""
     reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
+        from samebits.api.quantize import quantize_for_export
         from samebits.storage.sources import as_model
+        from samebits.targets import choice
         from samebits.tasks.setup import configure
 
+        choice.check_early(self.to, self.out, self.recipe)
         model, options = as_model(self.model), self.reading
         if self.recipe is not None:
-            samebits.quantize(model, self.recipe)
+            quantize_for_export(model, self.recipe)
         configure(model, None, options)
         options = dataclasses.replace(options, head_from=None)
         more = {name: getattr(self, name) for name in ("data", "lengths", "window", "contract", "unfinished")}

@@ -89,6 +89,8 @@ def _quieten_libraries() -> None:
     """Their warnings are about their own code. PYTHONWARNINGS and their variables bring them back."""
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+        # After a failed write, each of TensorStore's remaining callbacks would print a traceback.
+        sys.unraisablehook = lambda _: None
     logging.getLogger().addHandler(logging.NullHandler())
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)

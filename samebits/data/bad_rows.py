@@ -39,6 +39,11 @@ class BadRows:
             _log.warning("These columns of the data are not used: %s.", some(list(self._unused), limit=20))
         kinds = (kind for kind, pattern in _NOT_TEXT.items() if all(map(pattern.fullmatch, self._texts)))
         if self._texts and (kind := next(kinds, None)):
+            if kind == "file names":  # Numbers, ids and JSON may be just what the model has to write.
+                raise InputError(
+                    f"the column that is read as the text holds file names, such as {self._texts[0][:60]!r}; "
+                    "put the text itself there, or rename the column"
+                )
             _log.warning(
                 "The column that is read as the text holds %s, such as %r: is it the right one?",
                 kind,

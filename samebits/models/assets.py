@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from samebits import files
-from samebits.errors import InputError, some
+from samebits.errors import InputError
 
 _log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Assets(Mapping[str, bytes]):
         return tokenizer
 
     def _add_listed_tokens(self, tokenizer: Tokenizer) -> None:
-        """transformers also takes added tokens from the tokenizer's other files."""
+        """transformers also takes added tokens from the tokenizer's other files, at the next free ids."""
         try:
             listed = {int(id): {"content": text} for text, id in self.json("added_tokens.json").items()}
             decoder = self.json("tokenizer_config.json").get("added_tokens_decoder") or {}
@@ -117,20 +117,8 @@ class Assets(Mapping[str, bytes]):
             raise InputError(
                 "added_tokens_decoder in tokenizer_config.json, or added_tokens.json, is damaged"
             ) from None
-        added, misplaced = {token.content for token in tokenizer.get_added_tokens_decoder().values()}, []
-        for id, token in tokens.items():
-            if token.content not in added:
-                known = tokenizer.token_to_id(token.content)
-                if id == (tokenizer.get_vocab_size() if known is None else known):
-                    tokenizer.add_tokens([token])
-                else:
-                    misplaced.append(token.content)
-        if misplaced:
-            _log.warning(
-                "These tokens of added_tokens_decoder or added_tokens.json are left out, since their ids "
-                "do not fit tokenizer.json: %s.",
-                some(misplaced),
-            )
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        tokenizer.add_tokens([token for token in tokens.values() if token.content not in added])
 
     def __getitem__(self, name: str) -> bytes:
         return self._contents[name]

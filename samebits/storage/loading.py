@@ -65,6 +65,7 @@ def load_with_runtime(source: files.PathLike, *, defaults: bool = False) -> tupl
     """
     if str(source).startswith(NEW) or (target := target_of(path := hub.locate(source))) is None:
         return load(source), None
+    target.check_installed(to_run=True)
     model = _import(path, source, for_runtime=True)
     model.eval()
     _READ_FROM[model] = path.resolve()

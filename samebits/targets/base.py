@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from samebits import models
-from samebits.errors import InputError
+from samebits.errors import InputError, require
 from samebits.layers.apply import recipe_of
 from samebits.layers.slots import Slot, slots
 from samebits.layers.variables import variables
@@ -99,7 +99,10 @@ class Target(abc.ABC):
     """What the name of a new export has to end in."""
     single_file: ClassVar[str | None] = None
     """The file that holds all of a model. It is written alone to an `out` that has its suffix."""
-
+    packages: ClassVar[tuple[str, ...]] = ()
+    """The modules that writing needs. The extra of the target's name installs them."""
+    runtime_packages: ClassVar[tuple[str, ...]] = ()
+    """Those that running an export needs besides."""
     holds_text: ClassVar[bool] = False
     """True if the tokenizer is inside the weights' file, so that the runtime reads none beside it."""
     tokenizer_quirks: ClassVar[str] = ""
@@ -131,6 +134,11 @@ class Target(abc.ABC):
     def contents(self, path: Path) -> Contents | None:
         """What an export says that it holds, or None if it does not say."""
         return None
+
+    def check_installed(self, *, to_run: bool) -> None:
+        """Refuses at once what would fail for a missing package or program after the model has loaded."""
+        for module in self.packages + self.runtime_packages * to_run:
+            require(module, self.name)
 
     def is_recorded(self, path: Path) -> bool:
         """Whether the model that `read` gives has the very config that the export states."""
@@ -199,8 +207,8 @@ class Target(abc.ABC):
     def check_tokenization(self, model: nnx.Module) -> None:
         if found := self._tokenization_fault(model):
             raise InputError(
-                f"{self.tokenizer_quirks}. So it {found[0]}; give the model to `samebits train` or `quantize` "
-                f"with --to {self.name}, which then work with the runtime's ids"
+                f"{self.tokenizer_quirks}. So it {found[0]}; give the model to `samebits train` "
+                f"with --to {self.name}, which adopts the runtime's ids, even with --steps 0"
             )
 
     def write_assets(self, model: Model, out: Path) -> None:

@@ -7,6 +7,7 @@ from flax import nnx
 from samebits import targets
 from samebits.errors import InputError
 from samebits.targets.base import Target
+from samebits.targets.recipes import is_preset
 
 _BY_SUFFIX = {
     ".gguf": ("gguf",),
@@ -27,6 +28,14 @@ def named_by(to: str | None, out: Path) -> Target | None:
     if to not in suited:
         raise InputError(f"{out.name}: is a name for {suited[0]}, and --to is {to}; change one of them")
     return target
+
+
+def check_early(to: str | None, out: Path, recipe: str | None = None) -> None:
+    """If the arguments alone decide the target, checks that it is installed. It needs no model."""
+    of_preset = recipe.partition("-")[0] if recipe and recipe != "none" and is_preset(recipe) else None
+    suited = _BY_SUFFIX.get(out.suffix.lower())
+    if named_by(to, out) or (to := suited[0] if suited and of_preset not in suited else of_preset):
+        targets.target(str(to)).check_installed(to_run=False)
 
 
 def choose(model: nnx.Module, out: Path, like: Path | None, trained_for: str | None) -> Target:

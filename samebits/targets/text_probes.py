@@ -1,4 +1,4 @@
-"""Sending texts and conversations through a runtime's own template and tokenizer, to compare with training."""
+"""Sending texts and chats through a runtime's own template and tokenizer, to compare with training."""
 
 import abc
 import contextlib

@@ -49,7 +49,7 @@ def read_config(path: files.PathLike) -> TrainConfig:
     with at(path):
         config = schema.build(TrainConfig, data)
     moved: dict[str, Any] = {}
-    for name in ("data", "eval_data", "out"):
+    for name in ("data", "eval_data", "like", "out"):
         if (value := getattr(config, name)) is not None:
             moved[name] = path.parent / files.as_path(value, name)
     for name in ("model", "teacher", "head_from", "tokenizer", "recipe"):
@@ -113,6 +113,8 @@ def _check_names(config: TrainConfig, in_memory: Collection[str]) -> None:
     """Finds a mistyped name before anything is downloaded or loaded."""
     if config.to is not None:
         targets.target(config.to)
+    if config.like is not None:
+        hub.locate(config.like)
     if config.recipe is not None and "recipe" not in in_memory:
         check_name(config.recipe)
     for name in ("model", "teacher", "head_from", "tokenizer"):

@@ -48,6 +48,12 @@ class FormatSettings:
 
     to: str | None = None
     """The target that the model is for. A recipe that it cannot hold is refused before any training."""
+    like: Path | None = None
+    """The Core ML Conformer that `export` will fill. If that program hears its padding, so does the run."""
+    contract: Literal["fluidaudio", "unmasked"] | None = None
+    """The same for a new program, as in `export`."""
+    window: int | None = None
+    """The feature frames of that new program."""
     size: int | str | None = None
     """In place of a recipe: plan one for the target `to` within this size, such as 300MB, and train that."""
     plan_batches: int = 2
@@ -141,7 +147,7 @@ class TrainConfig(
         schema.check_positive(
             self, "accumulate", "calibration_batches", "plan_batches", "clip_norm", "eval_every", "save_every"
         )
-        schema.check_positive(self, "epochs")
+        schema.check_positive(self, "epochs", "window")
         for name in (
             "steps",
             "epochs",

@@ -14,6 +14,7 @@ from flax import nnx
 from samebits import schema
 from samebits.layers.variables import variables
 from samebits.models.base import LanguageModel
+from samebits.quant.recipe import Recipe
 from samebits.storage import arrays
 from samebits.train import devices
 from samebits.train.config import TrainConfig
@@ -30,6 +31,11 @@ def add_sequence_length(begun: Begun, model: nnx.Module, teacher: nnx.Module | N
     limits = [x.max_positions for x in (model, teacher) if isinstance(x, LanguageModel)]
     if begun.stages is None and limits and begun.config["sequence_length"] is None:
         begun.config["sequence_length"] = min(_SEQUENCE_LENGTH, *limits)
+
+
+def recipe(given: Recipe) -> Recipe:
+    """In those versions, a tied head without a format shared its table's codes."""
+    return dataclasses.replace(given, tied_head="shared")
 
 
 def choices(config: TrainConfig, facts: Facts, begun: Begun) -> Choices:

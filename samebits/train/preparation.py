@@ -21,11 +21,13 @@ from samebits.layers.slots import sites, slots
 from samebits.layers.variables import variables
 from samebits.machine import current_device
 from samebits.models.base import LanguageModel, Model, SpeechModel
+from samebits.models.conformer import Conformer
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.storage import manifest, run_folder, saved_model
 from samebits.storage.loading import NEW, create, read_from
 from samebits.storage.sources import as_model, copy_for_inference
+from samebits.targets.base import ExportOptions, Target
 from samebits.targets.recipes import resolve
 from samebits.tasks.base import Dataset, Objective, Task, batch_loss
 from samebits.tasks.options import DataOptions
@@ -45,13 +47,15 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     begun = read_begun(files.as_path(config.out, "out"))
     version = manifest.FORMAT_VERSION if begun is None else begun.first_version
     model, is_new = _starting_model(config, inputs), str(config.model).startswith(NEW)
+    _hear_padding(model, config, version)
     start, as_loaded = saved_model.fingerprint(model), nnx.clone(model)
     if config.size is not None:
         inputs = dataclasses.replace(
             inputs, recipe=stored_plan(config, start) or _plan(model, config, inputs)
         )
-    apply_recipe(model, _recipe(model, config, inputs), state="keep")
-    _check_target(model, config.to)
+    recipe = _recipe(model, config, inputs)
+    apply_recipe(model, migration.recipe(recipe) if version < 3 else recipe, state="keep")
+    target = _checked_target(model, config.to)
     if current_device().is_accelerator:
         device_check.check_formats(model, jax.local_devices()[0])
     newly_quantized = _newly_quantized(as_loaded, model)
@@ -67,6 +71,8 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
     )
     if is_new or (isinstance(inputs.model, Model) and inputs.model.origin.sha256 is None):
         task.prepare_new_model(inputs.data)
+    if target is not None and version >= 3:
+        target.adopt_tokenization(model)
     date = task.fix_reading(None if begun is None else begun.date, earlier_rules=version < 3)
     labels = needs_labels(
         config, has_teacher=inputs.teacher is not None, has_own_loss=inputs.loss is not None
@@ -168,15 +174,30 @@ def _split(
     return data, eval_data
 
 
-def _check_target(model: nnx.Module, to: str | None) -> None:
+def _checked_target(model: nnx.Module, to: str | None) -> Target | None:
     """Any model may train through any format, so a target that was only inferred gets a warning."""
-    if to is not None:
-        targets.target(to).check_recipe(model)
-    elif (inferred := targets.target_for(model)) is not None:
-        try:
-            inferred.check_recipe(model)
-        except InputError as error:
-            _log.warning("This run will not export to %s: %s", inferred.name, error)
+    if (target := targets.target_for(model) if to is None else targets.target(to)) is None:
+        return None
+    try:
+        target.check_recipe(model)
+    except InputError as error:
+        if to is not None:
+            raise
+        _log.warning("This run will not export to %s: %s", target.name, error)
+        return None
+    return target
+
+
+def _hear_padding(model: nnx.Module, config: TrainConfig, version: int) -> None:
+    """Makes a Conformer hear the padding that its Core ML program will. Before version 3, no run did."""
+    if version < 3 and isinstance(model, SpeechModel):
+        model.hear_padding(None)
+    if given := [f"--{name}" for name in ("like", "contract", "window") if getattr(config, name)]:
+        if not isinstance(model, Conformer) or config.to not in (None, "coreml"):
+            raise InputError(f"in training, {given[0]} is only for a Conformer in Core ML; leave it out")
+        like = config.like and files.as_path(config.like, "like")
+        program = ExportOptions(like=like, contract=config.contract, window=config.window)
+        model.hear_padding(targets.target("coreml").padded_to(model, program))
 
 
 def _contents(job: Job) -> dict[str, Any]:
@@ -190,7 +211,7 @@ def _contents(job: Job) -> dict[str, Any]:
         else None,
         "head_from": model.origin.head_sha256 if config.head_from else None,
         "tokenizer": model.assets.sha256("tokenizer.json") if config.tokenizer else None,
-        "recipe": schema.plain(recipe_of(model)),
+        "recipe": recipe_of(model).to_data(),
         "data": job.data.fingerprint,
         "eval_data": job.eval_data.fingerprint if job.eval_data and config.eval_data else None,
         "optimizer": None if job.optimizer is None else job.stepper().step.optimizer.fingerprint(),

@@ -20,7 +20,18 @@ from samebits.train.stages import Calibrate, Stage
 
 _BY_CONTENT = ("model", "teacher", "recipe", "data", "eval_data", "head_from", "tokenizer")
 """Settings that name files. What the files hold has to stay the same, and their place may change."""
-_FREE = ("out", "to", "steps", "epochs", "eval_every", "save_every", "remat", "workers", "distributed")
+_FREE = (
+    "out",
+    "to",
+    "like",
+    "steps",
+    "epochs",
+    "eval_every",
+    "save_every",
+    "remat",
+    "workers",
+    "distributed",
+)
 _CHOSEN = (
     "distill",
     "learning_rate",
@@ -178,9 +189,9 @@ def stored_plan(config: TrainConfig, model_hash: str) -> Recipe | None:
     # A run without a checkpoint starts anew under other settings. One with a checkpoint refuses them.
     given = {name: value for name, value in schema.plain(config).items() if value is not None}
     goes_on = given.items() <= then.items() or run_folder.last_checkpoint(run)
-    return (
-        schema.build(Recipe, contents["recipe"]) if goes_on and contents.get("model") == model_hash else None
-    )
+    if not goes_on or contents.get("model") != model_hash:
+        return None
+    return dataclasses.replace(schema.build(Recipe, contents["recipe"]), tied_head="shared", target=config.to)
 
 
 def _read(run: Path) -> dict[str, Any]:

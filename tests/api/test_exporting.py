@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -119,6 +120,26 @@ def test_quantize_says_when_it_rounds_a_second_time(checkpoint, caplog):
     assert not caplog.text
     samebits.quantize(model, "gguf-q4_0")
     assert "rounded a second time" in caplog.text
+
+
+def test_the_command_refuses_to_round_a_saved_models_codes_again(checkpoint, cli, tmp_path):
+    samebits.save(under("gguf-q8_0", checkpoint), tmp_path / "saved")
+    status, _, told = cli("export", tmp_path / "saved", "--recipe", "gguf-q4_0", "--out", tmp_path / "out")
+    assert (status, "a second time" in told, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_what_is_not_installed_is_named_before_a_model_is_read(checkpoint, cli, tmp_path, monkeypatch):
+    (out := samebits.export(checkpoint, tmp_path / "a.gguf")).write_bytes(b"damaged")
+    monkeypatch.setenv("PATH", "")
+    for command in (("verify", out, "--against", "missing"), ("eval", out, "--data", checkpoint)):
+        assert "this needs llama.cpp" in cli(*command)[2]
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    for flags in (
+        ("--recipe", "gguf-q4_0", "--out", "b"),
+        ("--out", "b.gguf"),
+        ("--to", "gguf", "--out", "b"),
+    ):
+        assert "pip install 'samebits[gguf]'" in cli("export", tmp_path / "missing", *flags)[2]
 
 
 def float_head(format, **settings):

@@ -90,7 +90,7 @@ def test_an_adapter_that_cannot_be_merged_is_refused(modules, change, message, t
         samebits.load(tmp_path / "adapter")
 
 
-def test_added_tokens_of_the_tokenizers_config_are_whole(tmp_path, caplog):
+def test_added_tokens_of_the_tokenizers_config_are_whole(tmp_path):
     upstream("gpt2").save_pretrained(tmp_path)
     byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
     listed = {"264": {"content": "<think>", "special": False}, "265": {"content": "<end>", "special": True}}
@@ -99,9 +99,10 @@ def test_added_tokens_of_the_tokenizers_config_are_whole(tmp_path, caplog):
     text = "a<think>b<end>"
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
     assert samebits.load(tmp_path).assets.tokenizer.encode(text).ids == expected == [64, 264, 65, 265]
-    (tmp_path / "added_tokens.json").write_text('{"<odd>": 7}')
-    assert samebits.load(tmp_path).assets.tokenizer.token_to_id("<odd>") is None
-    assert "ids do not fit tokenizer.json: <odd>" in caplog.text
+    settings["added_tokens_decoder"]["300"] = {"content": "<odd>", "special": False}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("<odd>")
+    assert samebits.load(tmp_path).assets.tokenizer.encode("<odd>").ids == expected == [266]
 
 
 @pytest.mark.parametrize("tower", ["model.language_model.visual", "model.visual", "vision_tower"])

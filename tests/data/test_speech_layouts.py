@@ -74,12 +74,14 @@ def test_times_that_make_no_sense_are_refused(fields, message, tmp_path):
 
 
 def test_unused_columns_are_named_once_and_an_odd_one_is_questioned(tmp_path, caplog):
-    table = "path,text,Speaker ID,words\na.wav,a.txt,7,one\na.wav,b.txt,8,two\n"
+    table = "path,text,Speaker ID,words\na.wav,id-1,7,one\na.wav,id-2,8,two\n"
     read(write(tmp_path, {"a.wav": "", "m.csv": table}) / "m.csv")
     assert caplog.messages == [
         "These columns of the data are not used: Speaker ID, words.",
-        "The column that is read as the text holds file names, such as 'a.txt': is it the right one?",
+        "The column that is read as the text holds ids, such as 'id-1': is it the right one?",
     ]
+    with pytest.raises(InputError, match=r"holds file names, such as 'a\.txt'; put the text itself there"):
+        read(write(tmp_path, {"n.csv": "path,text\na.wav,a.txt\n"}) / "n.csv")
 
 
 SUBTITLES = (

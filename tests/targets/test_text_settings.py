@@ -17,6 +17,7 @@ from samebits.targets import text_checks
 from samebits.targets.base import relative_l2
 from samebits.targets.gguf import runtime
 from samebits.targets.gguf.container import FILE, File
+from samebits.train import arguments, preparation
 from tests import chat_models
 from tests.api.test_outputs import room_for
 from tests.chat_models import byte_level, checkpoint
@@ -145,6 +146,20 @@ def test_adopting_llama_cpps_ids_starts_a_chat_as_it_does(llama_cpp, tmp_path):
     listed = runtime.run("llama-tokenize", "-m", out / FILE, "-p", text, "--ids", "--log-disable").stdout
     assert codec.encode(codec.chat.prompt(USER)) == json.loads(listed)
     assert all(check.name != "start of a chat" for check in samebits.verify(out, model).checks)
+
+
+def test_a_run_for_llama_cpp_trains_with_its_ids(llama_cpp, tmp_path):
+    source = chat_models.tinyllama(tmp_path / "source", legacy=False)
+    rows = [{"messages": [*USER, {"role": "assistant", "content": "High."}] * 2}]
+    settings = {"model": source, "recipe": "gguf-f16", "data": rows, "steps": 0, "out": tmp_path / "run"}
+    (window,) = preparation.prepare(*arguments.parse(None, settings, None, None)).data.examples
+    samebits.finetune(**settings)
+    out, text = (
+        samebits.export(tmp_path / "run", tmp_path / "a.gguf"),
+        "<|user|>\nTide?</s>\n<|assistant|>\nHigh.</s>\n",
+    )
+    listed = runtime.run("llama-tokenize", "-m", out, "-p", text * 2, "--ids", "--log-disable").stdout
+    assert window["ids"][window["segments"] != 0].tolist() == json.loads(listed)
 
 
 def test_like_takes_the_models_settings_and_refuses_another_vocabulary(base, llama_cpp, tmp_path):

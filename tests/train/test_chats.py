@@ -45,7 +45,7 @@ def prepared(tmp_path, **settings):
 
 def test_the_command_learns_the_answers_and_gives_an_account(cli, tmp_path):
     (data := tmp_path / "chats.jsonl").write_text(
-        "".join(json.dumps(x | {"mood": 1}) + "\n" for x in chats(40))
+        "".join(json.dumps(x | {"mood": 1}) + "\n" for x in chats(200))
     )
     flags = "--recipe", USUAL["recipe"], "--calibration-batches", 2, "--learning-rate", 0.03
     status, _, told = cli(
@@ -55,7 +55,7 @@ def test_the_command_learns_the_answers_and_gives_an_account(cli, tmp_path):
     assert samebits.generate(run, "a mat", chat=True) == "the cat"
     assert [stage["kind"] for stage in record(run)["stages"]] == ["steps", "calibrate"]
     for words in (
-        "Data: 40 rows in",
+        "Data: 200 rows in",
         "Stage 1: learn the answers in float",
         "Stage 2: calibrate",
         "before, ",
@@ -71,7 +71,7 @@ def test_the_command_learns_the_answers_and_gives_an_account(cli, tmp_path):
     "long", [("system", "user", "assistant"), ("user", "assistant")], ids=["prompt", "answer"]
 )
 def test_a_chat_that_fits_the_model_is_scored_whole_beside_short_ones(long):
-    texts = (prose(280), "a mat", "sat") if "system" in long else ("a mat", prose(280))
+    texts = (prose(350), "a mat", "sat") if "system" in long else ("a mat", prose(350))
     rows = [*chats(30), {"messages": [{"role": r, "content": x} for r, x in zip(long, texts, strict=True)]}]
     model, tokenizer = (
         transformers.GPT2LMHeadModel.from_pretrained(MODEL),
@@ -195,7 +195,7 @@ def assert_same_result(run, wanted):
 @pytest.mark.slow
 def test_a_signal_stops_any_work_and_none_that_was_done_is_done_again(unbroken, tmp_path, monkeypatch):
     places = {"scores_of": evaluation, "solve": rounding, "_add": curvature.Curvature}
-    calls, due = dict.fromkeys(places, 0), {"scores_of": (2, 4, 9), "_add": (2,), "solve": (2,)}
+    calls, due = dict.fromkeys(places, 0), {"scores_of": (2, 4, 8), "_add": (2,), "solve": (2,)}
 
     def signalling(name, function):
         def call(*arguments):

@@ -44,7 +44,7 @@ def count(file: File) -> int:
 
 
 def write(model: Model) -> tuple[dict[str, Tensor], int]:
-    """The tensors in the checkpoint's own precision, and the number of layers. Partial layers are left out."""
+    """The tensors in the checkpoint's precision, and the number of layers. Partial layers are left out."""
     layers = len({found[1] for name in model.carried if (found := re.match(r"mtp\.layers\.(\d+)\.", name))})
     if not layers or not (names := _names(model.config, layers)).keys() <= model.carried.keys():
         return {}, 0

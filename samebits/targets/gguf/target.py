@@ -47,11 +47,17 @@ class GgufTarget(Target):
     presets = presets.PRESETS
     weight_file = single_file = FILE
     carries = (carried.MTP,)
+    packages = ("gguf",)
     holds_text = True
     tokenizer_quirks = (
         "llama.cpp puts a space after each special token of a SentencePiece vocabulary, "
         "and ignores the settings of added tokens and most normalizers"
     )
+
+    def check_installed(self, *, to_run: bool) -> None:
+        super().check_installed(to_run=to_run)
+        if to_run:
+            runtime.find("llama-quantize")
 
     def recognizes(self, path: Path) -> bool:
         """A checkpoint with a converted file beside its own weights is still a checkpoint."""

@@ -76,8 +76,9 @@ def _special_ids(settings: TextSettings) -> dict[str, Any]:
     name = codec.tokenizer.id_to_token
     others = [id for id in settings.ends if id != ids["eos"] and name(id) not in _KNOWN_ENDS]
     if len(others) > 2:
+        needed = [name(id) for id in (ids["eos"], *others)]
         raise InputError(
-            f"a GGUF file can name three end tokens, and the model needs {[*map(name, [ids['eos'], *others])]}; "
+            f"a GGUF file can name three end tokens, and the model needs {needed}; "
             f"take one out of eos_token_id in its {GENERATION}"
         )
     others.sort(key=lambda id: id not in settings.turn_ends)

@@ -46,6 +46,7 @@ class MlxTarget(Target):
     formats = (MLXInt,)
     presets = presets.PRESETS
     weight_file = "model*.safetensors"
+    runtime_packages = ("mlx_lm",)
     tokenizer_quirks = (
         "mlx-lm splits the text of a Qwen2 or Qwen3.5 model as Qwen does, whatever its tokenizer"
     )

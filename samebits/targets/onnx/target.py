@@ -71,6 +71,8 @@ class OnnxTarget(Target):
         if not is_float16(model):
             raise InputError("CUDA's attention takes only float16; use a float16 recipe, as onnx-int4-fp16")
 
+    packages, runtime_packages = ("onnx",), ("onnxruntime",)
+
     def recognizes(self, path: Path) -> bool:
         if path.is_file():
             return path.suffix == ".onnx"

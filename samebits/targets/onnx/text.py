@@ -24,7 +24,8 @@ _SPACE_BEFORE_EACH_PART = {
 def genai_settings(settings: TextSettings) -> TextSettings:
     """The client refuses a `tokenizer_class` that it does not know, such as Qwen3.5's."""
     # It takes the beginning token from tokenizer_config.json alone.
-    first = {"bos_token": settings.codec.tokenizer.id_to_token(id) for id in settings.codec.opening[:1]}
+    codec = settings.codec
+    first = {"bos_token": codec.tokenizer.id_to_token(codec.opening[0])} if codec.opening else {}
     settings = settings.for_prompts().with_one_template().with_plain_whitespace().stated()
     return settings.with_class(ANY_TOKENIZER, **first, add_bos_token=bool(first), add_eos_token=False)
 

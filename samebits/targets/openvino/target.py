@@ -49,6 +49,7 @@ class OpenVinoTarget(Target):
     formats = (NNCFInt,)
     options = ("like", "example")
     presets = PRESETS
+    runtime_packages = ("openvino",)
     tokenizer_quirks = "OpenVINO ignores the setting `single_word` of added tokens"
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:

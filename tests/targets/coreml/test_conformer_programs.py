@@ -148,6 +148,16 @@ def test_a_loaded_program_hears_its_padding_and_verify_reports_that(shipped):
     assert reported.passed is None and reported.error > 0.01
 
 
+@pytest.mark.parametrize(("setting", "frames"), [("like", 70), ("contract", 404), (None, None)])
+def test_a_run_hears_the_padding_of_the_program_that_it_is_for(shipped, setting, frames, tmp_path):
+    given = {"like": {"like": shipped[1]}, "contract": {"contract": "unmasked"}, None: {}}[setting]
+    rows = [{"audio": {"array": np.random.default_rng(0).normal(0, 0.1, 4000), "sampling_rate": 16_000}}]
+    settings = {"recipe": "coreml-palette8", "steps": 0, "calibrate": False, "out": tmp_path / "run"}
+    samebits.finetune(model=tiny("none"), data=rows, **settings, **given)
+    assert samebits.load(tmp_path / "run").padded_to == frames
+    assert samebits.load(samebits.export(tmp_path / "run", tmp_path / "a.mlpackage")).padded_to == frames
+
+
 @pytest.mark.parametrize("to", ["coreml", "onnx"])
 def test_a_loaded_program_goes_to_a_graph_that_masks(shipped, to, tmp_path):
     model, options = (
