@@ -65,8 +65,9 @@ def start_with(tokenizer, first, last=()):
 def sentence_pieces(*, legacy):
     """Its `tokenizer.model` and its tokenizer. A `legacy` one puts a space after each special token."""
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(LINES), model_writer=(stream := io.BytesIO()), model_type="bpe", vocab_size=380,
-        split_digits=True, byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False, minloglevel=2,
+        sentence_iterator=iter(LINES), model_writer=(stream := io.BytesIO()), model_type="bpe",
+        vocab_size=380, split_digits=True, byte_fallback=True, normalization_rule_name="identity",
+        remove_extra_whitespaces=False, minloglevel=2,
     )  # fmt: skip
     tokenizer = Tokenizer.from_str(tokenizer_json(stream.getvalue()).decode())
     marks = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -134,13 +135,14 @@ def llama3(folder, template):
         "<|python_tag|>",
     ]
     rope = {
-        "rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
+        "rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0, "original_max_position_embeddings": 8192,
     }  # fmt: skip
+    sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
     return checkpoint(
         folder, byte_level(special, pre="llama-bpe", first=first), template,
         tokens={"bos_token": first, "eos_token": ends[-1], "clean_up_tokenization_spaces": True},
-        generation={"bos_token_id": first, "eos_token_id": ends, "do_sample": True, "temperature": 0.6, "top_p": 0.9},
+        generation={"bos_token_id": first, "eos_token_id": ends, **sampling},
         bos_token_id=first, eos_token_id=ends, rope_parameters=rope, max_position_embeddings=131_072,
         tie_word_embeddings=True,
     )  # fmt: skip

@@ -74,7 +74,7 @@ def verify(
         given.assets = given.assets.with_tokenizer(tokenizer_files(options))
         checks += check_config(stored, given, is_recorded=target.is_recorded(path))
     model, text = stored if given is None else given, []
-    if isinstance(stored, Model) and stored.has_head:
+    if isinstance(stored, Model) and isinstance(model, Model) and stored.has_head:
         with bar("Comparing the tokens"):
             text = check_text(target, path, stored.assets, model)
     del stored

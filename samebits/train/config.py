@@ -14,10 +14,8 @@ from samebits.tasks.options import DataOptions
 LENGTHS = ("steps", "epochs")
 """Either one, given as a flag or an argument, replaces both in a config file."""
 
-_settings = dataclasses.dataclass(frozen=True, kw_only=True)
 
-
-@_settings
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CommonSettings:
     """What most runs need."""
 
@@ -42,7 +40,7 @@ class CommonSettings:
     is 0 for data with answers, unless there is a `teacher`."""
 
 
-@_settings
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class FormatSettings:
     """How the weights are quantized."""
 
@@ -72,7 +70,7 @@ class FormatSettings:
     the predictions."""
 
 
-@_settings
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LearningSettings:
     """Which weights learn, and from what."""
 
@@ -90,7 +88,7 @@ class LearningSettings:
     """SpecAugment on speech."""
 
 
-@_settings
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     """The optimizer and its schedule."""
 
@@ -113,7 +111,7 @@ class OptimizerSettings:
     """For the order of the data, augmentation and random weights."""
 
 
-@_settings
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RunningSettings:
     """Checkpoints, memory and devices."""
 
@@ -131,7 +129,7 @@ class RunningSettings:
     """Join the other hosts of a TPU pod or a cluster job. JAX_COORDINATOR_ADDRESS implies it."""
 
 
-@_settings
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(
     RunningSettings, OptimizerSettings, LearningSettings, FormatSettings, DataOptions, CommonSettings
 ):

@@ -82,7 +82,8 @@ def fit_step(step: Step, batches: Sequence[Any]) -> dict[str, float]:
 
     If `remat` is unset, it is turned on from the smallest batch that would need too much without it.
     """
-    room, every = step.options.device.memory, []
+    room = step.options.device.memory
+    every: list[Needs] = []
     for batch in sorted(batches, key=elements):
         found = needs(step, batch)
         if step.options.remat is None and found.total > 0.8 * room:

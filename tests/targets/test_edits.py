@@ -161,7 +161,7 @@ EDITS = {
         "int8 activations": in_onnx("MatMulNBits", accuracy_level=4),
         "a sliding window": in_onnx("GroupQueryAttention", local_window_size=4),
         "another epsilon": in_onnx("Normalization", epsilon=1e-2),
-        "another record": replace("model.onnx", '"max_position_embeddings": 256', '"max_position_embeddings": 128'),
+        "another record": replace("model.onnx", '_embeddings": 256', '_embeddings": 128'),
     },
     ("llama", "onnx-genai", "onnx-int4"): FILES | {
         "no end of turn for the client": set_json(GENAI, "model", "eos_token_id", to=[END]),
@@ -170,7 +170,7 @@ EDITS = {
         "another head size": set_json(GENAI, "model", "decoder", "head_size", to=8),
         "another temperature for the client": set_json(GENAI, "search", "temperature", to=1.5),
         "no config for the client": remove(GENAI),
-        "an unknown tokenizer class": set_json("tokenizer_config.json", "tokenizer_class", to="Qwen3_5Tokenizer"),
+        "an unknown class": set_json("tokenizer_config.json", "tokenizer_class", to="Qwen3_5Tokenizer"),
     },
     ("llama", "openvino", "openvino-int8"): FILES | {
         **{f"{name} in the graphs": in_graphs(edit) for name, edit in TOKENS.items()},
@@ -179,7 +179,9 @@ EDITS = {
         "a rounded cache": replace("openvino_model.xml", *RUNTIME_OPTIONS),
         "another operation": replace("openvino_model.xml", 'type="Subtract"', 'type="Add"'),
     },
-    ("llama", "safetensors", "none"): FILES | {"another rotary base": set_json("config.json", "rope_theta", to=9e3)},
+    ("llama", "safetensors", "none"): FILES | {
+        "another rotary base": set_json("config.json", "rope_theta", to=9000.0),
+    },
     ("llama", "coreml", "coreml-palette4"): FILES | {
         "another record": replace("model.mlmodel", '"rope_theta": 10000.0', '"rope_theta": 90000.0'),
         "another operation": replace("model.mlmodel", r"\x0a\x03add", r"\n\003sub"),

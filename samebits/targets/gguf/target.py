@@ -134,7 +134,8 @@ class GgufTarget(Target):
         super().adopt_tokenization(model)
         if not (isinstance(model, LanguageModel) and (settings := TextSettings.of(model)).has_tokenizer):
             return
-        if first := "".join(map(model.assets.tokenizer.id_to_token, text_probes.missing_opening(settings))):
+        token = model.assets.tokenizer.id_to_token
+        if first := "".join(str(token(id)) for id in text_probes.missing_opening(settings)):
             # Jinja drops the line end after a comment, and still takes what follows for the start of a line.
             start = "{{ " + json.dumps(first, ensure_ascii=False) + " }}{# The beginning token. #}\n"
             templates = {name: start + source for name, source in settings.codec.templates.items()}

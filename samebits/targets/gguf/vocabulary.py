@@ -76,7 +76,7 @@ def _special_ids(settings: TextSettings) -> dict[str, Any]:
     name = codec.tokenizer.id_to_token
     others = [id for id in settings.ends if id != ids["eos"] and name(id) not in _KNOWN_ENDS]
     if len(others) > 2:
-        needed = [name(id) for id in (ids["eos"], *others)]
+        needed = [name(id) for id in settings.ends if id == ids["eos"] or id in others]
         raise InputError(
             f"a GGUF file can name three end tokens, and the model needs {needed}; "
             f"take one out of eos_token_id in its {GENERATION}"
@@ -102,7 +102,7 @@ def _with_tokens(source: str, settings: TextSettings) -> str:
     """Sets the variables that llama.cpp would not: it gives a template only its own beginning and end."""
     codec = settings.codec
     given = {
-        "bos_token": (codec.opening or [settings.token_id("bos")])[0],
+        "bos_token": next(iter(codec.opening), settings.token_id("bos")),
         "eos_token": settings.token_id("eos"),
     }
     for name in sorted({*given, *codec.special_tokens}):

@@ -114,7 +114,7 @@ def write_config(model: Llama) -> dict[str, Any]:
     kind = "mistral" if source.get("model_type") == "mistral" else config.model_type
     data |= {key: x for key, x in schema.plain_fields(config).items() if key not in _UNUSED[kind]}
     if kind == "mistral":
-        own_window = {
+        own_window: dict[str, Any] = {
             key: source[key] for key in ("max_position_embeddings", "sliding_window") if key in source
         }
         data |= {"model_type": kind, **own_window}
