@@ -17,10 +17,11 @@ _USUAL_ERROR = 0.08
 """The relative rounding error that the usual rates suit, which is about that of four bits."""
 _COARSE_ERROR = 0.16
 """From this error on, which lies between those of four bits and three, steps gain on calibration."""
-_FEWEST_STEPS, _MOST_PASSES = 40, 10
+_FEWEST_TEXT_STEPS, _FEWEST_STEPS, _MOST_PASSES = 20, 60, 10
 """A small set of answers is repeated until it makes that many steps, but no more often than this."""
-_RELATIVE_RATE = 1.5e-3
-"""A language model's peak rate for learning answers, as a share of the size of its weights."""
+_RELATIVE_RATE, _STEPS_AT_FULL_RATE, _LEAST_SHARE = 2e-3, 100, 0.25
+"""A language model's peak rate for learning answers, relative to the size of its weights. Data that makes
+fewer steps in a pass gets that share of it."""
 _ENOUGH_TO_SPARE, _HELD_OUT = 100, (4, 64)
 """From this many examples on, a fiftieth is held out, within those bounds."""
 _EVALUATIONS, _EVAL_EVERY = 5, 100
@@ -122,14 +123,15 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
     elif learns_answers and facts.is_new:
         steps = max(math.ceil(per_pass), OptimizerOptions.steps)
     elif learns_answers:
-        steps = math.ceil(min(math.ceil(_FEWEST_STEPS / per_pass), _MOST_PASSES) * per_pass)
+        fewest = _FEWEST_TEXT_STEPS if facts.weight_size else _FEWEST_STEPS
+        steps = math.ceil(min(math.ceil(fewest / per_pass), _MOST_PASSES) * per_pass)
     else:
         steps = 0 if refines and is_wide and not (has_rates or facts.has_teacher) else OptimizerOptions.steps
 
     growth = max(facts.rounding_error / _USUAL_ERROR, 1) ** 2 if refines else 1
     rate = growth * OptimizerOptions.learning_rate
     if learns_answers and not facts.is_new:
-        rate = _rate_for_answers(facts, steps, steps / per_pass)
+        rate = _rate_for_answers(facts, steps, per_pass)
     rate = _given(config.learning_rate, _two_digits(rate))
     state_rate = _two_digits(growth * OptimizerOptions.state_learning_rate)
 
@@ -174,10 +176,12 @@ def _distill(config: TrainConfig, facts: Facts) -> float:
     return float(facts.newly_quantized and not facts.is_new)
 
 
-def _rate_for_answers(facts: Facts, steps: int, passes: float) -> float:
-    """Lower for data that repeats, lest it be learned by heart, and for a long run, whose noise adds up."""
-    peak = _RELATIVE_RATE * facts.weight_size if facts.weight_size else OptimizerOptions.learning_rate
-    return peak / math.sqrt(max(passes, 1) * min(max(steps / OptimizerOptions.steps, 1), 16))
+def _rate_for_answers(facts: Facts, steps: int, per_pass: float) -> float:
+    """Lower for little text, lest it be learned by heart, and for a long run, whose noise adds up."""
+    peak = OptimizerOptions.learning_rate
+    if facts.weight_size:
+        peak = _RELATIVE_RATE * facts.weight_size * min(max(per_pass / _STEPS_AT_FULL_RATE, _LEAST_SHARE), 1)
+    return peak / math.sqrt(min(max(steps / OptimizerOptions.steps, 1), 16))
 
 
 def _stages(config: TrainConfig, facts: Facts, steps: int, own_batches: int) -> tuple[Stage, ...]:

@@ -7,7 +7,7 @@ from samebits.train.stages import Calibrate, Facts, Steps, choose_stages, ending
 
 FOUR_BITS, TWO_BITS = {"rounding_error": 0.08}, {"rounding_error": 0.44}
 CHATS = FOUR_BITS | {"has_answers": True, "weight_size": 0.2, "buckets": ((80, 2),)}
-SPEECH = FOUR_BITS | {"has_answers": True, "buckets": ((80, 2),)}
+SPEECH = FOUR_BITS | {"has_answers": True, "buckets": ((60, 1),)}
 
 
 def in_float(stop):
@@ -33,7 +33,7 @@ CASES = {
     "text, two passes": ({"epochs": 2}, FOUR_BITS | {"buckets": ((9, 4),)}, 1, [calibrate(), quantized(6)]),
     "text, no recipe": ({}, {"newly_quantized": False}, 0, [quantized(200)]),
     "chats, 4 bits": ({}, CHATS, 0, [in_float(40), calibrate(40, own=4)]),
-    "few chats repeat": ({}, CHATS | {"buckets": ((12, 2),)}, 0, [in_float(42), calibrate(42, own=10)]),
+    "few chats repeat": ({}, CHATS | {"buckets": ((12, 2),)}, 0, [in_float(24), calibrate(24, own=10)]),
     "but only ten times": ({}, CHATS | {"buckets": ((2, 2),)}, 0, [in_float(10), calibrate(10, own=15)]),
     "many chats": ({}, CHATS | {"buckets": ((9064, 2), (3, 1))}, 0, [in_float(4503), calibrate(4503, own=4)]),
     "chats, accumulated": ({"epochs": 3, "accumulate": 8}, CHATS, 0, [in_float(15), calibrate(15, own=4)]),
@@ -42,13 +42,14 @@ CASES = {
     "chats, distilled": ({"distill": 1}, CHATS, 1, [calibrate()]),
     "chats, a teacher": ({}, CHATS | {"has_teacher": True}, 1, [calibrate(), quantized(200)]),
     "chats, no steps": ({"steps": 0}, CHATS, 1, [calibrate()]),
-    "transcripts": ({}, SPEECH, 0, [in_float(40), calibrate(40)]),
-    "only scales": ({"learning_rate": 0}, SPEECH, 0, [calibrate(guided=False), quantized(40)]),
-    "a given state": ({"state": "learned"}, SPEECH, 0, [calibrate(guided=False), quantized(40)]),
-    "deployed": ({}, SPEECH | {"is_float_checkpoint": False}, 0, [calibrate(guided=False), quantized(40)]),
+    "transcripts": ({}, SPEECH, 0, [in_float(60), calibrate(60)]),
+    "only scales": ({"learning_rate": 0}, SPEECH, 0, [calibrate(guided=False), quantized(60)]),
+    "a given state": ({"state": "learned"}, SPEECH, 0, [calibrate(guided=False), quantized(60)]),
+    "deployed": ({}, SPEECH | {"is_float_checkpoint": False}, 0, [calibrate(guided=False), quantized(60)]),
     "a plain switch": (
-        {"quantize_from": 40, "calibrate": False}, SPEECH, 0, [in_float(40), calibrate(40, False, batches=0)],
+        {"quantize_from": 60, "calibrate": False}, SPEECH, 0, [in_float(60), calibrate(60, False, batches=0)],
     ),
+    "few transcripts": ({}, SPEECH | {"buckets": ((40, 2),)}, 0, [in_float(60), calibrate(60)]),
     "random weights": ({}, SPEECH | {"is_new": True}, 0, [quantized(200)]),
     "an own model": ({}, {"is_built_in": False}, 1, [calibrate(guided=False), quantized(200)]),
     "an own loss": ({}, {"is_built_in": False, "has_own_loss": True}, 0, [quantized(200)]),
@@ -68,10 +69,11 @@ def test_the_stages_follow_from_the_settings_and_the_facts(settings, facts, dist
         ({}, FOUR_BITS, (3e-5, 3e-4)),
         ({}, TWO_BITS, (9.1e-4, 9.1e-3)),
         ({"learning_rate": 3e-5}, TWO_BITS, (3e-5, 9.1e-3)),
-        ({}, CHATS, (3e-4, 3e-4)),
-        ({}, CHATS | {"weight_size": 0.02}, (3e-5, 3e-4)),
-        ({"epochs": 4}, CHATS, (1.5e-4, 3e-4)),
-        ({}, CHATS | {"buckets": ((50_000, 2),)}, (7.5e-5, 3e-4)),
+        ({}, CHATS, (1.6e-4, 3e-4)),
+        ({}, CHATS | {"weight_size": 0.02}, (1.6e-5, 3e-4)),
+        ({}, CHATS | {"buckets": ((4, 2),)}, (1e-4, 3e-4)),
+        ({}, CHATS | {"buckets": ((300, 2),)}, (4e-4, 3e-4)),
+        ({}, CHATS | {"buckets": ((50_000, 2),)}, (1e-4, 3e-4)),
         ({}, SPEECH, (3e-5, 3e-4)),
     ],
 )

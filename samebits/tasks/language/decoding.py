@@ -128,7 +128,8 @@ def random_sequences(model: LanguageModel, count: int, length: int, seed: int) -
     """Ids `[count, length]`. Each row starts from a uniformly random token, and goes on at temperature 1."""
     model, rows = dequantized(model), min(count, _SEQUENCES_AT_ONCE)
     keys = jax.random.split(jax.random.key(seed), (-(-count // rows), length, rows))
-    ids = np.concatenate([_sequences(model, part) for part in track(list(keys), "Sampling")])[:count]
+    parts = [np.asarray(_sequences(model, part)) for part in track(list(keys), "Sampling")]
+    ids = np.concatenate(parts)[:count]
     if ids.min() < 0:
         raise RunError("the model's logits are not finite; use an earlier checkpoint")
     return ids
