@@ -78,7 +78,7 @@ def _convert(hint: Any, value: Any) -> Any:
         if value is None and type(None) in arguments:
             return None
         if type(value) in arguments:
-            return value
+            return _convert(type(value), value)
         *others, last = (option for option in arguments if option is not type(None))
         for option in others:
             try:

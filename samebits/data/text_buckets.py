@@ -54,7 +54,7 @@ def window_lengths(rows: Sequence[int], shortest: int, longest: int) -> list[int
     [256]
     >>> window_lengths([200] * 50 + [600], 256, 8192)
     [640]
-    >>> window_lengths([90] * 50 + [400, 3000], 256, 8192)
+    >>> window_lengths([90] * 99 + [400, 3000], 256, 8192)
     [256, 512, 3008]
     """
 

@@ -38,7 +38,7 @@ def test_a_built_graph_computes_the_model_and_comes_back_as_the_same_bytes(recip
     model = tiny_whisper(recipe)
     out = samebits.export(model, tmp_path / "a", to="openvino")
     checks = samebits.verify(out, against=model).checks
-    assert [check.passed for check in checks] == [True, True, True, True, None, None, True], checks
+    assert [check.passed for check in checks] == [True, True, True, True, None, None, True, True], checks
     imported = samebits.load(out / XML)
     assert same_files(out, samebits.export(imported, tmp_path / "b", to="openvino", like=out))
     assert same_files(out, samebits.export(imported, tmp_path / "c", to="openvino"))

@@ -26,7 +26,7 @@ RUNTIMES = ("gguf", "mlx", "onnx-genai", "openvino")
 SPECIAL = ["<|endoftext|>", "<|turn|>", "<|job_done|>", "<|call|>"]
 TURNS = (
     "{{ bos_token }}{% for m in messages %}{{ '<|turn|>' + m.role + ':' + m.content }}"
-    "{{ '<|call|>' if m.tool_calls else '<|job_done|>' }}{% endfor %}"
+    "{{ (m.tool_calls | tojson) + '<|call|>' if m.tool_calls else '<|job_done|>' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|turn|>assistant:' }}{% endif %}"
 )
 WITH_TOOLS = "{% for tool in tools %}\n{{ tool.function.name }}\n{% endfor %}\n" + TURNS + "\n"

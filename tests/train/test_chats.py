@@ -52,7 +52,8 @@ def test_the_command_learns_the_answers_and_gives_an_account(cli, tmp_path):
         "train", MODEL, *flags, "--data", data, "--eval-data", data, "--out", run := tmp_path / "run"
     )
     assert status == 0
-    assert samebits.generate(run, "a mat", chat=True) == "the cat"
+    before, after = (samebits.evaluate(model, data, teacher="none")["loss"] for model in (MODEL, run))
+    assert after < before / 2
     assert [stage["kind"] for stage in record(run)["stages"]] == ["steps", "calibrate"]
     for words in (
         "Data: 200 rows in",

@@ -124,6 +124,9 @@ class OpenVinoTarget(Target):
             if any(directions := Directions(**model.options())):
                 tokens = prompt_tokens(Assets.read(like), model.config.vocab_size)
                 tokens.assets_that_state(directions).write(out)
+            if len(graphs) > 1 and TOKENIZER in model.assets and not (out / TOKENIZER).exists():
+                Assets(model.assets.of_tokenizer()).write(out)
+                text.write_graphs(out)
         graphs[0].write(model, out / ENCODER)
         return Written() if len(graphs) < 2 else _write_decoder(model, graphs[1], out, quantized_head)
 

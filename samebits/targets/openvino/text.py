@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenizers import decoders
+
 from samebits.data.chat import Message
 from samebits.errors import InputError, require
 from samebits.models.assets import GENERATION
@@ -18,6 +20,10 @@ def write_graphs(out: Path) -> None:
     transformers, converter = require("transformers", "openvino"), require("openvino_tokenizers", "openvino")
     try:
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out, local_files_only=True)
+        if isinstance(marks := tokenizer.backend_tokenizer.decoder, decoders.Metaspace):
+            # The converter passes over this decoder, and would leave its marks in the text.
+            steps = [decoders.Replace(marks.replacement, " "), decoders.Fuse(), decoders.Strip(" ", 1)]
+            tokenizer.backend_tokenizer.decoder = decoders.Sequence(steps)
         graphs = converter.convert_tokenizer(tokenizer, with_detokenizer=True)
     except OSError:
         raise
