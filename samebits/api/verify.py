@@ -6,7 +6,7 @@ from flax import nnx
 from samebits import files
 from samebits.data.rows import DataLike, as_source
 from samebits.errors import InputError
-from samebits.models.base import Model
+from samebits.models.base import Model, SpeechModel
 from samebits.progress import bar
 from samebits.storage import exports, hub, manifest
 from samebits.storage.loading import load, target_of
@@ -72,6 +72,8 @@ def verify(
             return Verification(tuple(checks))
         given = nnx.clone(given)
         given.assets = given.assets.with_tokenizer(tokenizer_files(options))
+        if isinstance(given, SpeechModel) and not stored.padded_to:  # Such an export masks the padding.
+            given.hear_padding(None)
         checks += check_config(stored, given, is_recorded=target.is_recorded(path))
     model, text = stored if given is None else given, []
     if isinstance(stored, Model) and isinstance(model, Model) and stored.has_head:

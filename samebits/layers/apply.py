@@ -122,7 +122,8 @@ def rounded_again(model: nnx.Module, recipe: Recipe) -> list[str]:
 
 def set_target(model: nnx.Module, name: str) -> None:
     """Records in the model's recipe where it is exported to by default."""
-    setattr(model, _RECIPE, dataclasses.replace(recipe_of(model), target=name))
+    recipe = recipe_of(model)
+    setattr(model, _RECIPE, dataclasses.replace(recipe, target=name, tied_head=recipe.tied_head or "shared"))
 
 
 def tune_scales(model: nnx.Module, unless: Collection[Format | None]) -> None:

@@ -38,7 +38,8 @@ def before(job: Job, remaining: Sequence[Stage], progress: Progress | None) -> N
     needs = []
     if steps := [stage for stage in remaining if isinstance(stage, Steps)]:
         step = job.stepper(quantized=steps[-1].quantized).step
-        needs.append(memory.fit_step(step, job.batches.one_of_each_shape()))
+        saves = steps[-1].stop > job.config.save_every
+        needs.append(memory.fit_step(step, job.batches.one_of_each_shape(), saves=saves))
         job.config, job.recompute_above = (
             dataclasses.replace(job.config, remat=step.recompute),
             step.recompute_above,

@@ -24,8 +24,12 @@ _log = logging.getLogger(__name__)
 
 _SMALL = 100e6
 """A model with fewer bytes than this compiles too quickly to be worth another trace."""
-_COMPILER, _INPUTS_HELD, _COPIES_IN_ROUNDING = 0.5e9, 4.5, 6
-"""Measured on a CPU: the bytes that compiling keeps, and how many copies calibration has at its peak."""
+_COMPILER, _KEPT_ON_A_CPU = 0.5e9, 0.5
+"""Measured on a CPU: the bytes that compiling keeps, and the share of the activations that XLA stores."""
+_INPUTS_HELD, _LAYER_OUTPUTS, _COPIES_OF_SCORES, _COPIES_IN_ROUNDING = 4.5, 3, 12, 6
+"""Fitted to calibration's peak on a CPU: how many copies it has of the largest input, in the forward passes
+and as a layer's gradients; of a layer's attention scores; and of the largest matrix."""
+_HEAD_SIZE, _LONGEST_BLOCK = 64, 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +81,11 @@ def is_worth_estimating(model: nnx.Module) -> bool:
     return _weight_bytes(model) >= _SMALL
 
 
-def fit_step(step: Step, batches: Sequence[Any]) -> dict[str, float]:
+def fit_step(step: Step, batches: Sequence[Any], *, saves: bool = False) -> dict[str, float]:
     """What a step adds to the loaded models, for a batch of each shape. It refuses what cannot fit.
 
     If `remat` is unset, it is turned on from the smallest batch that would need too much without it.
+    `saves` says that checkpoints are written while steps go on, from a copy in the host's memory.
     """
     room = step.options.device.memory
     every: list[Needs] = []
@@ -98,7 +103,11 @@ def fit_step(step: Step, batches: Sequence[Any]) -> dict[str, float]:
             f"training needs {found} on each device, which has {room / 1e9:.1f} GB; use more devices, "
             "or --adapter-rank 16, or --freeze a part of the model, or --dtype bfloat16"
         )
-    return {"the optimizer": found.optimizer, "gradients": found.gradients, "activations": found.activations}
+    parts: dict[str, float] = {"the optimizer": found.optimizer, "gradients": found.gradients}
+    if step.options.device.is_accelerator:
+        return parts | {"activations": found.activations}
+    copy = {"a checkpoint": found.weights + found.optimizer} if saves else {}
+    return parts | {"activations": _KEPT_ON_A_CPU * found.activations, **copy}
 
 
 def of_calibration(model: nnx.Module, batch: Any, count: int, *, guided: bool) -> dict[str, float]:
@@ -106,17 +115,15 @@ def of_calibration(model: nnx.Module, batch: Any, count: int, *, guided: bool) -
     if not isinstance(model, Model):
         return {"rounded weights": _weight_bytes(model)}
     inputs = nnx.eval_shape(lambda m: matrix_inputs(m, lambda copy: copy.predict(batch)), model).values()
-    sizes = sorted(x.size * x.dtype.itemsize for x in inputs)
+    widest = max(inputs, key=lambda x: x.size)
+    sizes = sorted(x.size * x.dtype.itemsize for x in inputs if x.shape[:-1] == widest.shape[:-1])
+    usual, positions = sizes[len(sizes) // 2], min(widest.shape[-2], _LONGEST_BLOCK)
     layers = sum(isinstance(module, Layer) for _, module in nnx.iter_modules(model))
-    # The two passes hold the inputs of a matrix, and the float one those of the next.
-    passes = _INPUTS_HELD * sizes[-1] * count
-    backward = min(sizes[len(sizes) // 2] * layers * count, GROUP_BYTES) if guided else 0
+    passes = _INPUTS_HELD * sizes[-1] * count + _weight_bytes(model)
+    backward = min((usual * layers + _LAYER_OUTPUTS * sizes[-1]) * count, GROUP_BYTES)
+    backward += _COPIES_OF_SCORES * usual * positions // _HEAD_SIZE
     largest = 4 * max(math.prod(slot.shape) for slot in slots(model).values() if slot.format)
-    return {
-        "rounded weights": _weight_bytes(model),
-        "calibration's activations": max(passes, backward + passes / 2),
-        "rounding": _COPIES_IN_ROUNDING * largest,
-    }
+    return {"calibration": max(passes, backward * guided), "rounding": _COPIES_IN_ROUNDING * largest}
 
 
 def announce(stages: Sequence[dict[str, float]]) -> None:
@@ -127,7 +134,8 @@ def announce(stages: Sequence[dict[str, float]]) -> None:
     else:
         held = {"the models and libraries": resident_memory(), "the compiler": _COMPILER}
         parts = {name: size / jax.local_device_count() for name, size in held.items()} | parts
-    total, listed = sum(parts.values()), ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items())
+    total = sum(parts.values())
+    listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size >= 0.05e9)
     _log.info("Memory: about %.1f GB of each device's %.1f (%s).", total / 1e9, device.memory / 1e9, listed)
     if total > device.memory:
         _log.warning(

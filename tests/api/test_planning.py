@@ -49,7 +49,8 @@ def test_the_other_targets_take_their_plans(to, whisper_checkpoint, speech, ids,
     }[to]()
     with pytest.raises(InputError, match="too few") as refusal:
         samebits.plan(model, data, to=to, size=1)
-    size = int(1.3 * int(str(refusal.value).split()[-1].replace(",", ""))) + 12_000
+    constants = 60_000 if to == "coreml" else 12_000  # The Conformer's program has a table of positions.
+    size = int(1.3 * int(str(refusal.value).split()[-1].replace(",", ""))) + constants
     plan = samebits.plan(model, data, to=to, size=size, batches=1)
     assert plan.bytes <= size
     samebits.quantize(model, plan.recipe)

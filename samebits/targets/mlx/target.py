@@ -132,7 +132,8 @@ class MlxTarget(Target):
         usual = self.default_runtime(path, model)
         rounded = clients.check_language(usual.decoding, model, rows, None, cached=False)[0]
         checks.append(dataclasses.replace(rounded, name="prompt in the file's float type"))
-        return [dataclasses.replace(check, detail=f"{check.detail}, in {exact.name}") for check in checks]
+        checks = [dataclasses.replace(check, detail=f"{check.detail}, in {exact.name}") for check in checks]
+        return checks + _check_stated_formats(path.parent if path.is_file() else path, model)
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
         self.check_recipe(model)
@@ -147,6 +148,16 @@ def _check_settings(data: Mapping[str, Any]) -> None:
     for key in ("rope_traditional", "quantize_activations"):
         if data.get(key):
             raise InputError(f"it sets {key}, which is not supported")
+
+
+def _check_stated_formats(folder: Path, model: Model) -> list[Check]:
+    """mlx-lm takes a matrix's format from its tensors' shapes, but other clients trust the config."""
+    usual = files.read_json(folder / "config.json").get("quantization") or {}
+    stated = [(x.get("bits"), x.get("group_size")) for x in (usual, *usual.values()) if isinstance(x, dict)]
+    for path, slot in slots(model).items():
+        if isinstance(format := slot.format, MLXInt) and (format.bits, format.group_size) not in stated:
+            return [Check("settings", False, f"config.json does not state the format of {path}, {format}")]
+    return []
 
 
 def _config(model: Any, weights: Mapping[str, Encoded]) -> dict[str, Any]:

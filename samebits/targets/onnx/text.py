@@ -12,6 +12,7 @@ from samebits.models.text_settings import ANY_TOKENIZER, TextSettings
 from samebits.targets.text_probes import TextRuntime, vendor_errors
 
 _SPACE = "▁"
+_KEEP_TOOLS = "{# onnxruntime-genai rewrites the tools unless a template has tool.function. #}{{ '' }}"
 _SPACE_BEFORE_EACH_PART = {
     "type": "Sequence",
     "normalizers": [
@@ -27,6 +28,9 @@ def genai_settings(settings: TextSettings) -> TextSettings:
     codec = settings.codec
     first = {"bos_token": codec.tokenizer.id_to_token(codec.opening[0])} if codec.opening else {}
     settings = settings.for_prompts().with_one_template().with_plain_whitespace().stated()
+    templates = settings.codec.templates
+    if "tools" in (source := templates.get("default", "")) and "tool.function" not in source:
+        settings = settings.with_templates(templates | {"default": _KEEP_TOOLS + source})
     return settings.with_class(ANY_TOKENIZER, **first, add_bos_token=bool(first), add_eos_token=False)
 
 

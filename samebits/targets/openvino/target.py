@@ -162,11 +162,11 @@ class OpenVinoTarget(Target):
         return clients.NemoRuntime(graph.name, graph)
 
     def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
-        checks = self._check_outputs(path, model, batches)
         is_ours = self.is_recorded(path)
         # The exact settings override a graph's own, so its outputs would not show them.
         if is_ours and any("runtime_options" in Ir(xml).metadata for xml in graph_files(path) if xml):
-            checks.append(Check("graph settings", False, "has runtime_options, which change its results"))
+            return [Check("graph settings", False, "has runtime_options, which change its results")]
+        checks = self._check_outputs(path, model, batches)
         has_graph = path.is_dir() and (is_ours or (path / text.DETOKENIZER).exists())
         if isinstance(model, Whisper) and model.writes_text and has_graph and graph_files(path)[1]:
             checks += _check_detokenizer(path, model)

@@ -152,7 +152,8 @@ def choose_scales(
     )
     if changes and watch.faults():
         _, watch = _measure(program, measured, calls)
-    if faults := watch.faults():
+    # Random tokens give rows that are smaller than any text's, so their underflows prove nothing.
+    if (faults := watch.faults()) and (are_real or watch.overflows):
         raise InputError(
             f"no scale keeps these ops inside fp16's range: {some(faults, separator='; ')}. "
             "Export an earlier checkpoint, or to a target that computes in float32"
