@@ -110,6 +110,11 @@ def _log_of_negative(rate: Array) -> Array:
     return jnp.where(exact == 0, guess, jnp.take_along_axis(nearby, exact, axis=-1))[..., 0]
 
 
+def rate_as_loaded(rate: np.ndarray) -> np.ndarray:
+    """A file's rates after loading. Another library's exponential gives a few that no `A_log` gives here."""
+    return np.asarray(_negative_exp(_log_of_negative(jnp.asarray(rate))))
+
+
 def _init_a_log(generator: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.log(generator.uniform(1, 16, shape))
 

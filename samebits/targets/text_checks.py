@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from samebits import schema
+from samebits import schema, targets
 from samebits.errors import InputError, RunError, some
 from samebits.models.assets import GENERATION, Assets
 from samebits.models.base import LanguageModel, Model
@@ -29,7 +29,9 @@ def check_text(target: Target, path: Path, stored: Assets, model: Model) -> list
     if not (isinstance(model, LanguageModel) and TOKENIZER in model.assets):
         return _check_files(stored, [model.assets], model)
     settings = TextSettings.of(model)
-    forms = [model.assets, target.text_settings(settings).assets]
+    # Without a manifest, a folder for onnxruntime-genai is taken for any ONNX folder.
+    writers = (other for other in targets.all_targets() if isinstance(other, type(target)))
+    forms = [model.assets, *(writer.text_settings(settings).assets for writer in writers)]
     checks = [] if target.holds_text else _check_files(stored, forms, model)
     try:
         with target.open_text(path, TextSettings(stored, model.vocab_size)) as runtime:
@@ -93,6 +95,9 @@ def _contents(assets: Assets, model: Model) -> Mapping[str, Any]:
     if TOKENIZER in assets:
         parts = json.loads(assets.tokenizer.to_str())
         found["chat templates"] = TextSettings(assets, 0).codec.templates
+        if isinstance(model, LanguageModel):
+            flags = [(x["lstrip"], x["rstrip"], x["single_word"]) for x in parts["added_tokens"]]
+            found["token settings"] = TextSettings(assets, 0).codec.opening, flags
         found["vocabulary"] = (
             {token["id"]: token["content"] for token in parts["added_tokens"]},
             assets.tokenizer.get_vocab(),

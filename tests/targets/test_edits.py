@@ -207,7 +207,7 @@ EDITS = {
         "other features": set_json("config.json", "features_size", to=80),
         "another subsampling": set_json("config.json", "subsampling_factor", to=8),
         "int8 activations": in_onnx("MatMulNBits", accuracy_level=4),
-        "another record": replace("model.onnx", '"scale_input": true', '"scale_input":false'),
+        "another record": replace("model.onnx", '"scale_input": false', '"scale_input":  true'),
     },
 }  # fmt: skip
 

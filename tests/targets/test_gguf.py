@@ -7,7 +7,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import samebits
 from samebits import InputError, Recipe, Rule
@@ -178,7 +178,7 @@ def trained_tokenizer(kind):
     if kind in ("sentencepiece", "llama-bpe"):
         start = ("<s>", tokenizer.token_to_id("<s>"))
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[start])
-    tokenizer.add_tokens(["<think>"])
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": "{{ messages[0].content }}"}
     return {
         "tokenizer.json": tokenizer.to_str().encode(),

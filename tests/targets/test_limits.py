@@ -36,7 +36,8 @@ def test_another_tokenizer_or_other_generation_settings_fail(tmp_path):
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     for name, other in (("tokenizer.json", swapped), ("generation_config.json", {"top_k": 6})):
         (copy := nnx.clone(model)).assets = model.assets.updated({name: json.dumps(other).encode()})
-        assert failed(samebits.export(copy, tmp_path / "other"), model) == {"tokenizer"}
+        wanted = {"tokenizer", "token ids"} if other is swapped else {"tokenizer"}
+        assert failed(samebits.export(copy, tmp_path / "other"), model) == wanted
 
 
 def test_a_graph_cannot_raise_its_own_limit_by_casting_to_float16(tmp_path):

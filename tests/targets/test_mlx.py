@@ -10,7 +10,7 @@ from samebits import InputError, Recipe, Rule
 from samebits.layers.apply import recipe_of
 from samebits.layers.slots import slots
 from samebits.quant import BFloat16, MLXInt
-from samebits.targets import clients
+from samebits.targets import clients, target
 from samebits.targets.base import relative_l2
 from samebits.targets.mlx.runtime import MlxLm
 from samebits.targets.safetensors.tensors import SINGLE, Tensors, write_tensors
@@ -60,6 +60,7 @@ def test_the_hybrid_is_off_by_no_more_than_bfloat16_activations_explain(tmp_path
 def test_a_preset_gives_the_tensors_of_mlx_lm_convert(name, dtype, tmp_path):
     source, theirs = converted(name, tmp_path, dtype)
     samebits.quantize(model := samebits.load(source), "mlx-int4")
+    target("mlx").adopt_tokenization(model)  # GPT-2's tokenizer splits text in another way than Qwen's.
     found, expected = tensors(samebits.export(model, tmp_path / "ours")), tensors(theirs)
     assert found.keys() == expected.keys()
     assert [key for key in found if found[key] != expected[key] and not key.endswith("A_log")] == []

@@ -19,6 +19,7 @@ from samebits.layers.slots import Slot, slots
 from samebits.models import carried
 from samebits.models.assets import Assets
 from samebits.models.base import LanguageModel, Model
+from samebits.models.deltanet import rate_as_loaded
 from samebits.models.llama import LlamaConfig
 from samebits.models.text_settings import TextSettings
 from samebits.quant.format import Format
@@ -215,6 +216,9 @@ def _filled(like: File, model: Model, weights: dict[str, Tensor]) -> File:
         if stored[name].type != x.type
     ]:
         raise InputError(f"{some(odd, 3, '; ')}. Give this file as --recipe too, or leave out --like")
+    for name in (name for name in weights if name.endswith(".ssm_a")):
+        if np.array_equal(rate_as_loaded(stored[name].data), weights[name].data):
+            weights = weights | {name: stored[name]}
     context = {key: value for key, value in ours.items() if key.endswith(".context_length")}
     metadata = vocabulary.filled(like.metadata | context, TextSettings.of(model))
     return File(metadata, tensors.stacked_like(like.tensors, stored | weights), like.types)

@@ -138,7 +138,11 @@ def _pieces(settings: TextSettings) -> dict[str, Any]:
             return _Kind.UNUSED
         return _Kind.BYTE if as_bytes and re.fullmatch("<0x[0-9A-F]{2}>", token) else _Kind.NORMAL
 
-    tokens = [tokenizer.id_to_token(id) or f"[PAD{id}]" for id in range(settings.vocab_size)]
+    # `id_to_token` gives an added token as the normalizer writes it.
+    tokens = [
+        added[id].content if id in added else tokenizer.id_to_token(id) or f"[PAD{id}]"
+        for id in range(settings.vocab_size)
+    ]
     keys: dict[str, Any] = {"tokens": tokens, "token_type": [int(kind(*pair)) for pair in enumerate(tokens)]}
     if '"NFC"' in json.dumps(parts["normalizer"]):
         keys["normalizer.nfc"] = True
