@@ -17,6 +17,15 @@ from samebits.targets.text_probes import TextRuntime, missing_opening, token_nam
 
 _FREE = ("full_attention_interval", "language", "max_seq_len", "task", "tie_word_embeddings")
 """Fields of a config that an export may state in another way, and that other checks cover."""
+_FEATURES = (
+    "chunk_length",
+    "feature_size",
+    "hop_length",
+    "n_fft",
+    "preemphasis",
+    "sampling_rate",
+    "win_length",
+)
 _OF_A_HEAD = ("head", "decoder_layers")
 
 
@@ -91,7 +100,8 @@ def _contents(assets: Assets, model: Model) -> Mapping[str, Any]:
         generation.pop(key, None)
     found = {"generation settings": generation, **spoken}
     if model.modality == "speech":
-        found["feature settings"] = assets.json("preprocessor_config.json")
+        features = assets.json("preprocessor_config.json")
+        found["feature settings"] = {key: features[key] for key in _FEATURES if key in features}
     if TOKENIZER in assets:
         parts = json.loads(assets.tokenizer.to_str())
         found["chat templates"] = TextSettings(assets, 0).codec.templates

@@ -191,7 +191,7 @@ def test_a_tokenizer_gives_its_ids_in_llama_cpp_and_when_read_back(kind, tmp_pat
     model = decoder("qwen2", vocab_size=640, num_hidden_layers=1)
     model.assets = Assets(trained_tokenizer(kind))
     path = samebits.export(model, tmp_path / "out", "gguf") / FILE
-    assert File.read(path).metadata.get("tokenizer.ggml.pre", "sentencepiece") == kind
+    assert File.read(path).metadata["tokenizer.ggml.pre"] == kind.replace("sentencepiece", "default")
     again = samebits.load(path).assets
     assert again["chat_template.jinja"] == b"{{ messages[0].content }}"
     for text in (splitting.PROBE, TEXT + "." + ("<think>a</s>" if kind != "sentencepiece" else "")):

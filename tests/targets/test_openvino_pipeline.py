@@ -82,7 +82,7 @@ def test_a_word_taught_through_int4_comes_out_of_the_pipeline(optimum, tmp_path)
 
     assert differing_files(optimum, out) == ["openvino_decoder_model.bin", "openvino_encoder_model.bin"]
     verification = samebits.verify(out, against=tmp_path / "run", data=tmp_path / "data.jsonl")
-    assert [check.passed for check in verification.checks] == [True, True, True, True, None, None, True], (
+    assert [check.passed for check in verification.checks] == [*[True] * 4, None, None, True, True], (
         verification
     )
     assert "zorblat" not in transcribe(optimum)

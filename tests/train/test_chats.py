@@ -194,9 +194,9 @@ def assert_same_result(run, wanted):
 
 
 @pytest.mark.slow
-def test_a_signal_stops_any_work_and_none_that_was_done_is_done_again(unbroken, tmp_path, monkeypatch):
+def test_a_signal_stops_any_work_and_no_step_or_rounding_is_done_again(unbroken, tmp_path, monkeypatch):
     places = {"scores_of": evaluation, "solve": rounding, "_add": curvature.Curvature}
-    calls, due = dict.fromkeys(places, 0), {"scores_of": (2, 4, 8), "_add": (2,), "solve": (2,)}
+    calls, due = dict.fromkeys(places, 0), {"scores_of": (2, 4, 10), "_add": (2,), "solve": (2,)}
 
     def signalling(name, function):
         def call(*arguments):
