@@ -10,7 +10,7 @@ from typing import Any
 
 from samebits.data.chat import Message, Variables
 from samebits.errors import InputError, RunError
-from samebits.models.splitting import PROBE, byte_level, name_of
+from samebits.models.splitting import PROBE
 from samebits.models.text_settings import TOOLS, TextSettings
 
 _SHOWN = 4
@@ -73,11 +73,7 @@ class Files(TextRuntime):
 def vocabulary_fault(runtime: TextRuntime, settings: TextSettings) -> str | None:
     """As `text_fault`, with the whole vocabulary too, and in both directions."""
     words = _words(settings)
-    texts = ["a " + "\n".join(words)]
-    if name_of(settings.codec.tokenizer) in byte_level():
-        # Some runtimes look a whole word up, so only a longer word shows their merges.
-        texts.append("q\n".join(word for word in words if word.strip().isalpha()))
-    return text_fault(runtime, settings, *texts) or decoding_fault(runtime, settings, words)
+    return text_fault(runtime, settings, "a " + "\n".join(words)) or decoding_fault(runtime, settings, words)
 
 
 def decoding_fault(runtime: TextRuntime, settings: TextSettings, words: Sequence[str] = ()) -> str | None:

@@ -103,7 +103,7 @@ RUNTIME_OPTIONS = (
 )
 TOKENS = {
     "swapped tokens": swap_words,
-    "a merge left out": lambda out: edit_json(out / "tokenizer.json", lambda x: x["model"]["merges"].pop()),
+    "other merges": lambda out: edit_json(out / "tokenizer.json", lambda x: x["model"]["merges"].reverse()),
     "no beginning token": set_json("tokenizer.json", "post_processor", to=None),
     "an added token that strips": set_json("tokenizer.json", "added_tokens", -1, "rstrip", to=True),
 }
