@@ -1,5 +1,7 @@
+import ctypes
 import importlib.metadata
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -74,6 +76,14 @@ def whisper_checkpoint(tmp_path_factory):
     from tests.whispers import tiny_whisper
 
     return samebits.export(tiny_whisper(), tmp_path_factory.mktemp("whisper") / "float", to="safetensors")
+
+
+@pytest.fixture
+def takes_signals():
+    """OpenVINO's CPU plugin sets a stack for signal handlers, and may have freed it. This unsets it."""
+    if sys.platform == "linux":
+        disabled = (ctypes.c_size_t * 3)(0, 2, 0)
+        assert ctypes.CDLL(None).sigaltstack(disabled, None) == 0
 
 
 @pytest.fixture

@@ -127,14 +127,11 @@ class RunRecord:
     def note_first_scores(self, scores: Metrics) -> None:
         self.data["first_scores"] = scores
 
-    def write(self, progress: Progress | None) -> None:
-        """`progress` is that of the last checkpoint."""
+    def write(self, progress: Progress | None, *, pending: bool = False) -> None:
+        """`progress` is that of the last checkpoint, which may be a `pending` one."""
         if progress is not None:
-            last = run_folder.last_checkpoint(self.path.parent)
             self.data |= {name: x for name, x in dataclasses.asdict(progress).items() if name != "guided"}
-            self.data["finished"] = progress.step >= self.data["config"]["steps"] and not (
-                last and last.pending
-            )
+            self.data["finished"] = progress.step >= self.data["config"]["steps"] and not pending
         if devices.is_main_process():
             output.write_json(self.path, self.data)
 

@@ -72,7 +72,7 @@ def _train_in(folder: Path, job: Job, on_step: OnStep | None) -> None:
     if progress is not None:
         progress = migration.current_progress(progress, job.stages)
         record.note_resumption(progress.step)
-    record.write(progress)
+    record.write(progress, pending=last is not None and last.pending)
     account.before(job, stages, progress)
     devices.barrier("recorded")
     with store.opened(folder, record) as opened:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 from collections.abc import Iterator
@@ -47,7 +48,8 @@ class Store:
             if not pending:
                 return self._writer.save(model, state, done)
             self._writer.manager.wait_until_finished()
-            with checkpoints.writer(self._folder / run_folder.PENDING, self._record.write) as writer:
+            on_commit = functools.partial(self._record.write, pending=True)
+            with checkpoints.writer(self._folder / run_folder.PENDING, on_commit) as writer:
                 return writer.save(model, state, done)
 
     def optimizer(self, model: nnx.Module, like: TrainState) -> tuple[Any, Tree | None]:

@@ -63,6 +63,7 @@ def test_the_command_learns_the_answers_and_gives_an_account(cli, tmp_path):
         " MB",
     ):
         assert words in told
+    assert record(run)["finished"]
     assert told.count("are not used: mood") == 1
     assert told.splitlines()[-1] == f"Next: samebits export {run} --out DIR"
     assert sorted(path.name for path in run.iterdir()) == [".lock", "best", "checkpoints", "logs", "run.json"]
@@ -194,6 +195,7 @@ def assert_same_result(run, wanted):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("takes_signals")
 def test_a_signal_stops_any_work_and_no_step_or_rounding_is_done_again(unbroken, tmp_path, monkeypatch):
     places = {"scores_of": evaluation, "solve": rounding, "_add": curvature.Curvature}
     calls, due = dict.fromkeys(places, 0), {"scores_of": (2, 4, 10), "_add": (2,), "solve": (2,)}
