@@ -17,7 +17,7 @@ from samebits.storage.loading import is_float_checkpoint, read_from
 from samebits.storage.sources import float_original
 from samebits.targets import target_for
 from samebits.targets.base import Check, ExportOptions, Target, Written
-from samebits.targets.recipes import is_preset
+from samebits.targets.recipes import preset_target
 
 
 def check_place(out: Path, like: Path | None, model: nnx.Module) -> None:
@@ -40,9 +40,7 @@ def trained_for(model: nnx.Module) -> str | None:
     stored = place and manifest.read(place, "model")
     if not stored or (target_for(model) and recipe != schema.build(Recipe, stored.get("recipe"))):
         return None
-    preset = run_folder.recipe_name(place)
-    of_preset = preset.partition("-")[0] if is_preset(preset) and preset != "none" else None
-    return run_folder.target_of(place) or of_preset
+    return run_folder.target_of(place) or preset_target(run_folder.recipe_name(place))
 
 
 def write(model: nnx.Module, out: Path, target: Target, options: ExportOptions) -> Written:

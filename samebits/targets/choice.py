@@ -7,7 +7,7 @@ from flax import nnx
 from samebits import targets
 from samebits.errors import InputError
 from samebits.targets.base import Target
-from samebits.targets.recipes import is_preset
+from samebits.targets.recipes import preset_target
 
 _BY_SUFFIX = {
     ".gguf": ("gguf",),
@@ -32,7 +32,7 @@ def named_by(to: str | None, out: Path) -> Target | None:
 
 def check_early(to: str | None, out: Path, recipe: str | None = None) -> None:
     """If the arguments alone decide the target, checks that it is installed. It needs no model."""
-    of_preset = recipe.partition("-")[0] if recipe and recipe != "none" and is_preset(recipe) else None
+    of_preset = preset_target(recipe) if recipe else None
     suited = _BY_SUFFIX.get(out.suffix.lower())
     if named_by(to, out) or (to := suited[0] if suited and of_preset not in suited else of_preset):
         targets.target(str(to)).check_installed(to_run=False)

@@ -38,8 +38,7 @@ def _find(recipe: RecipeLike, model: nnx.Module) -> Recipe:
     if recipe == "none":
         return Recipe()
     foreign.add_slots(model)
-    if is_preset(recipe):
-        name = str(recipe).partition("-")[0]
+    if name := preset_target(recipe):
         return _of_target(targets.target(name).presets[str(recipe)](model), name)
     check_name(path := Path(recipe))
     for target in targets.all_targets():
@@ -57,6 +56,11 @@ def check_name(recipe: files.PathLike) -> None:
         raise InputError(f"{recipe}: is neither a preset nor a file; {suggest(str(recipe), known)}")
     if not path.is_dir():
         files.check_file(path)
+
+
+def preset_target(recipe: files.PathLike) -> str | None:
+    """The name of the target whose preset this is. A file and `none` have none."""
+    return str(recipe).partition("-")[0] if recipe != "none" and is_preset(recipe) else None
 
 
 def is_preset(recipe: files.PathLike) -> bool:
