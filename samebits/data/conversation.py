@@ -24,6 +24,8 @@ class ModelError(Exception):
 class RowEncoder:
     """`codec` is called only for a row that has text. `variables` are for the chat template."""
 
+    retimes_midi = True
+
     def __init__(self, codec: Callable[[], TextCodec], variables: Variables, bad_rows: BadRows) -> None:
         self._codec, self._variables, self.bad_rows = codec, variables, bad_rows
         self._forgets = False

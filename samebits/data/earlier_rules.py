@@ -32,6 +32,8 @@ _PRECEDENCE = (
 
 
 class EarlierEncoder(RowEncoder):
+    retimes_midi = False
+
     def encode_row(self, value: Any) -> Tokens:
         if isinstance(value, dict):
             row = {key.strip().lower(): item for key, item in value.items() if item is not None}

@@ -71,9 +71,9 @@ def _tokenize(path: PathLike, *, retime: bool) -> list[int]:
     return [*ids, END]
 
 
-def midi_sequence(path: PathLike) -> list[int]:
+def midi_sequence(path: PathLike, *, retime: bool = True) -> list[int]:
     """A piece as Aria trains on it: a prefix for each instrument that plays, then the ids of its notes."""
-    ids = _tokenize(path, retime=True)
+    ids = _tokenize(path, retime=retime)
     per_instrument = len(_NOTES) // len(_PROGRAMS)
     playing = {(i - _NOTES.start) // per_instrument for i in ids if i in _NOTES}
     drums = [len(_PROGRAMS)] if any(i in _DRUMS for i in ids) else []

@@ -169,7 +169,7 @@ class _Reader:
         elif kind == "midi":
             if self.vocab_size < midi.VOCAB_SIZE:
                 raise ModelError(f"MIDI needs {midi.VOCAB_SIZE} tokens, and the model has {self.vocab_size}")
-            self._add(Tokens(midi.midi_sequence(path)))
+            self._add(Tokens(midi.midi_sequence(path, retime=self.encoder.retimes_midi)))
         else:
             with at(path):
                 self._read_array(path)

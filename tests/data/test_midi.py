@@ -16,6 +16,7 @@ from samebits.data.midi import (
     tokenize_midi,
     write_midi,
 )
+from samebits.data.text import read_windows
 
 
 def on(pitch, velocity=60, channel=0):
@@ -187,6 +188,14 @@ def test_training_times_such_a_file_as_a_player_does(tempos, save, caplog):
     path = save([(tick, tempo(value)) for tick, value in tempos], notes)
     assert midi_sequence(path)[1:] == [START, *note(60, 0, 50), *note(61, 500, 200), END]
     assert not caplog.text
+
+
+def test_a_run_of_an_earlier_version_keeps_the_tokenizers_timing(save):
+    path = save([(100, tempo(1_000_000))], [(0, on(60)), (50, off(60)), (300, on(61)), (400, off(61))])
+    (window,) = read_windows(path, 64, 20_000, None, earlier_rules=True).windows
+    assert (
+        window["ids"][window["segments"] != 0].tolist()[1:] == tokenize_midi(path) != midi_sequence(path)[1:]
+    )
 
 
 def test_written_files_play_the_notes(tmp_path):
