@@ -20,6 +20,8 @@ export NNCF_CI := 1
 export ORT_DISABLE_TELEMETRY := 1
 # Without its bytecode, each of the tests' many processes would compile JAX's sources again.
 unexport PYTHONDONTWRITEBYTECODE
+# Large arrays come and go all the time, and cost far fewer page faults in huge pages.
+test test-slow: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
 .PHONY: demo test test-slow lint constraints compile-gpu accelerator-check
 

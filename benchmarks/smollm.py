@@ -1,147 +1,141 @@
-"""SmolLM2-135M-Instruct for llama.cpp and mlx-lm: samebits beside the vendors' quantizers at the same size.
+"""SmolLM2 from `samebits quantize` with no data, beside llama.cpp, AutoRound and mlx-lm at the same size.
 
-    python -m benchmarks.smollm [--rows PATTERN] [--work runs/smollm]
+    python -m benchmarks.smollm [--rows PATTERN] [--model 135M] [--work runs/smollm]
 
-Everything is calibrated on windows of WikiText-2's training text. Each file is read back, and its decoded
-weights are scored in JAX: on `wiki.valid.raw`, and on the float model's own answers in chats. What is
-finished stays in the work folder. llama.cpp's programs have to be on the PATH.
+The peers get the text that the model writes for samebits, and a third more. Each file is read back, and its
+decoded weights are scored in JAX on four kinds of text. What is finished stays in the work folder.
+llama.cpp's programs have to be on the PATH, and `peer_quantizers.py` says what the other peers need.
 """
 
 import argparse
 import fnmatch
 import functools
-import json
+import subprocess
+import sys
+import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import samebits
 from benchmarks import vendor_quantizers
-from benchmarks.quality import EXAMPLES, ROOT, TEXT, VALID
+from benchmarks.quality import ROOT, VALID
 from benchmarks.released_models import Row
 from samebits import output
+from samebits.data.rows import as_source
+from samebits.layers.compiled import compiled, compiled_by_layer
 from samebits.layers.dequantized import dequantized
 from samebits.storage import hub
-from samebits.tasks.base import Dataset
-from samebits.tasks.language.scores import example_scores
+from samebits.tasks.language.losses import next_tokens
+from samebits.tasks.language.scores import stacked
+from samebits.tasks.losses import kl_divergence
+from samebits.tasks.scores import Scores
 from samebits.tasks.setup import task_for
-from samebits.train.arguments import read_config
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GGUF, MLX = EXAMPLES / "smollm-gguf.yaml", EXAMPLES / "smollm-mlx.yaml"
-_WINDOWS, _ANSWER_TOKENS = 32, 96
-_REQUESTS = (
-    "How do I make pancakes?",
-    "Write a Python function that reverses a string.",
-    "Write a short poem about rain.",
-    "What is 17 times 6? Show your steps.",
-    "My laptop will not turn on. What should I try?",
-    "Draft an email that asks my landlord to fix the heating.",
-    "Give me three ideas for a weekend with small children.",
-    "Explain what a SQL join is, with an example.",
-    "I feel nervous about a job interview tomorrow.",
-    "Tell me a story about a fox who cannot sleep.",
-    "What should I pack for a week of hiking?",
-    "Why is the sky blue?",
-)
+CHATS = VALID.parents[1] / "chats"
+_ROWS, _LENGTH = 128, 256
+"""Of the peers' text. `samebits quantize` calibrates on its first 96 rows."""
+_WINDOWS = {"Wikipedia": 16, "Instructions": 32, "Maths": 24, "Code": 16}
+_SOURCES = ("argparse", "calendar", "difflib", "fractions", "pathlib", "shutil", "statistics", "tarfile")
+_DWQ_RATES = ("1e-4",)
+
+_hidden = compiled_by_layer(lambda model, ids, segments: model.hidden(ids, segments))
+_logits = compiled(lambda model, hidden: model.project(hidden, model.head_matrix()))
+_kl = jax.jit(lambda wanted, hidden, head: kl_divergence(wanted, hidden @ head.T))
+
+
+def _states(model: Any, batch: Any) -> np.ndarray:
+    parts = (np.split(batch[name], len(batch[name]) // 4) for name in ("ids", "segments"))
+    return np.concatenate([_hidden(model, *part) for part in zip(*parts, strict=True)])
 
 
 class Bench:
-    def __init__(self, work: Path) -> None:
-        self.work, self.teacher = work, samebits.load(MODEL)
-        self.task = task_for(self.teacher, None, samebits.DataOptions(batch_size=1, sequence_length=256))
+    def __init__(self, name: str, work: Path) -> None:
+        self.name, self.work, self.teacher = name, work, samebits.load(name)
+        self.task = task_for(self.teacher, None, samebits.DataOptions(batch_size=1, sequence_length=_LENGTH))
+        work.mkdir(parents=True, exist_ok=True)
 
-    def ours(self, example: Path, recipe: str | Path, row: Row, *settings: Any) -> Path:
-        row.command(
-            "train",
-            "--config",
-            example,
-            "--recipe",
-            recipe,
-            *settings,
-            "--data",
-            TEXT,
-            "--out",
-            row.folder / "run",
-        )
-        row.command("export", row.folder / "run", "--out", out := row.folder / "out")
-        row.command("verify", out, "--against", row.folder / "run", "--batch-size", 1)
-        return out
+    @property
+    def text(self) -> Path:
+        if not (path := self.work / "text.npy").exists():
+            np.save(path, self.task.own_text(_ROWS))
+        return path
 
-    def planned(self, row: Row) -> Path:
-        recipe, settings = (
-            row.folder / "recipe.yaml",
-            ("--to", "gguf", "--size", "105.4MB", "--batch-size", 1, "--batches", 1),
-        )
-        row.command("plan", MODEL, *settings, "--data", TEXT, "--out", recipe)
-        return self.ours(GGUF, recipe, row, "--calibration-batches", 8)
+    def ours(self, flags: tuple[str, ...], row: Row) -> Path:
+        row.command("quantize", self.name, *flags, "--out", row.folder / "out")
+        return row.folder / "out"
 
-    def llama_cpp(self, mix: str, weighted: bool, row: Row) -> Path:
-        if not (source := self.work / "float" / "model.gguf").exists():
+    def llama_cpp(self, mix: str, row: Row) -> Path:
+        source, importance = self.work / "float" / "model.gguf", self.work / "imatrix.gguf"
+        if not source.exists():
             samebits.export(self.teacher, source.parent, "gguf")
-        if weighted and not (self.work / "imatrix.gguf").exists():
-            config = read_config(GGUF)
-            batches = self.task.spread_inputs(
-                self.task.read(TEXT), config.calibration_batches * config.batch_size
+        if not importance.exists():
+            rows = self.teacher.assets.tokenizer.decode_batch(
+                np.load(self.text).tolist(), skip_special_tokens=False
             )
-            text = "".join(
-                self.teacher.assets.tokenizer.decode(batch["ids"][0].tolist()) for batch in batches
-            )
-            (self.work / "calibration.txt").write_text(text, encoding="utf-8")
-            vendor_quantizers.llama_imatrix(
-                source, self.work / "calibration.txt", self.work / "imatrix.gguf", 256
-            )
+            (text := self.work / "text.txt").write_text("".join(rows), encoding="utf-8")
+            vendor_quantizers.llama_imatrix(source, text, importance, _LENGTH, "--parse-special")
         if not (out := row.folder / "out").exists():
             with output.staged(out) as new:
-                vendor_quantizers.llama_quantize(
-                    source, new, mix, self.work / "imatrix.gguf" if weighted else None
-                )
+                vendor_quantizers.llama_quantize(source, new, mix, importance)
         return out
 
     def mlx_lm(self, row: Row) -> Path:
         import mlx_lm
 
         if not (out := row.folder / "out").exists():
-            mlx_lm.convert(str(hub.locate(MODEL)), str(out), quantize=True)
+            mlx_lm.convert(str(hub.locate(self.name)), str(out), quantize=True)
+        return out
+
+    def peer(self, peer: str, flags: tuple[str, ...], row: Row) -> Path:
+        if not (out := row.folder / "out").exists():
+            script = Path(__file__).with_name("peer_quantizers.py")
+            subprocess.run(
+                [sys.executable, script, peer, hub.locate(self.name), self.text, out, *flags], check=True
+            )
         return out
 
     @functools.cached_property
-    def datasets(self) -> dict[str, Dataset]:
-        if not (chats := self.work / "chats.jsonl").exists():
-            turns = [{"role": "user", "content": request} for request in _REQUESTS]
-            answers = (
-                samebits.generate(self.teacher, [turn], max_tokens=_ANSWER_TOKENS, temperature=0)
-                for turn in turns
-            )
-            rows = [
-                {"messages": [turn, {"role": "assistant", "content": x}]}
-                for turn, x in zip(turns, answers, strict=True)
-            ]
-            output.write_whole(chats, "".join(json.dumps(row) + "\n" for row in rows).encode())
-        windows = [rows[0] for rows in self.task.spread(self.task.read(VALID), _WINDOWS)]
-        return {"wiki": Dataset(windows, ""), "chats": self.task.read(chats)}
+    def windows(self) -> dict[str, tuple[Any, list[Any]]]:
+        """For each kind of text, its windows as one batch, and the float model's logits for each."""
+        library = Path(sysconfig.get_path("stdlib"))
+        code = [{"text": (library / f"{name}.py").read_text(encoding="utf-8")} for name in _SOURCES]
+        sources = VALID, CHATS / "instructions.dev.jsonl", CHATS / "maths.dev.jsonl", code
+        found = {}
+        for (kind, count), source in zip(_WINDOWS.items(), sources, strict=True):
+            windows = [x for (x,) in self.task.spread(self.task.read(as_source(source)), count)]
+            batch = stacked(windows, count)
+            found[kind] = batch, [_logits(self.teacher, x) for x in _states(self.teacher, batch)]
+        return found
 
     def scores(self, out: Path) -> dict[str, Any]:
-        task = task_for(dequantized(samebits.load(out)), self.teacher, self.task.options)
-        found = {name: example_scores(task, dataset) for name, dataset in self.datasets.items()}
+        model, found = dequantized(samebits.load(out)), {}
+        head = model.head_matrix()
+        for kind, (batch, logits) in self.windows.items():
+            rows = zip(logits, _states(model, batch), np.asarray(next_tokens(batch)[1]), strict=True)
+            sums = [
+                (np.asarray(_kl(wanted, x, head))[counted].sum(), counted.sum())
+                for wanted, x, counted in rows
+            ]
+            scores = Scores({"kl": np.array(sums, float)})
+            found[kind] = np.round([scores.mean("kl"), *(scores.interval("kl") or ())], 4).tolist()
         size = sum(path.stat().st_size for path in out.iterdir() if path.suffix in (".gguf", ".safetensors"))
-        kl = {
-            name: np.round([x.mean("kl"), *(x.interval("kl") or ())], 4).tolist() for name, x in found.items()
-        }
-        return {"megabytes": round(size / 1e6, 1), **kl}
+        mean = round(float(np.mean([kl[0] for kl in found.values()])), 4)
+        return {"megabytes": round(size / 1e6, 1), **found, "Mean": mean}
 
     def rows(self) -> dict[str, Callable[[Row], Path]]:
-        weighted = ("Q4_0", "IQ4_NL", "Q4_K_M")
+        partial = functools.partial
         return {
-            "llama.cpp-Q4_0": functools.partial(self.llama_cpp, "Q4_0", False),
-            **{f"llama.cpp-{mix}-imatrix": functools.partial(self.llama_cpp, mix, True) for mix in weighted},
+            **{f"samebits-{x}": partial(self.ours, ("--recipe", x)) for x in ("Q4_0", "IQ4_NL", "mlx-int4")},
+            "samebits-planned": partial(self.ours, ("--to", "gguf", "--size", "105.5MB")),
+            **{f"llama.cpp-{mix}": partial(self.llama_cpp, mix) for mix in ("Q4_0", "IQ4_NL", "Q4_K_M")},
+            "autoround": partial(self.peer, "autoround", ("--batch-size", "4", "--bf16")),
             "mlx-lm": self.mlx_lm,
-            "samebits-q4_0": functools.partial(self.ours, GGUF, "gguf-q4_0"),
-            "samebits-iq4_nl": lambda row: self.ours(GGUF, "gguf-iq4_nl", row, "--calibration-batches", 12),
-            "samebits-planned": self.planned,
-            "samebits-mlx": functools.partial(self.ours, MLX, "mlx-int4"),
+            **{f"dwq-{rate}": partial(self.peer, "dwq", ("--learning-rate", rate)) for rate in _DWQ_RATES},
         }
 
 
@@ -150,12 +144,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rows", nargs="+", default=["*"], help="shell patterns of the rows to make")
+    parser.add_argument("--model", choices=("135M", "360M"), default="135M")
     parser.add_argument("--work", type=Path, default=ROOT / "runs" / "smollm")
     arguments = parser.parse_args()
-    bench = Bench(arguments.work)
+    bench = Bench(MODEL.replace("135M", arguments.model), arguments.work / arguments.model)
     for name, make in bench.rows().items():
         if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.rows):
-            row = Row(arguments.work / name)
+            row = Row(bench.work / name)
             row.once("scores", functools.partial(bench.scores, make(row)))
 
 

@@ -3,4 +3,4 @@
 model: openai/whisper-tiny
 recipe: openvino-int4
 distill: 1
-calibration_batches: 93  # 186 recordings, which take 9 GB
+calibration_batches: 45  # 90 windows, or 38 minutes of speech

@@ -4,5 +4,5 @@ model: openai/whisper-tiny
 to: openvino
 size: 6.57MB
 distill: 1
-calibration_batches: 93  # 186 recordings, which take 9 GB
+calibration_batches: 45  # 90 windows, or 38 minutes of speech
 steps: 0

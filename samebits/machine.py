@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import math
 import os
 import platform
@@ -45,6 +46,15 @@ def current_device() -> Device:
     device = jax.local_devices()[0]
     limit = (device.memory_stats() or {}).get("bytes_limit")
     return Device(device.platform, limit or usable_memory() / jax.local_device_count())
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether the device multiplies matrices faster in bfloat16 than in float32."""
+    if current_device().is_accelerator:
+        return True
+    processors = Path("/proc/cpuinfo")
+    return processors.is_file() and " avx512_bf16" in processors.read_text()
 
 
 def usable_memory(root: Path = Path("/")) -> float:

@@ -36,14 +36,17 @@ def write_json(path: Path, value: Any) -> None:
     write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yields an empty folder with the name of `out`, which replaces `out` if the block succeeds."""
-    out = out.resolve()
-    if os.path.ismount(out) or Path.cwd().is_relative_to(out):
+def check_can_be_staged(out: Path) -> None:
+    if os.path.ismount(out := out.resolve()) or Path.cwd().is_relative_to(out):
         raise InputError(
             f"{out}: is a mount point or the current folder, and cannot be replaced; name a folder inside it"
         )
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """Yields an empty folder with the name of `out`, which replaces `out` if the block succeeds."""
+    check_can_be_staged(out := out.resolve())
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import importlib.metadata
 import os
 import sys
@@ -24,6 +25,15 @@ def pytest_configure(config):
         if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Tracing makes much garbage, and each collection would go through all the libraries' objects."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

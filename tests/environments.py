@@ -32,18 +32,28 @@ def environment(name, packages, *, bare=(), without=()):
 
 
 def llama_cpp():
-    """The folder of llama.cpp's programs: those on the PATH, or else conda-forge's."""
-    if found := shutil.which("llama-results"):
+    return _programs("llama-results", "llama.cpp", "9222", "=cpu*")
+
+
+def whisper_cpp():
+    return _programs("whisper-quantize", "whisper.cpp", "1.8.3")
+
+
+def _programs(program, package, version, build=""):
+    """The folder of a package's programs: those on the PATH, or else conda-forge's."""
+    if found := shutil.which(program):
         return Path(found).parent
-    folder = CACHE / "llama.cpp-9222"
+    folder = CACHE / f"{package}-{version}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / "ready").exists():
             conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
-            assert conda, "these tests need llama.cpp on the PATH, or micromamba or conda to install it"
+            assert conda, f"these tests need {package} on the PATH, or micromamba or conda to install it"
             shutil.rmtree(folder, ignore_errors=True)
             place = "--prefix", folder, "--override-channels", "--channel", "conda-forge"
-            subprocess.run([conda, "create", "--yes", "--quiet", *place, "llama.cpp=9222=cpu*"], check=True)
+            subprocess.run(
+                [conda, "create", "--yes", "--quiet", *place, f"{package}={version}{build}"], check=True
+            )
             (folder / "ready").touch()
     return folder / "bin"
 

@@ -10,18 +10,22 @@ from tests.whispers import write_wav
 
 NAMES = ["endoftext", "startoftranscript", "en", "de", "tr", "translate", "transcribe", "notimestamps"]
 ID = {name: 256 + number for number, name in enumerate(NAMES)}
+TIMED_NAMES = [*NAMES[:-1], "startofprev", "nospeech", "notimestamps"]
+TIMES = [f"<|{step / 50:.2f}|>" for step in range(101)]
 
 
-def byte_tokenizer():
+def byte_tokenizer(timed=False):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([f"<|{name}|>" for name in NAMES])
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in (TIMED_NAMES if timed else NAMES)])
+    tokenizer.add_tokens(TIMES * timed)
     return tokenizer
 
 
-def upstream_whisper(**generation):
+def upstream_whisper(timed=False, positions=24, **generation):
+    tokenizer = byte_tokenizer(timed)
     torch.manual_seed(0)
     ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], ID["endoftext"])
     ids["decoder_start_token_id"] = ID["startoftranscript"]
@@ -31,13 +35,14 @@ def upstream_whisper(**generation):
         for key, x in (("layers", 1), ("ffn_dim", 32), ("attention_heads", 2))
     }
     config = transformers.WhisperConfig(
-        vocab_size=256 + len(NAMES), d_model=32, max_source_positions=100, max_target_positions=24,
+        vocab_size=tokenizer.get_vocab_size(), d_model=32, max_source_positions=100,
+        max_target_positions=positions,
         init_std=0.3, begin_suppress_tokens=None, **sizes, **ids,
     )  # fmt: skip
     model = transformers.WhisperForConditionalGeneration(config).eval()
     model.generation_config = transformers.GenerationConfig(
         is_multilingual=True,
-        no_timestamps_token_id=ID["notimestamps"],
+        no_timestamps_token_id=tokenizer.token_to_id("<|notimestamps|>"),
         lang_to_id={f"<|{name}|>": ID[name] for name in ("en", "de", "tr")},
         task_to_id={name: ID[name] for name in ("translate", "transcribe")},
         **ids,
@@ -48,7 +53,7 @@ def upstream_whisper(**generation):
 
 def save(model, folder):
     model.save_pretrained(folder)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    byte_tokenizer(model.config.vocab_size > 256 + len(NAMES)).save(str(folder / "tokenizer.json"))
     return folder
 
 

@@ -50,7 +50,7 @@ def test_links_commands_and_yaml_are_valid(page, monkeypatch):
         for line in block.replace("\\\n", " ").splitlines():
             if line.startswith("samebits "):
                 with contextlib.redirect_stderr(io.StringIO()):
-                    assert entry._parse(shlex.split(line, comments=True)[1:]), line
+                    assert entry._parse(shlex.split(line.partition(" > ")[0], comments=True)[1:]), line
     for block in blocks(page, "yaml"):
         if not re.search(r"!\w", block):  # Tags mark a d-Matrix config.
             data = yamls.parse_yaml(block, page)

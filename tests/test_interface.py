@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import samebits
-from samebits.calibration.planning import Plan
+from samebits.calibration.planning.choice import Plan
 from samebits.cli.commands import COMMANDS
 from samebits.layers.summary import Summary, WeightSummary
 from samebits.targets import all_targets, dmx

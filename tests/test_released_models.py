@@ -38,6 +38,8 @@ def test_parakeet_gives_transformers_states_text_and_tokens(name, kind, clips):
     for ours, expected, length in zip(states, wanted, lengths.tolist(), strict=True):
         assert relative_l2(ours[:length], expected[:length]) < 1e-4
     assert list(map(model.detokenize, model.greedy(states, lengths))) == [text.strip() for text in texts]
+    (first, *_, last), seconds = model.token_times(states, lengths)[0], len(clips[0]) / 16_000
+    assert 0 <= first[1] < 1 and seconds - 1 < last[2] < seconds + 0.4
     for text in map(str.strip, texts):
         assert model.tokenize(text) == processor.tokenizer(text, add_special_tokens=False).input_ids
     if name == TDT:  # transformers loses the spaces around digits when it encodes, but not when it decodes.

@@ -35,16 +35,17 @@ def export(
     options: DataOptions | None = None,
     example: Any = None,
     unfinished: bool = False,
+    decoded: bool = False,
 ) -> Path:
     """Writes a model in a target's layout, with the very codes and scales that it trains with.
 
     Args:
         model: A module, a hub id, a checkpoint, a run or an export.
         out: A new folder, or an earlier export, which is replaced unless it has been edited. It appears whole
-            or not at all. A name that ends in `.gguf` is written as that one file.
-        to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `gguf`, `mlx`, `dmx` or `safetensors`. The default
-            is the one that the suffix of `out` names, or else that of `like`, of the run or of the recipe, or
-            else `openvino`.
+            or not at all. A name that ends in `.gguf`, or in `.bin` for whisper.cpp, is written as one file.
+        to: `openvino`, `coreml`, `onnx`, `onnx-genai`, `gguf`, `whisper-cpp`, `mlx`, `dmx` or `safetensors`.
+            The default is the one that the suffix of `out` names, or else that of `like`, of the run or of
+            the recipe, or else `openvino`.
         like: An existing graph, of which only the constants change. Without it, a graph is built.
         data: For Core ML, which measures the activations' ranges: rows, a path or batches.
         lengths: The token counts of a new Core ML program, or the longest sequence of a new ONNX graph.
@@ -56,6 +57,8 @@ def export(
         example: For a model of your own, what it is called with: an array, or a tuple or a dict of arrays.
             Their first axis stays free.
         unfinished: Take the last checkpoint of a run that has not finished, as it is.
+        decoded: Write a weight whose format the target cannot hold as floats, with the very values that the
+            model computes with.
 
     Returns:
         The path of the folder or the file.
@@ -89,6 +92,6 @@ def export(
         given = rows_or_batches(model, data, "data")
         batches = given if isinstance(given, list) else sample_inputs(model, given, options, _RANGE_BATCHES)
         request = dataclasses.replace(request, batches=batches)
-    for note in exports.write(model, out, target, request).notes:
+    for note in exports.write(model, out, target, request, decoded=decoded).notes:
         _log.warning(note)
     return out

@@ -51,4 +51,4 @@ def finetune(
 
     check_callable("loss", loss, "model", "batch")
     check_callable("on_step", on_step, "step", "metrics")
-    return run.train(*arguments.parse(config, settings, optimizer, loss), on_step)
+    return run.train(*arguments.parse(config, settings, optimizer, loss), on_step).task.model

@@ -14,7 +14,7 @@ from samebits.data.chat import read_template_options
 from samebits.errors import InputError, check_count, check_type
 from samebits.models.base import LanguageModel
 from samebits.storage.sources import ModelLike, as_model
-from samebits.tasks.language import decoding, prompts
+from samebits.tasks.language import decoding, own_text, prompts
 from samebits.tasks.options import DataOptions
 from samebits.tasks.setup import configure
 
@@ -120,6 +120,6 @@ def sample(
         raise InputError(
             f"it takes 1 or more sequences of 2 to {model.max_positions} tokens, and a seed from 0"
         )
-    np.save(buffer := io.BytesIO(), decoding.random_sequences(model, sequences, length, seed))
+    np.save(buffer := io.BytesIO(), own_text.from_random_tokens(model, sequences, length, seed))
     output.write_whole(out, buffer.getvalue())
     return out

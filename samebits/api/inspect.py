@@ -2,6 +2,7 @@
 
 from flax import nnx
 
+from samebits.layers import foreign
 from samebits.layers.apply import apply_recipe
 from samebits.layers.summary import Summary, summarize
 from samebits.storage.sources import ModelLike, as_module
@@ -22,8 +23,8 @@ def inspect(model: ModelLike, *, recipe: RecipeLike | None = None) -> Summary:
     Raises:
         InputError: If the model cannot be loaded, or the recipe does not fit it.
     """
-    model = as_module(model)
+    foreign.add_slots(model := nnx.clone(as_module(model)))
     if recipe is not None:
-        model = nnx.clone(model)
+        foreign.release(model)
         apply_recipe(model, resolve(recipe, model), state="abstract")
     return summarize(model)

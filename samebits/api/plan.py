@@ -1,7 +1,7 @@
 """`plan`: a mixed-precision recipe within a size."""
 
 from samebits import targets
-from samebits.calibration import planning
+from samebits.calibration.planning import choice as planning
 from samebits.data.rows import DataLike, as_source
 from samebits.errors import check_count
 from samebits.storage.sources import ModelLike, as_model
@@ -36,4 +36,4 @@ def plan(
     source, options = as_source(data), as_options(options)
     limit, target = planning.parse_size(size), targets.target(to)
     check_count("batches", batches)
-    return planning.plan(as_model(model), source, target, limit, batches, options)
+    return planning.plan(as_model(model), lambda task: task.read(source), target, limit, batches, options)

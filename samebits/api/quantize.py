@@ -5,6 +5,7 @@ import logging
 from flax import nnx
 
 from samebits.errors import InputError, check_type, some
+from samebits.layers import foreign
 from samebits.layers.apply import apply_recipe, rounded_again
 from samebits.storage import manifest
 from samebits.storage.loading import read_from
@@ -20,14 +21,15 @@ def quantize(model: nnx.Module, recipe: RecipeLike) -> None:
     A weight that has the same format already keeps its codes and scales; the others are rounded plainly.
 
     Args:
-        model: A built-in family, or your own. In your own, the kernels of `nnx.Linear` and `nnx.Conv`
-            and the tables of `nnx.Embed` can be quantized.
+        model: A built-in family, or your own. In your own, the kernels and tables of Flax's layers can be
+            quantized, and so can those layers' inputs and outputs.
         recipe: A preset's name, `"none"`, a recipe file, a d-Matrix config or a `Recipe`.
 
     Raises:
         InputError: If the recipe is unknown, a rule matches nothing, or a format does not fit its weight.
     """
     check_type("model", model, nnx.Module, "an nnx.Module, such as samebits.load returns")
+    foreign.release(model)
     found = resolve(recipe, model)
     if again := rounded_again(model, found):
         _log.warning(
@@ -39,6 +41,11 @@ def quantize(model: nnx.Module, recipe: RecipeLike) -> None:
 
 def quantize_for_export(model: nnx.Module, recipe: RecipeLike) -> None:
     """As `quantize`, for a model that ships as it is then. It refuses to round a run's codes again."""
+    check_not_rounded_twice(model, recipe)
+    quantize(model, recipe)
+
+
+def check_not_rounded_twice(model: nnx.Module, recipe: RecipeLike) -> None:
     place = read_from(model)
     is_ours = place is not None and (manifest.read(place, "model") or manifest.read(place, "export"))
     if is_ours and (again := rounded_again(model, resolve(recipe, model))):
@@ -46,4 +53,3 @@ def quantize_for_export(model: nnx.Module, recipe: RecipeLike) -> None:
             f"--recipe {recipe} would round the codes of {some(again, limit=2)} a second time, and undo "
             "their calibration and training. Leave it out, or train the float model with it"
         )
-    quantize(model, recipe)

@@ -1,4 +1,4 @@
-"""The command line: argument parsing and printing only."""
+"""The command line: argument parsing, printing, and the commands that chain several verbs."""
 
 from samebits.cli.entry import main
 

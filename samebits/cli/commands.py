@@ -4,6 +4,8 @@ Whatever imports JAX is imported inside `run`, so that `--help` and wrong flags 
 """
 
 import dataclasses
+import io
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -18,7 +20,7 @@ from samebits.tasks.options import DataOptions
 from samebits.train import config as settings
 from samebits.train.config import TrainConfig
 
-_DISTANCES = ("kl", "state_error", "top1_agreement")
+_DISTANCES = ("kl", "time_kl", "state_error", "top1_agreement", "punctuation_kept", "segments_kept")
 
 _command = dataclasses.dataclass(frozen=True, kw_only=True)
 Model = Annotated[Positional[str], tyro.conf.arg(metavar="MODEL")]
@@ -59,7 +61,7 @@ class Plan:
     reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
-        from samebits.calibration import planning
+        from samebits.calibration.planning import choice as planning
 
         planning.check_place(files.as_path(self.out, "out"))
         plan = samebits.plan(
@@ -69,6 +71,36 @@ class Plan:
         printing.plan(plan)
         print(self.out)
         return 0
+
+
+@_command
+class Quantize:
+    """Make a model smaller: calibrate, export, verify and score it. Running it again resumes the work."""
+
+    model: Model
+    """A hub id, checkpoint, run or export."""
+    out: Path
+    """A folder; or NAME.gguf or, for whisper.cpp, NAME.bin for that one file."""
+    recipe: str | None = None
+    """A preset such as `mlx-int4`, one of llama-quantize's names such as `Q4_K_M`, or a recipe file."""
+    to: Literal["openvino", "coreml", "onnx", "onnx-genai", "gguf", "whisper-cpp", "mlx", "dmx"] | None = None
+    """The target. The default follows from the recipe."""
+    size: str | None = None
+    """In place of a recipe: plan one for the target within this size, such as 300MB."""
+    data: Path | None = None
+    """Text or speech to calibrate on. A language model needs none, since it writes its own."""
+    calibration_batches: int | None = None
+    """The default is 16 of speech (40 for whisper-tiny), or 24,576 tokens of text, more for a wide model."""
+    reading: Group[DataOptions] = DataOptions()
+
+    def run(self) -> int:
+        from samebits.cli.quantize import quantize
+
+        schema.check_positive(self, "calibration_batches")
+        given = {name: getattr(self, name) for name in ("model", "out", "recipe", "to", "size", "data")}
+        outcome = quantize(TrainConfig(**given, **vars(self.reading)), self.calibration_batches)
+        printing.outcome(outcome)
+        return 0 if outcome.verification.passed else 1
 
 
 @_command
@@ -109,8 +141,13 @@ class Export:
     model: Model
     """A hub id, checkpoint, run or export."""
     out: Path
-    """A folder, or NAME.gguf for that one file."""
-    to: Literal["safetensors", "openvino", "coreml", "onnx", "onnx-genai", "gguf", "mlx", "dmx"] | None = None
+    """A folder; or NAME.gguf or, for whisper.cpp, NAME.bin for that one file."""
+    to: (
+        Literal[
+            "safetensors", "openvino", "coreml", "onnx", "onnx-genai", "gguf", "whisper-cpp", "mlx", "dmx"
+        ]
+        | None
+    ) = None
     """The default follows from the suffix of --out, --like, the run or the recipe, and is else OpenVINO."""
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
@@ -127,6 +164,8 @@ class Export:
     `cuda` gives a new ONNX language model attention in float16."""
     unfinished: Switch = False
     """Take the last checkpoint of a run that has not finished, as it is."""
+    decoded: Switch = False
+    """Write the weights whose formats the target cannot hold as floats, with the same values."""
     reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
@@ -141,7 +180,8 @@ class Export:
             quantize_for_export(model, self.recipe)
         configure(model, None, options)
         options = dataclasses.replace(options, head_from=None)
-        more = {name: getattr(self, name) for name in ("data", "lengths", "window", "contract", "unfinished")}
+        names = "data", "lengths", "window", "contract", "unfinished", "decoded"
+        more = {name: getattr(self, name) for name in names}
         print(samebits.export(model, self.out, self.to, self.like, options=options, **more))
         return 0
 
@@ -207,11 +247,13 @@ class Eval:
 
 @_command
 class Transcribe:
-    """Print the text of audio files of any length. With several, each line begins with the path and a tab."""
+    """Print the text or the subtitles of audio files of any length."""
 
     model: Model
     """A hub id, checkpoint, run or export."""
     audio: Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="AUDIO...")]
+    format: Literal["text", "srt", "vtt", "json"] = "text"
+    """With several files, each has a line of `text` after its path and a tab, or a line of `json`."""
     language: str | None = None
     """Whisper's language, such as `de` or `german`."""
     task: Literal["transcribe", "translate"] | None = None
@@ -223,14 +265,21 @@ class Transcribe:
 
     def run(self) -> int:
         from samebits.api.transcribe import transcripts
+        from samebits.data.subtitles import formatted
 
         if not self.audio:
             raise InputError("give at least one audio file after the model")
+        if len(self.audio) > 1 and self.format in ("srt", "vtt"):
+            raise InputError(f"--format {self.format} holds one recording; give one file at a time")
         options = DataOptions(
             language=self.language, task=self.task, head_from=self.head_from, tokenizer=self.tokenizer
         )
-        for path, text in zip(self.audio, transcripts(self.model, self.audio, options), strict=True):
-            print(*[path] * (len(self.audio) > 1), text, sep="\t", flush=True)
+        if self.format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # Whatever the locale is.
+        found = transcripts(self.model, self.audio, options, timed=self.format != "text")
+        for path, segments in zip(self.audio, found, strict=True):
+            label = [path] * (len(self.audio) > 1 and self.format == "text")
+            print(*label, formatted(segments, self.format, audio=str(path)), sep="\t", flush=True)
         return 0
 
 
@@ -330,5 +379,18 @@ class Demo:
 
 COMMANDS: dict[str, Any] = {
     command.__name__.lower(): command
-    for command in (Inspect, Plan, Train, Export, Verify, Eval, Transcribe, Report, Generate, Sample, Demo)
+    for command in (
+        Quantize,
+        Train,
+        Inspect,
+        Plan,
+        Export,
+        Verify,
+        Eval,
+        Transcribe,
+        Report,
+        Generate,
+        Sample,
+        Demo,
+    )
 }

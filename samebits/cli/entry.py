@@ -24,9 +24,7 @@ from samebits.train.config import LENGTHS
 
 _CACHE_BYTES = 1 << 31
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
-_DESCRIPTION = (
-    "Train a model through its deployment format's own quantizer, export it, and prove that the bits match."
-)
+_DESCRIPTION = "Quantize or train a model in its deployment format, export it, and prove that the bits match."
 
 
 class _Handler(logging.Handler):

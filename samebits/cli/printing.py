@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from samebits.output import text_table
 
 if TYPE_CHECKING:
-    from samebits.calibration.planning import Plan
+    from samebits.calibration.planning.choice import Plan
+    from samebits.cli.quantize import Outcome
     from samebits.targets.verification import Verification
 
-_PERCENTAGES = ("wer", "top1_agreement")
+_PERCENTAGES = ("wer", "top1_agreement", "punctuation_kept", "segments_kept")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> None:
@@ -27,6 +28,20 @@ def verification(result: "Verification") -> None:
     marks = {True: "ok", False: "FAILED", None: "note"}
     _table([(marks[check.passed], check.name, check.detail) for check in result.checks])
     print("verified" if result.passed else "verification failed")
+
+
+def outcome(result: "Outcome") -> None:
+    verification(result.verification)
+    score = "KL" if result.score == "kl" else "Error"
+    print()
+    _table(
+        [
+            ("Size", f"{result.bytes_before / 1e6:.1f} MB before, {result.bytes_after / 1e6:.1f} MB after"),
+            (score, f"{result.calibrated:.3g}, where plain rounding has {result.plain:.3g}"),
+            ("", f"on {result.scored_on}, held out from calibration"),
+            *[("Run it", result.client)] * result.verification.passed,
+        ]
+    )
 
 
 def _number(name: str, value: Any) -> str:

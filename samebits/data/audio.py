@@ -63,16 +63,20 @@ def open_audio(file: AudioFile) -> BinaryIO:
 
 
 def read_samples(file: AudioFile, start: int, stop: int | None) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.float32), *pieces(file, start, stop)])
+
+
+def pieces(file: AudioFile, start: int, stop: int | None) -> Iterator[np.ndarray]:
+    """The samples from `start` to `stop`, as they are decoded."""
     # A whole second is a sample at any rate, and the one before `start` lets the resampler settle.
     second = max(start // SAMPLE_RATE - 1, 0) if _can_seek(file, start) else 0
-    pieces, position = [np.zeros(0, np.float32)], second * SAMPLE_RATE
+    position = second * SAMPLE_RATE
     for piece in _decode(file, second):
         if position + len(piece) > start:
-            pieces.append(piece[max(start - position, 0) : None if stop is None else stop - position])
+            yield piece[max(start - position, 0) : None if stop is None else stop - position]
         position += len(piece)
         if stop is not None and position >= stop:
             break
-    return np.concatenate(pieces)
 
 
 def _can_seek(file: AudioFile, start: int) -> bool:

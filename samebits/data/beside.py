@@ -92,13 +92,12 @@ def _cues(recording: Path, path: Path, text: str, bad_rows: BadRows) -> Iterator
     lines = [*text.split("\n"), ""]
     if not (starts := [number for number, line in enumerate(lines) if "-->" in line]):
         raise InputError(f"{path}: has no times, as in 00:00:01,000 --> 00:00:02,500")
-    for start in starts:
+    for cue, start in enumerate(starts):
         with bad_rows.row(place := f"{path}, line {start + 1}"):
             end = next(number for number in range(start + 1, len(lines)) if not lines[number].strip())
             words = " ".join(lines[start + 1 : end])
             if (times := _TIMES.fullmatch(lines[start])) is None or "-->" in words:
                 raise InputError("expected two times, the text, and then a blank line")
             plain = html.unescape(re.sub(r"<[^<>]*>|\{\\[^{}]*\}", "", words))
-            yield Entry(
-                recording, clean_transcript(plain), place, read_span({"start": times[1], "end": times[2]})
-            )
+            span = read_span({"start": times[1], "end": times[2]})
+            yield Entry(recording, clean_transcript(plain), place, span, cue=cue)

@@ -58,6 +58,8 @@ class Entry:
     """The listing and the line that name it."""
     span: Span | None = None
     directions: Directions = Directions()  # noqa: RUF009
+    cue: int | None = None
+    """Its number, from 0, if it is a cue of subtitles."""
 
 
 def read_entry(

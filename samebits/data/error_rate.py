@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-_UNSPACED = re.compile(
+UNSPACED = re.compile(
     "(["
     "\u0e00-\u0fff"  # Thai, Lao and Tibetan
     "\u1000-\u109f\u1780-\u17ff"  # Burmese and Khmer
@@ -12,27 +12,30 @@ _UNSPACED = re.compile(
     "])"
 )
 _DOTTED, _DOTLESS = "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "\N{LATIN SMALL LETTER DOTLESS I}"
+TURKIC = ("tr", "az")
+"""The languages in which `I` is the capital of the dotless letter."""
+
+
+def lowered(text: str, *, turkish: bool) -> str:
+    return text.replace(_DOTTED, "i").replace("I", _DOTLESS if turkish else "i").lower()
 
 
 def normalize(text: str, *, turkish: bool = False) -> str:
     """No case, and no punctuation but apostrophes inside words.
 
-    In scripts that are written without spaces, each character becomes a word. In `turkish`, `I` is the
-    capital of the dotless letter.
+    In scripts that are written without spaces, each character becomes a word.
     """
-    text = (
-        unicodedata.normalize("NFKC", text).replace(_DOTTED, "i").replace("I", _DOTLESS if turkish else "i")
-    )
+    text = lowered(unicodedata.normalize("NFKC", text), turkish=turkish)
     text = text.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").replace("\N{ZERO WIDTH SPACE}", "")
     spaced = "".join(" " if unicodedata.category(c)[0] in "PS" and c != "'" else c for c in text)
-    return " ".join(_UNSPACED.sub(r" \1 ", re.sub(r"(?<!\w)'|'(?!\w)", " ", spaced)).split())
+    return " ".join(UNSPACED.sub(r" \1 ", re.sub(r"(?<!\w)'|'(?!\w)", " ", spaced)).split())
 
 
 def word_errors(reference: str, transcript: str, language: str | None = None) -> tuple[int, int]:
     """The errors, and the words that they are out of. Without a `language`, its letters tell Turkish."""
     import jiwer
 
-    turkish = language in ("tr", "az") if language else bool({_DOTTED, _DOTLESS} & {*reference, *transcript})
+    turkish = language in TURKIC if language else bool({_DOTTED, _DOTLESS} & {*reference, *transcript})
     reference, transcript = (normalize(text, turkish=turkish) for text in (reference, transcript))
     if not (words := len(reference.split())):
         return len(transcript.split()), 0

@@ -6,6 +6,8 @@ import numpy as np
 
 SAMPLE_RATE = 16_000
 HOP = 160
+WHISPER_REACH = 200
+"""The samples to either side of a frame's centre."""
 
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27
@@ -32,10 +34,20 @@ def power_spectrum(padded: np.ndarray, window: np.ndarray, hop: int) -> np.ndarr
 
 def whisper_features(audio: np.ndarray, mels: int, frames: int) -> np.ndarray:
     """Whisper's log-mel spectrogram `[frames, mels]` of audio padded with silence to `frames`."""
-    padded = np.pad(np.pad(audio, (0, frames * HOP - len(audio))), 200, mode="reflect")
-    power = power_spectrum(padded, np.hanning(401)[:-1], HOP)[:frames]
-    log = np.log10(np.maximum(power @ slaney_filters(mels, 400), 1e-10))
-    return ((np.maximum(log, log.max() - 8) + 4) / 4).astype(np.float32)
+    padded = np.pad(np.pad(audio, (0, frames * HOP - len(audio))), WHISPER_REACH, mode="reflect")
+    log = whisper_log_mel(padded, mels)[:frames]
+    return whisper_scaled(log, log.max())
+
+
+def whisper_log_mel(samples: np.ndarray, mels: int) -> np.ndarray:
+    """`[frames, mels]`. The first frame is centred on the sample `WHISPER_REACH`."""
+    power = power_spectrum(samples, np.hanning(2 * WHISPER_REACH + 1)[:-1], HOP)
+    return np.log10(np.maximum(power @ slaney_filters(mels, 2 * WHISPER_REACH), 1e-10))
+
+
+def whisper_scaled(log_mel: np.ndarray, peak: float) -> np.ndarray:
+    """What is over 80 dB below the recording's `peak` counts as silence."""
+    return ((np.maximum(log_mel, peak - 8) + 4) / 4).astype(np.float32)
 
 
 def spec_augment(features: np.ndarray, length: int, generator: np.random.Generator) -> np.ndarray:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -15,12 +15,15 @@ from samebits.data.entries import Directions, Entry
 from samebits.data.listings import read_listing
 from samebits.data.mel import SAMPLE_RATE
 from samebits.data.rows import Source
+from samebits.data.subtitles import Segment, timed_segments
 from samebits.errors import InputError
 from samebits.progress import track
 
 SHORTEST = SAMPLE_RATE // 20
 _OVERHANG = SAMPLE_RATE // 10
 """How far a listed span may pass the end of its file, since listings round their durations."""
+_LONGEST_PAUSE = 5
+"""Seconds. A longer stretch without a cue may hold speech that nobody wrote down, so it is not learned."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,10 +37,18 @@ class Clip:
     place: str
     continues: bool = False
     directions: Directions = Directions()  # noqa: RUF009
+    cues: tuple[Segment, ...] | None = None
+    """The parts of `text`, if the data has their times. They count from `start`."""
+    cue: int | None = None
+    """As in `Entry`."""
+
+    @property
+    def samples(self) -> int:
+        return self.stop - self.start
 
     @property
     def seconds(self) -> float:
-        return (self.stop - self.start) / SAMPLE_RATE
+        return self.samples / SAMPLE_RATE
 
     def audio(self) -> np.ndarray:
         return audio.read_samples(self.path, self.start, self.stop)
@@ -50,6 +61,58 @@ class Clip:
             dataclasses.replace(self, start=start, stop=stop, continues=start > self.start)
             for start, stop in itertools.pairwise(edges)
         ]
+
+    def with_times_read(self) -> "Clip":
+        """With any time tokens of the text as `cues`."""
+        if self.text is None or (found := timed_segments(self.text, self.seconds)) is None:
+            return self
+        return self.part(0, found[1], found[0])
+
+    def part(self, start: float, end: float, cues: Sequence[Segment]) -> "Clip":
+        """The span between those seconds, in which only these cues are said."""
+        first, last = (min(self.start + round(x * SAMPLE_RATE), self.stop) for x in (start, end))
+        text, own = " ".join(cue.text for cue in cues), tuple(cue.shifted(-start) for cue in cues)
+        return dataclasses.replace(self, start=first, stop=last, text=text, cues=own, cue=None)
+
+    def cut_at_cues(self, fits: Callable[["Clip"], bool]) -> Iterator["Clip"]:
+        """Itself if it `fits`, or else pieces with as many whole cues as do."""
+        if not self.cues or fits(self):
+            yield self
+            return
+        start, taken = 0.0, list[Segment]()
+        for cue in self.cues:
+            edge = taken[-1].end if taken else 0.0
+            is_near = cue.start - edge <= _LONGEST_PAUSE
+            if not (is_near and fits(self.part(start, cue.end, [*taken, cue]))):
+                if taken:
+                    yield self.part(start, edge, taken)
+                start, taken = edge if is_near and fits(self.part(edge, cue.end, [cue])) else cue.start, []
+            taken.append(cue)
+        yield self.part(start, taken[-1].end, taken)
+
+
+def join_cues(clips: Sequence[Clip]) -> Iterator[Clip]:
+    """Makes one clip of each unbroken run of a recording's subtitles. Other clips stay."""
+    # Along such a run, the cues' numbers and their places in the list grow alike.
+    runs = itertools.groupby(
+        enumerate(clips), lambda x: x[1].cue is not None and (x[1].path, x[1].cue - x[0])
+    )
+    for is_run, numbered in runs:
+        run = [clip for _, clip in numbered]
+        if not is_run:
+            yield from run
+            continue
+        run.sort(key=lambda clip: clip.start)
+        start = 0 if run[0].cue == 0 and run[0].start <= _LONGEST_PAUSE * SAMPLE_RATE else run[0].start
+        whole = dataclasses.replace(run[0], start=start, stop=max(clip.stop for clip in run))
+        cues: list[Segment] = []
+        for clip in (clip for clip in run if clip.text):
+            begin, end = ((x - start) / SAMPLE_RATE for x in (clip.start, clip.stop))
+            if cues and end <= cues[-1].end:  # Two people speak at once.
+                cues[-1] = cues[-1]._replace(text=f"{cues[-1].text} {clip.text}")
+            else:
+                cues.append(Segment(max(begin, cues[-1].end) if cues else begin, end, str(clip.text)))
+        yield from [whole.part(0, whole.seconds, cues)] if cues else run
 
 
 def read_recordings(source: Source, bad_rows: BadRows, limit: int | None = None) -> list[Clip]:
@@ -76,7 +139,9 @@ def _clip(entry: Entry, samples: int) -> Clip:
     if min(stop, samples) - start < SHORTEST:
         raise InputError(f"{entry.path}: is under {SHORTEST / SAMPLE_RATE} s long")
     place = entry.place or str(entry.path)
-    return Clip(entry.path, start, min(stop, samples), entry.text, place, directions=entry.directions)
+    return Clip(
+        entry.path, start, min(stop, samples), entry.text, place, directions=entry.directions, cue=entry.cue
+    )
 
 
 def _sha256(path: audio.AudioFile) -> str:
@@ -87,7 +152,9 @@ def _sha256(path: audio.AudioFile) -> str:
 def fingerprint(clips: Sequence[Clip]) -> str:
     digest, file_hash = hashlib.sha256(), functools.lru_cache(maxsize=16)(_sha256)
     for clip in clips:
-        digest.update(repr((file_hash(clip.path), clip.start, clip.stop, clip.text)).encode())
+        digest.update(
+            repr((file_hash(clip.path), clip.start, clip.stop, clip.text, *(clip.cues or ()))).encode()
+        )
     return digest.hexdigest()
 
 

@@ -9,6 +9,8 @@ do scalars. Sizes, such as a reshape's `shape`, are int64 vectors in the graph.
     reshape(x, shape)                 where 0 keeps an axis's size, and -1 stands for the rest
     broadcast(x, shape)   transpose(x; order)   concat(*xs; axis)   pad(x, before, after, value)
     slice(x, starts, stops; axes, steps)   take(x, indices; axis)   gather_nd(x, indices)
+    scatter(x, indices, updates; kind)   with an index for every axis; `kind` is set, add, mul, min or max
+    top_k(x; count)                      the indices along the last axis, and the first of equal values first
     reduce(x; kind, axes)   argmax(x; axis)   cumsum(x; axis, reverse)   matmul(a, b)
     conv(x, weight; strides, padding, dilations, groups)   pool(x; kind, window, strides, padding)
 """
@@ -25,6 +27,7 @@ import numpy as np
 Size = Any
 """A whole number, or JAX's expression in the free sizes of the inputs."""
 is_free = jax.export.is_symbolic_dim
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,6 +64,21 @@ class Graph:
     """Those that the outputs need, each after its inputs."""
 
 
+def _widened(dtype: Any) -> np.dtype:
+    return np.dtype(np.float32 if np.dtype(dtype).name == "bfloat16" else dtype)
+
+
+def _stacked_weights(x: Value) -> Sequence[Value]:
+    """The weights that it is a stack of, if any. A slice of one layer is then a weight again."""
+    node = x.node.inputs[0].node if x.node.op == "reshape" else x.node
+    are_layers = node.op == "concat" and all(part.path and part.shape[0] == 1 for part in node.inputs)
+    return (
+        node.inputs
+        if are_layers and node.attributes["axis"] == 0 and not len(node.inputs) % x.shape[0]
+        else ()
+    )
+
+
 class Builder:
     """Adds nodes. Asking for the same node twice gives the same values."""
 
@@ -73,7 +91,7 @@ class Builder:
         self, op: str, inputs: Iterable[Value], results: Iterable[Any], **attributes: Any
     ) -> list[Value]:
         """`results` has the shape and the dtype of each output."""
-        inputs, results = tuple(inputs), tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in results)
+        inputs, results = tuple(inputs), tuple((tuple(shape), _widened(dtype)) for shape, dtype in results)
         settings = tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in attributes.values())
         if (key := (op, inputs, results, settings)) not in self._nodes:
             node = self._nodes[key] = Node(op, inputs, attributes, self.line)
@@ -108,12 +126,13 @@ class Builder:
 
     def constant(self, values: Any, dtype: Any = None) -> Value:
         array = np.asarray(values, dtype)
+        array = array.astype(_widened(array.dtype), copy=False)
         return self.op("constant", shape=array.shape, dtype=array.dtype, array=array)
 
     def cast(self, x: Value, dtype: Any) -> Value:
         if x.node.op == "cast" and x.dtype == np.float32 and x.node.inputs[0].dtype == np.float16:
             x = x.node.inputs[0]  # Widening changed no value.
-        if x.dtype == dtype:
+        if x.dtype == (dtype := _widened(dtype)):
             return x
         return self.op("cast", x, dtype=dtype) if x.array is None else self.constant(x.array.astype(dtype))
 
@@ -160,6 +179,9 @@ class Builder:
         spans = {axis: span for axis, span in spans.items() if span != (0, x.shape[axis], 1)}
         if not spans:
             return x
+        if (layers := _stacked_weights(x)) and list(spans) == [0] and spans[0][2] == 1 and shape[0]:
+            (start, stop, _), each = spans[0], len(layers) // x.shape[0]
+            return self.reshape(self.concat(layers[start * each : stop * each], 0), shape)
 
         def bound(axis: int, n: Size) -> Size:
             """Counted from the end, a free position may be a constant."""

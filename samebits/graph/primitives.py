@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from samebits.errors import InputError
-from samebits.graph.nodes import Builder, Value
+from samebits.graph.nodes import COMPARISONS, Builder, Value, is_free
 
 Rule = Callable[..., Value | Sequence[Value]]
 
@@ -18,7 +18,6 @@ _SAME = (
     "add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "sign", "floor", "ceil", "exp", "log",
     "sqrt", "tanh", "logistic", "erf", "sin", "cos",
 )  # fmt: skip
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IDENTITIES = (
     "copy",
     "copy_p",
@@ -71,12 +70,6 @@ def _integer_pow(b: Builder, _: Any, x: Value, *, y: int) -> Value:
     return power if y >= 0 else b.op("div", one, power)
 
 
-def _round(b: Builder, _: Any, x: Value, *, rounding_method: Any) -> Value:
-    if rounding_method != lax.RoundingMethod.TO_NEAREST_EVEN:
-        raise InputError("rounding ties away from zero cannot be exported; use jnp.round")
-    return b.op("round", x)
-
-
 def _broadcast(
     b: Builder, _: Any, x: Value, *, shape: Any, broadcast_dimensions: Any, **others: Any
 ) -> Value:
@@ -121,7 +114,12 @@ def _stack(b: Builder, _: Any, *parts: Value, axis: int) -> Value:
 
 def _tile(b: Builder, _: Any, x: Value, *, reps: Any) -> Value:
     for axis, count in enumerate(reps):
-        x = b.concat([x] * count, axis)
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if is_free(count):
+            copies = b.broadcast(b.reshape(x, (*before, 1, size, *after)), (*before, count, size, *after))
+            x = b.reshape(copies, (*before, count * size, *after))
+        else:
+            x = b.concat([x] * count, axis)
     return x
 
 
@@ -196,9 +194,7 @@ def _gather(
 
 
 def _pad(b: Builder, equation: Any, x: Value, value: Value, *, padding_config: Any) -> Value:
-    before, after, between = zip(*padding_config, strict=True)
-    if any(between):
-        raise InputError("padding between entries cannot be exported")
+    before, after, _ = zip(*padding_config, strict=True)
     if all(size == 0 for size in before + after):
         return x
     return b.op("pad", x, b.sizes(before), b.sizes(after), value, shape=_shape(equation))
@@ -243,8 +239,8 @@ def _dot(b: Builder, equation: Any, x: Value, y: Value, *, dimension_numbers: An
 
 
 def _conv(b: Builder, equation: Any, x: Value, kernel: Value, *, dimension_numbers: Any, **p: Any) -> Value:
-    if set(p["lhs_dilation"]) != {1} or p["batch_group_count"] != 1:
-        raise InputError("a transposed convolution cannot be exported")
+    if p["batch_group_count"] != 1:
+        raise InputError("a convolution over groups of the batch cannot be exported")
     x_order, kernel_order, order = dimension_numbers
     x, kernel = b.transpose(x, x_order), b.transpose(kernel, kernel_order)
     shape, padding = [_shape(equation)[axis] for axis in order], tuple(map(tuple, p["padding"]))
@@ -282,7 +278,7 @@ def _from_one(b: Builder, op: str, x: Value) -> Value:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SAME, lambda b, e, *inputs, **_: _elementwise(b, e.primitive.name, *inputs)),
-    **dict.fromkeys(_COMPARISONS, _compare),
+    **dict.fromkeys(COMPARISONS, _compare),
     **dict.fromkeys(("and", "or", "xor", "not"), _logical),
     **dict.fromkeys(_IDENTITIES, lambda b, e, *inputs, **_: inputs),
     **dict.fromkeys(("reshape", "squeeze"), _reshape),
@@ -309,7 +305,7 @@ RULES: dict[str, Rule] = {
     "pad": _pad,
     "pow": lambda b, e, x, y: _elementwise(b, "pow", x, b.cast(y, x.dtype)),
     "rev": _reverse,
-    "round": _round,
+    "round": lambda b, e, x, **_: b.op("round", x),
     "rsqrt": lambda b, e, x, **_: _from_one(b, "div", b.op("sqrt", x)),
     "select_n": _select,
     "slice": _slice,

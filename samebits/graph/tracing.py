@@ -12,26 +12,17 @@ from jax import Array
 from jax.extend import core, source_info_util
 
 from samebits.errors import InputError, at
+from samebits.graph.expansions import EXPANSIONS
 from samebits.graph.nodes import Builder, Graph, Value
 from samebits.graph.primitives import RULES
-from samebits.graph.weights import plain_parameters
-from samebits.layers import operations
-from samebits.layers.slots import sites, slots
+from samebits.layers import foreign, operations
+from samebits.layers.slots import plain_parameters, sites, slots
+from samebits.layers.stacks import layer_paths
 from samebits.quant.format import are_copies
 
 Arrays = Mapping[str, Array]
 
-_DTYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
-_CALLS = (
-    "jit",
-    "pjit",
-    "closed_call",
-    "core_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "checkpoint",
-    "remat2",
-)
+_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +54,7 @@ def trace(
 ) -> Graph:
     """`kernels` names the operations to keep as single nodes, and `substitutes` has other forms of some.
 
-    Activation formats are left out.
+    Activation formats are left out, and what the model computes in bfloat16 is float32.
 
     Raises:
         InputError: If the model does something that no graph can, with the line that does it.
@@ -126,13 +117,16 @@ def _heads_apart(model: nnx.Module) -> set[str]:
 def _with_references(model: nnx.Module, apart: Collection[str]) -> Any:
     copy = nnx.clone(model)
     copy.eval()
+    foreign.widen(copy)
     for path, variable in plain_parameters(copy).items():
         variable.set_value(operations.bind("weight", variable.get_value(), path=path))
     for path, slot in slots(copy).items():
-        if not slot.is_head:
-            slot.weight.make_constant(
-                operations.bind("weight", jax.ShapeDtypeStruct(slot.shape, "f4"), path=path)
-            )
+        shape = jax.ShapeDtypeStruct(slot.shape, "f4")
+        if slot.weight.stack:
+            layers = jnp.stack([operations.bind("weight", shape, path=each) for each in layer_paths(slot)])
+            slot.weight.make_constant(layers.reshape(slot.weight.shape))
+        elif not slot.is_head:
+            slot.weight.make_constant(operations.bind("weight", shape, path=path))
         elif slot.path not in apart:
             slot.weight.head_quantizer = nnx.data(None)
         else:
@@ -161,7 +155,7 @@ def _inline(b: Builder, closed: Any, inputs: Sequence[Value]) -> list[Value]:
 
 def _convert(b: Builder, equation: Any, inputs: list[Value]) -> Value | Sequence[Value]:
     name, parameters = equation.primitive.name, equation.params
-    if name in _CALLS:
+    if name in operations.CALLS:
         return _inline(b, parameters.get("jaxpr") or parameters["call_jaxpr"], inputs)
     if platforms := parameters.get("branches_platforms"):
         index = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
@@ -170,6 +164,10 @@ def _convert(b: Builder, equation: Any, inputs: list[Value]) -> Value | Sequence
         return _refused(b, equation.outvars, f"{name} with a result in {odd[0]}")
     if equation.primitive is operations.operation_p:
         return b.node(parameters["name"], inputs, parameters["results"], **dict(parameters["attributes"]))
+    if name in EXPANSIONS and (expansion := EXPANSIONS[name](equation)) is not None:
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+        with at(b.line), jax.disable_jit():
+            return _inline(b, jax.make_jaxpr(expansion)(*shapes), inputs)
     if name not in RULES:
         return _refused(b, equation.outvars, f"the operation {name}")
     with at(b.line):

@@ -17,7 +17,8 @@ from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.progress import track
 from samebits.quant.format import Encoded, Format
 from samebits.quant.half import Float16, Unrounded
-from samebits.quant.recipe import Recipe, Rule, assign, rules_for, select
+from samebits.quant.recipe import Recipe, Rule, assign, rule_for, rules_for, select
+from samebits.quant.stacked import Stacked
 
 _RECIPE = "_samebits_recipe"
 
@@ -40,7 +41,11 @@ def apply_recipe(
     `state="keep"` fits only weights whose format changes, so that imported codes and trained scales stay.
     `state="abstract"` fits nothing, for a caller that goes on to fill the state in.
     """
-    foreign.add_slots(model)
+    for path, (kind, reason) in foreign.add_slots(model).items():
+        if (rule := rule_for(recipe.rules, path, kind)) and rule.format:
+            raise InputError(
+                f"{path} {reason}, so it cannot be quantized; leave it out of the recipe's rules"
+            )
     by_path, site_by_path = slots(model), sites(model)
     weight_rules = assign(recipe.rules, {path: slot.kind for path, slot in by_path.items()})
     site_rules = assign(recipe.activations, dict.fromkeys(site_by_path))
@@ -55,6 +60,7 @@ def apply_recipe(
         if rule.format is not None:
             with at(path):
                 rule.format.check(by_path[path].shape)
+                by_path[path].for_whole(rule.format)
 
     kept = {}
     if state == "keep" and recipe.folds == recipe_of(model).folds:
@@ -74,10 +80,13 @@ def apply_recipe(
         if (format := rule.format) is None:
             continue
         slot = by_path[path]
+        whole = slot.for_whole(format)
+        if slot.weight.fold is not None and slot.weight.fold.invert is None:
+            slot.set_unquantized(slot.weight.unquantized())
         if state == "abstract":
-            start = format.abstract_state(slot.shape)
+            start = whole.abstract_state(slot.weight.shape)
         else:
-            start = kept[path].state if path in kept else format.fit(on_one_device(slot.weight.unquantized()))
+            start = kept[path].state if path in kept else whole.fit(on_one_device(slot.weight.unquantized()))
         slot.set_format(format, rule.state or format.default_state, start)
         if path in kept and rule.state != "refit":
             slot.pin(kept.pop(path))
@@ -85,6 +94,7 @@ def apply_recipe(
         by_path[path].set_format(Unrounded(), "fixed", {})
     for path, site in site_by_path.items():
         site.set_format(site_rules[path].format if path in site_rules else None)
+    foreign.use_sites(model)
     if any(rule.format and rule.format.stochastic for rule in recipe.rules + recipe.activations):
         reseed(model, jax.random.key(0))
     setattr(model, _RECIPE, recipe)
@@ -94,11 +104,11 @@ def float_heads(recipe: Recipe, model: nnx.Module) -> list[str]:
     """The tied heads to which a rule gives no format, while their tables get one that is not a float."""
     by_path = slots(model)
 
-    def rule_for(path: str) -> Rule | None:
-        return next((rule for rule in recipe.rules if rule.takes(path, by_path[path].kind)), None)
+    def rule_at(path: str) -> Rule | None:
+        return rule_for(recipe.rules, path, by_path[path].kind)
 
     tied = {path: slot.weight.tied_as for path, slot in by_path.items() if not slot.is_head}
-    pairs = ((rule_for(table), rule_for(head), head) for table, head in tied.items() if head)
+    pairs = ((rule_at(table), rule_at(head), head) for table, head in tied.items() if head)
     return [
         head
         for shared, own, head in pairs
@@ -146,8 +156,8 @@ def tune_scales(model: nnx.Module, unless: Collection[Format | None]) -> None:
 
 
 def _gains_from_adapter(slot: Slot, rank: int) -> bool:
-    """Vectors, and matrices no larger than an adapter would be, train in full."""
-    if not rank or slot.is_head or slot.kind == "vector" or slot.weight.frozen:
+    """Vectors, and matrices no larger than an adapter would be, train in full. So do stacks."""
+    if not rank or slot.is_head or slot.kind == "vector" or slot.weight.frozen or slot.weight.stack:
         return False
     return rank * (slot.shape[0] + math.prod(slot.shape[1:])) < math.prod(slot.shape)
 
@@ -163,7 +173,8 @@ def adopt(model: nnx.Module, tensors: Mapping[str, Encoded], extras: Recipe | No
         raise InputError(f"the model has no place for {some(unknown)}")
     if missing := [path for path, slot in by_path.items() if path not in tensors and not slot.is_head]:
         raise InputError(f"there are no values for {some(missing)}")
-    rules = rules_for({path: tensors[path].format if path in tensors else None for path in by_path})
+    formats = {path: tensors[path].format if path in tensors else None for path in by_path}
+    rules = rules_for({path: x.format if isinstance(x, Stacked) else x for path, x in formats.items()})
     apply_recipe(model, Recipe(rules, extras.activations, extras.frozen, extras.folds), state="abstract")
     for path, slot in by_path.items():
         if path in tensors:

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.layers.operations import exporting, operation
+from samebits.layers.products import rough_matmul, rough_products
 from samebits.layers.weight import NORMAL, ONES, ZEROS, Fold, Init, Site, Weight
 
 
@@ -27,7 +28,11 @@ def matmul(x: Array, matrix: Array) -> Array:
     """`x: [..., in]` times `matrix: [out, in]`, in the dtype of `x`."""
     # XLA's CPU kernels are fastest on plain two-dimensional products, in both directions.
     rows = x.reshape(-1, x.shape[-1])
-    return jnp.einsum("ni,oi->no", rows, matrix.astype(x.dtype)).reshape(*x.shape[:-1], matrix.shape[0])
+    if rough_products.value:
+        product = rough_matmul(rows, matrix).astype(x.dtype)
+    else:
+        product = jnp.einsum("ni,oi->no", rows, matrix.astype(x.dtype))
+    return product.reshape(*x.shape[:-1], matrix.shape[0])
 
 
 def convolve(x: Array, weight: Array, bias: Array | None, stride: int, padding: Sequence[int]) -> Array:

@@ -14,6 +14,11 @@ from jax.extend.core import Primitive
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+CALLS = (
+    "jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2",
+)  # fmt: skip
+"""JAX's primitives that only call a jaxpr."""
+
 keeping = jax.make_user_context(None)
 """`with keeping(pairs):` traces for export. A pair has a name, and None or a function to trace instead."""
 

@@ -1,11 +1,17 @@
-"""Products of two activations, whose operands stay narrow in the backward pass too."""
+"""Products whose operands stay narrow in the backward pass too."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+rough_products = jax.make_user_context(False)
+"""Inside `with rough_products(True):`, a layer rounds the two operands of its matrix product to bfloat16.
+
+Sums and everything else stay float32. It is for statistics and sampling, which need few digits.
+"""
 
 
 def wide_einsum(subscripts: str, a: Array, b: Array) -> Array:
@@ -28,3 +34,26 @@ def _gradients(subscripts: str, operands: tuple[Array, Array], cotangent: Array)
 
 
 _narrow_einsum.defvjp(lambda subscripts, a, b: (_narrow_einsum(subscripts, a, b), (a, b)), _gradients)
+
+
+@jax.custom_vjp
+def rough_matmul(rows: Array, matrix: Array) -> Array:
+    """`rows: [n, in]` times `matrix: [out, in]`, both rounded to bfloat16, as float32 `[n, out]`."""
+    return _rough("ni,oi->no", rows, matrix)
+
+
+def _rough_gradients(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    rows, matrix = operands
+    return (
+        _rough("no,oi->ni", cotangent, matrix).astype(rows.dtype),
+        _rough("on,ni->oi", cotangent.T, rows).astype(matrix.dtype),
+    )
+
+
+rough_matmul.defvjp(lambda *operands: (rough_matmul(*operands), operands), _rough_gradients)
+
+
+def _rough(subscripts: str, a: Array, b: Array) -> Array:
+    # Where XLA can fold a transposition into a product on a CPU, it goes back to float32.
+    a = lax.optimization_barrier(a.astype(jnp.bfloat16))
+    return jnp.einsum(subscripts, a, b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)

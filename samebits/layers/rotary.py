@@ -82,6 +82,9 @@ class Rotary:
 @operation("rope")
 def rotate(x: Array, positions: Array, *, rotary: Rotary) -> Array:
     """`x: [batch, time, heads, features]` at `positions: [batch or 1, time]`."""
+    if isinstance(positions, np.ndarray):  # On a CPU, XLA would compute the tables again for every head.
+        cos, sin = (table[positions, None].astype(x.dtype) for table in rotary.tables(positions.max() + 1))
+        return rotate_by(x, cos, sin)
     angles = positions[..., None, None].astype(jnp.float32) * rotary.frequencies()
     return rotate_by(x, jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype))
 

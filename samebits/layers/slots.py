@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,15 @@ from flax import nnx
 from jax import Array
 
 from samebits.errors import InputError
-from samebits.layers.foreign import FlaxWeight
+from samebits.layers.flax_weight import FlaxWeight, Layers
 from samebits.layers.placement import place, to_host
 from samebits.layers.quantizer import Quantizer
+from samebits.layers.variables import dotted, variables
 from samebits.layers.weight import Site, Weight
 from samebits.quant.format import Encoded, Format, Shape, State, StateMode, same_bits
 from samebits.quant.half import Unrounded
 from samebits.quant.recipe import Kind
+from samebits.quant.stacked import Stacked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Slot:
 
     @property
     def shape(self) -> Shape:
-        return self.weight.shape
+        """Of one layer, if the weight is a stack."""
+        return self.weight.shape[len(self.weight.stack) :]
 
     @property
     def kind(self) -> Kind:
@@ -43,7 +46,14 @@ class Slot:
 
     @property
     def format(self) -> Format | None:
-        return None if self.quantizer is None or self.is_float_head else self.quantizer.format
+        if self.quantizer is None or self.is_float_head:
+            return None
+        format = self.quantizer.format
+        return format.format if isinstance(format, Stacked) else format
+
+    def for_whole(self, format: Format) -> Format:
+        """What stores the whole weight, if each layer has that format."""
+        return Stacked(format, len(self.shape)) if self.weight.stack else format
 
     @property
     def is_float_head(self) -> bool:
@@ -57,8 +67,8 @@ class Slot:
 
     def size_in_bits(self) -> int:
         if self.format is not None:
-            return self.format.size_in_bits(self.shape)
-        return 0 if self.is_alias else 32 * math.prod(self.shape)
+            return math.prod(self.weight.stack) * self.format.size_in_bits(self.shape)
+        return 0 if self.is_alias else 32 * math.prod(self.weight.shape)
 
     def encoded(self) -> Encoded:
         """The codes and the state that the forward pass uses. Nothing is fitted again."""
@@ -74,15 +84,15 @@ class Slot:
         """`value` as an upstream checkpoint holds it, before the fold."""
         if self.weight.fold is None:
             return self.value()
-        if self.quantizer is None:
+        if self.quantizer is None or self.weight.fold.invert is None:
             return to_host(self.weight.parameter())
         return np.asarray(self.weight.fold.invert(jnp.asarray(self.value())))
 
     def set_latent(self, values: np.ndarray | Array) -> None:
         """Sets the parameter, as an upstream checkpoint holds it."""
-        if values.shape != self.shape:
+        if values.shape != self.weight.shape:
             raise InputError(
-                f"{self.path}: has shape {list(values.shape)}, not the model's {list(self.shape)}"
+                f"{self.path}: has shape {list(values.shape)}, not the model's {list(self.weight.shape)}"
             )
         wide = values.astype(np.float32)  # A copy, for NumPy arrays: JAX may go on using their memory.
         self.weight.latent.set_value(place(wide))
@@ -93,10 +103,12 @@ class Slot:
         """Sets the parameter so that the quantizer sees `values`."""
         if self.weight.gain is not None:
             self.weight.gain.set_value(jnp.ones(self.weight.gain.get_value().shape, jnp.float32))
-        self.set_latent(values if self.weight.fold is None else self.weight.fold.invert(jnp.asarray(values)))
+        if (invert := None if self.weight.fold is None else self.weight.fold.invert) is None:
+            self.weight.fold = None
+        self.set_latent(values if invert is None else invert(jnp.asarray(values)))
 
     def set_format(self, format: Format, mode: StateMode, state: State) -> None:
-        quantizer = Quantizer(format, mode, state, trainable=not self.weight.frozen)
+        quantizer = Quantizer(self.for_whole(format), mode, state, trainable=not self.weight.frozen)
         if self.is_head:
             self.weight.head_quantizer = quantizer
         else:
@@ -132,10 +144,6 @@ class Slot:
             )
 
 
-def _dotted(path: Iterable[object]) -> str:
-    return ".".join(map(str, path))
-
-
 def slots(model: nnx.Module) -> dict[str, Slot]:
     """Every weight by its path, with layers in numerical order."""
     found: dict[str, Slot] = {}
@@ -143,7 +151,11 @@ def slots(model: nnx.Module) -> dict[str, Slot]:
     for parts in sorted(modules, key=lambda parts: [f"{p:08}" if isinstance(p, int) else p for p in parts]):
         weight = modules[parts]
         if isinstance(weight, Weight):
-            path = _dotted(parts[:-1] if isinstance(modules.get(parts[:-1]), FlaxWeight) else parts)
+            if isinstance(modules.get(parts[:-2]), Layers):
+                parts = (*parts[:-3], parts[-1])
+            elif isinstance(modules.get(parts[:-1]), FlaxWeight):
+                parts = parts[:-1]
+            path = dotted(parts)
             found[path] = Slot(path, weight)
             if weight.tied_as:
                 found[weight.tied_as] = Slot(weight.tied_as, weight, is_head=True)
@@ -152,7 +164,21 @@ def slots(model: nnx.Module) -> dict[str, Slot]:
 
 def sites(model: nnx.Module) -> dict[str, Site]:
     """Every activation site by its path."""
-    return {_dotted(parts): module for parts, module in nnx.iter_modules(model) if isinstance(module, Site)}
+    return {dotted(parts): module for parts, module in nnx.iter_modules(model) if isinstance(module, Site)}
+
+
+def outside_slots(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
+    """The variables that belong to no slot, by path: the biases and norms of Flax's own layers, say."""
+    inside = {id(v) for slot in slots(model).values() for v in variables(slot.weight).values()}
+    return {path: variable for path, variable in variables(model).items() if id(variable) not in inside}
+
+
+def plain_parameters(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
+    """Those of `outside_slots` that an export stores by their paths. Any others become constants."""
+    found = outside_slots(model).items()
+    return {
+        path: v for path, v in found if str(getattr(v.get_value(), "dtype", "")) in ("float32", "bfloat16")
+    }
 
 
 def initialize(model: nnx.Module, seed: int) -> None:
@@ -172,5 +198,5 @@ def reseed(model: nnx.Module, key: Array) -> None:
     """
     for parts, module in nnx.iter_modules(model):
         if isinstance(module, Site | Quantizer) and module.key is not None:
-            own = jax.random.fold_in(key, zlib.crc32(_dotted(parts).encode()) >> 1)
+            own = jax.random.fold_in(key, zlib.crc32(dotted(parts).encode()) >> 1)
             module.key.set_value(jax.random.key_data(own))

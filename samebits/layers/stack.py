@@ -43,11 +43,6 @@ def traced_once(layer: Layer, *inputs: Any, recompute: bool) -> Any:
     return (_recomputed if recompute else _stored)(*nnx.split(layer), *inputs)
 
 
-def is_layer_call(equation: Any) -> bool:
-    """Whether an equation of a jaxpr is a layer under `traced_once`, or that layer's backward pass."""
-    return equation.params.get("name") == _layer_forward.__name__
-
-
 def _layer_forward(structure: nnx.GraphDef[Any], state: nnx.State, x: Array, *rest: Any) -> Any:
     layer = nnx.merge(structure, state)
     return layer.forward(layer.by_example(x), *rest)

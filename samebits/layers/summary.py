@@ -2,12 +2,16 @@
 
 import dataclasses
 import math
+from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from samebits.layers.slots import sites, slots
+from samebits.layers.slots import outside_slots, sites, slots
 from samebits.output import text_table
 from samebits.quant.format import Format, Shape
+from samebits.quant.half import BFloat16, Float16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +60,22 @@ class Summary:
 
 def summarize(model: nnx.Module) -> Summary:
     stored = [slot for slot in slots(model).values() if not slot.is_alias]
+    weights = [
+        WeightSummary(s.path, s.weight.shape, s.format, s.size_in_bits(), s.weight.frozen) for s in stored
+    ]
+    plain = [
+        _plain(path, variable)
+        for path, variable in outside_slots(model).items()
+        if isinstance(variable, nnx.Param | nnx.BatchStat) and np.size(variable.get_value())
+    ]
     return Summary(
-        tuple(WeightSummary(s.path, s.shape, s.format, s.size_in_bits(), s.weight.frozen) for s in stored),
+        (*weights, *plain),
         {path: site.format for path, site in sites(model).items() if site.format is not None},
-        sum(math.prod(slot.shape) for slot in stored if not slot.is_head),
+        sum(math.prod(slot.weight.shape) for slot in stored if not slot.is_head) + sum(x.size for x in plain),
     )
+
+
+def _plain(path: str, variable: nnx.Variable[Any]) -> WeightSummary:
+    x = jnp.asarray(variable.get_value())
+    format = {"float16": Float16(), "bfloat16": BFloat16()}.get(x.dtype.name)
+    return WeightSummary(path, x.shape, format, 8 * x.nbytes, not isinstance(variable, nnx.Param))

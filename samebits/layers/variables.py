@@ -1,6 +1,6 @@
 """A model's variables as flat trees, keyed by dotted path."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,13 +10,15 @@ from flax import nnx
 Tree = dict[str, Any]
 
 
+def dotted(path: Iterable[object]) -> str:
+    return ".".join(map(str, path))
+
+
 def variables(
     model: nnx.Module, kind: type[nnx.Variable[Any]] = nnx.Variable
 ) -> dict[str, nnx.Variable[Any]]:
     """The variables of that class. One that several modules share is listed once."""
-    return {
-        ".".join(map(str, parts)): node for parts, node in nnx.iter_graph(model) if isinstance(node, kind)
-    }
+    return {dotted(parts): node for parts, node in nnx.iter_graph(model) if isinstance(node, kind)}
 
 
 def values_of(found: Mapping[str, nnx.Variable[Any]]) -> Tree:

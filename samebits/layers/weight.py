@@ -36,10 +36,13 @@ NORMAL, ZEROS, ONES = Normal(), Normal(std=0), Normal(std=0, mean=1)
 
 @dataclasses.dataclass(frozen=True)
 class Fold:
-    """An invertible map from a checkpoint's parameter to the number that the model computes with."""
+    """A map from a checkpoint's parameter to the number that the model computes with.
+
+    One that has no inverse is applied for good when the weight is quantized.
+    """
 
     apply: Callable[[Array], Array]
-    invert: Callable[[Array], Array]
+    invert: Callable[[Array], Array] | None
 
 
 _USES = itertools.count()
@@ -61,6 +64,9 @@ class Weight(nnx.Module):
     checkpoint or `slots.initialize` fills it. `tied_as` is the path of an output head that shares it, and
     which may have a format of its own.
     """
+
+    stack: Shape = ()
+    """The first axes, if it holds the weights of several layers."""
 
     def __init__(
         self,
@@ -121,13 +127,17 @@ class Weight(nnx.Module):
         return self() if self.head_quantizer is None else self.head_quantizer(self.unquantized())
 
     def sow_input(self, x: Array) -> None:
-        """Records the `x: [..., in]` that the flattened matrix multiplies, under `probes.matrix_inputs`."""
+        """Records the `x: [..., in]` that the flattened matrix multiplies, under `probes.probe`."""
         if self.inputs is not None and self.inputs.get_value() is None:
             self.inputs = nnx.Intermediate(x, order=next(_USES))
 
     def perturb_output(self, y: Array) -> Array:
-        """Returns the product `y: [..., out]`. In a `probes.perturbed` model, its gradient can be taken."""
-        return y if self.perturbation is None else _add_zeros(y, self.perturbation[...])
+        """Returns the product `y: [..., out]`. Under `probes.probe`, its gradient can be taken."""
+        if self.perturbation is None or self.perturbation.get_value() is not None:
+            return y
+        # The barrier makes the zeros a variable of their own in the trace.
+        self.perturbation = nnx.Intermediate(lax.optimization_barrier(jnp.zeros(y.shape, jnp.float32)))
+        return _add_zeros(y, self.perturbation.get_value())
 
     def set_frozen(self, frozen: bool) -> None:
         """A frozen weight is no `nnx.Param`, so `nnx.grad` and optimizers pass it by."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -53,6 +53,9 @@ class Model(nnx.Module):
 
     Calibration then leaves earlier layers' errors alone: fitting a frame to the float model's would blur it.
     """
+    table_damping: ClassVar[float] = 0.0
+    """What calibration adds to the damping of a tied table. It is rounded for the head, and the more freely
+    its rows make up for errors there, the further they move from what is looked up."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -70,6 +73,9 @@ class Model(nnx.Module):
     def folds(self) -> dict[str, list[tuple[Weight, Weight]]]:
         """The folds that a recipe may name, each as pairs of a matrix and the scale that it absorbs."""
         return {}
+
+    def ease_rounding(self, paths: Collection[str], batches: Sequence[Any]) -> None:
+        """Changes the float weights, but no prediction, so that those at `paths` lose less to rounding."""
 
     def predict(self, batch: Any) -> Any:
         """Runs the model on a batch of its plain inputs, as calibration does."""
@@ -177,6 +183,11 @@ class SpeechModel(Model):
         return self.has_head and "tokenizer.json" in self.assets
 
     @property
+    def writes_times(self) -> bool:
+        """Whether its transcripts can have timestamps, as Whisper's can."""
+        return False
+
+    @property
     def window(self) -> int | None:
         """The number of feature frames in every input, or None if the model takes any number."""
         return None
@@ -222,8 +233,11 @@ class SpeechModel(Model):
         """Whether it takes a language, and has been given none."""
         return False
 
-    def detect_language(self, states: Array) -> str | None:
-        """The code of a language that it plainly hears in all of these states."""
+    def detect_language(self, states: Array, logits: Callable[[np.ndarray], Any] | None = None) -> str | None:
+        """The code of a language that it plainly hears in all of these states.
+
+        `logits(tokens)` may stand in for the head, unless it gives None.
+        """
         return None
 
     def tokenize(self, text: str, directions: Directions | None = None) -> list[int]:
@@ -254,6 +268,10 @@ class SpeechModel(Model):
         `directions` are those of the first rows, where they have their own.
         """
         raise NotImplementedError
+
+    def token_times(self, states: Array, lengths: Array) -> list[list[tuple[int, float, float]]] | None:
+        """Each row's greedy tokens with their starts and ends in seconds, if its frames tell them."""
+        return None
 
     def task_loss(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
         """Each row's negative log-likelihood of its transcript, and the number of tokens that it scores."""

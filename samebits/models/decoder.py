@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, Linear, RMSNorm
+from samebits.layers.operations import exporting
 from samebits.layers.rotary import rotate
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Normal, Weight
@@ -65,7 +67,9 @@ class Attention(nnx.Module):
         k, v = (layer(x).reshape(batch, time, -1, size) for layer in (self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
+        positions: Any = (
+            (jnp if exporting() else np).arange(time)[None] if segments is None else positions_in(segments)
+        )
         if cache is not None:
             positions = cache.positions(time)
         q, k = (rotate(y, positions, rotary=rotary) for y in (q, k))

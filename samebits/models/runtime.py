@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits.data.entries import Directions
+from samebits.data.subtitles import Segment
+from samebits.models.whisper_prompt import Decoded
 
 
 class Runtime:
@@ -34,6 +36,16 @@ class SpeechRuntime(Runtime, abc.ABC):
         """Next-token logits `[batch, n, vocab]` from an exported decoder, or None if there is none."""
         return None
 
-    def greedy(self, states: np.ndarray, directions: Sequence[Directions] = ()) -> list[list[int]] | None:
-        """As `SpeechModel.greedy` through an exported decoder, or None if there is none."""
+    def search(
+        self, states: np.ndarray, directions: Sequence[Directions], *, timed: bool
+    ) -> list[Decoded] | None:
+        """As `Whisper.search` through an exported decoder, or None if there is none."""
         return None
+
+
+class Transcriber(SpeechRuntime):
+    """A runtime with a search of its own. It shows no states, so `encode` gives what its decoder takes."""
+
+    @abc.abstractmethod
+    def transcribe(self, samples: np.ndarray, directions: Directions) -> list[Segment]:
+        """Of mono samples at 16 kHz, of any length."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -17,15 +17,17 @@ from samebits.data import mel
 from samebits.data.entries import Directions
 from samebits.data.languages import language_code
 from samebits.data.speech import train_transcript_tokenizer
+from samebits.data.subtitles import Segment
 from samebits.errors import InputError, at
 from samebits.layers.attention import Cache, Causal, KVCache, attend, attend_with_cache
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.dequantized import dequantized
 from samebits.layers.operations import operation
+from samebits.layers.slots import slots
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import SpeechModel
-from samebits.models.whisper_prompt import Prompt, PromptTokens, prompt_tokens
+from samebits.models.whisper_prompt import TIME_STEP, Decoded, Prompt, PromptTokens, Search, prompt_tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,9 +71,13 @@ DECODER_FIELDS = (
 )
 
 
+tanh_gelu = jax.make_user_context(False)
+"""Inside `with tanh_gelu(True):`, GELU is its approximation by tanh, as in some runtimes."""
+
+
 @jax.checkpoint  # Computing it again is cheaper than keeping its parts.
 def _gelu(x: Array) -> Array:
-    return _erf_gelu(x, approximate=False)
+    return jax.nn.gelu(x) if tanh_gelu.value else _erf_gelu(x, approximate=False)
 
 
 @operation("gelu")
@@ -171,18 +177,27 @@ class Decoder(nnx.Module):
         return [layer.encoder_attn.keys_and_values(states) for layer in self.layers]
 
     def __call__(
-        self, ids: Array, memory: Sequence[Any], caches: Sequence[Any] | None = None
+        self,
+        ids: Array,
+        memory: Sequence[Any],
+        caches: Sequence[Any] | None = None,
+        mask: Array | None = None,
     ) -> tuple[Array, list[Any]]:
-        """Logits `[batch, time, vocab]`, and the longer caches."""
+        """Logits `[batch, time, vocab]`, and the longer caches. Outside a `mask`, the logits are zero."""
         positions = jnp.arange(ids.shape[1]) if caches is None else caches[0].positions(ids.shape[1])
         x = self.embed_tokens(ids) + self.embed_positions(positions)
         x, longer = run_layers(self.layers, x, each=[memory, caches or [None] * len(memory)])
-        return matmul(self.layer_norm(x), self.embed_tokens.weight.as_head()), longer
+        x = self.layer_norm(x)
+        if mask is not None:  # So that padding does not count in the head's calibration.
+            x = jnp.where(mask[..., None], x, 0)
+        self.embed_tokens.weight.sow_input(x)
+        return matmul(x, self.embed_tokens.weight.as_head()), longer
 
 
 class Whisper(SpeechModel):
     family = "whisper"
     config_type = WhisperConfig
+    table_damping = 0.2
 
     def __init__(self, config: WhisperConfig) -> None:
         super().__init__(config)
@@ -196,10 +211,10 @@ class Whisper(SpeechModel):
             raise InputError(f"Whisper takes features of shape {wanted}, not {list(features.shape)}")
         return self.encoder(jnp.asarray(features))
 
-    def decode(self, states: Array, ids: Array) -> Array:
+    def decode(self, states: Array, ids: Array, mask: Array | None = None) -> Array:
         """Next-token logits `[batch, time, vocab]` for `ids: [batch, time]`, given the encoder's states."""
         decoder = self._decoder()
-        return decoder(ids, decoder.remember(states))[0]
+        return decoder(ids, decoder.remember(states), mask=mask)[0]
 
     def __call__(self, features: Array, ids: Array) -> Array:
         return self.decode(self.encode(features), ids)
@@ -217,45 +232,47 @@ class Whisper(SpeechModel):
         return self.config.max_target_positions
 
     @property
-    def prompt(self) -> Prompt:
-        return self._prompt(None)
-
-    @property
-    def _tokens(self) -> PromptTokens:
+    def special(self) -> PromptTokens:
         return prompt_tokens(self.assets, self.config.vocab_size)
 
-    def _prompt(self, row: Directions | None) -> Prompt:
-        own = Directions(self.config.language, self.config.task)
-        return self._tokens.prompt(row.or_else(own) if row and self._tokens.languages else own)
+    @property
+    def writes_times(self) -> bool:
+        if not self.has_head or self.special.no_timestamps is None:
+            return False
+        return self.special.no_timestamps + 1 + self.config.max_source_positions < self.config.vocab_size
 
-    def prefixes(self, count: int, directions: Sequence[Directions]) -> np.ndarray:
+    def prompt(self, row: Directions | None = None, timed: bool = False) -> Prompt:
+        own = Directions(self.config.language, self.config.task)
+        return self.special.prompt(row.or_else(own) if row and self.special.languages else own, timed)
+
+    def prefixes(self, count: int, directions: Sequence[Directions], timed: bool) -> np.ndarray:
         """`[count, tokens]`: how each row's transcript begins."""
         rows = [*directions, *[None] * count][:count]
-        return np.array([self._prompt(row).prefix for row in rows], np.int32)
+        return np.array([self.prompt(row, timed).prefix for row in rows], np.int32)
 
     def check_directions(self, directions: Directions) -> None:
         if not self.has_head or not any(directions):
             return
-        if self._tokens.english_only and directions.or_else(_ENGLISH) != _ENGLISH:
+        if self.special.english_only and directions.or_else(_ENGLISH) != _ENGLISH:
             said = " and ".join(f"{key} {x!r}" for key, x in directions._asdict().items() if x)
             raise InputError(f"has the {said}, and this checkpoint only transcribes English")
         with at("its `language` or `task`, which --language and --task override"):
-            self._prompt(directions)
+            self.prompt(directions)
 
     def adopt_directions(self, directions: Directions) -> None:
-        if self.has_head and self._tokens.languages:
+        if self.has_head and self.special.languages:
             self.set_options(**directions._asdict(), train_batch_norm=False)
 
     @property
     def lacks_language(self) -> bool:
-        return self.has_head and bool(self._tokens.languages) and self.options()["language"] is None
+        return self.has_head and bool(self.special.languages) and self.options()["language"] is None
 
-    def detect_language(self, states: Array) -> str | None:
-        first = _first_token(
-            *nnx.split(self._decoder()), states, np.full((len(states), 1), self.prompt.prefix[0], np.int32)
-        )
-        shares = np.asarray(first).mean(0)
-        code, id = max(self._tokens.languages.items(), key=lambda item: shares[item[1]])
+    def detect_language(self, states: Array, logits: Callable[[np.ndarray], Any] | None = None) -> str | None:
+        start = np.full((len(states), 1), self.special.start, np.int32)
+        if logits is None or (found := logits(start)) is None:
+            found = _first_logits(*nnx.split(self._decoder()), states, start)
+        shares = np.asarray(jax.nn.softmax(found[:, 0])).mean(0)
+        code, id = max(self.special.languages.items(), key=lambda item: shares[item[1]])
         return code if shares[id] > _PLAINLY else None
 
     def features(self, audio: np.ndarray) -> np.ndarray:
@@ -269,6 +286,36 @@ class Whisper(SpeechModel):
         return jnp.full_like(lengths, self.config.max_source_positions)
 
     def tokenize(self, text: str, directions: Directions | None = None) -> list[int]:
+        prompt = self.prompt(directions)
+        return [*prompt.prefix, *self._words(text), prompt.end]
+
+    def tokenize_timed(
+        self, segments: Sequence[Segment], directions: Directions, cut_off: float | None = None
+    ) -> list[int]:
+        """As `tokenize`, with timestamps. `cut_off` is the start of a segment that the window cuts off."""
+        prompt, last = self.prompt(directions, timed=True), self.config.max_source_positions
+        assert prompt.first_time is not None
+        if not segments and cut_off is None and prompt.no_speech is not None:
+            return [prompt.prefix[0], prompt.no_speech, prompt.end]
+        tokens, end = list(prompt.prefix), 0
+        for segment in segments:
+            start = min(max(round(segment.start / TIME_STEP), end), last)
+            end = min(max(round(segment.end / TIME_STEP), start + 1), last)
+            tokens += [prompt.first_time + start, *self._words(segment.text), prompt.first_time + end]
+        if cut_off is not None or not segments:
+            tokens.append(prompt.first_time + min(max(round((cut_off or 0) / TIME_STEP), end), last))
+        return [*tokens, prompt.end]
+
+    def with_previous(self, tokens: Sequence[int], previous: Sequence[int], limit: int) -> list[int]:
+        """A row of at most `limit` tokens, behind as much of the end of the `previous` row as fits."""
+        prompt, room = self.prompt(), min(limit - len(tokens), self.max_tokens // 2) - 1
+        first_time = self.special.no_timestamps + 1
+        said = [token for token in previous if token < prompt.end or token >= first_time]
+        if self.special.previous is None or room < 1 or not said:
+            return list(tokens)
+        return [self.special.previous, *said[-room:], *tokens]
+
+    def _words(self, text: str) -> list[int]:
         # The model begins its own transcripts with a space.
         words = self.assets.tokenizer.encode(f" {text}", add_special_tokens=False).ids if text else []
         if (largest := max(words, default=0)) >= self.config.vocab_size:
@@ -276,7 +323,7 @@ class Whisper(SpeechModel):
                 f"the tokenizer gives the id {largest} for {self.assets.tokenizer.id_to_token(largest)!r}, "
                 f"and the model has only {self.config.vocab_size} tokens; use the model's own tokenizer"
             )
-        return [*self._prompt(directions).prefix, *words, self.prompt.end]
+        return words
 
     def new_tokenizer(self, texts: Sequence[str]) -> bytes:
         return train_transcript_tokenizer(
@@ -284,14 +331,59 @@ class Whisper(SpeechModel):
         )
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        words = [token for token in tokens[len(self.prompt.prefix) :] if token != self.prompt.end]
-        return self.assets.tokenizer.decode(words).strip()
+        is_timed = self.writes_times and self.special.no_timestamps not in tokens
+        return self.spelled(tokens[len(self.prompt(timed=is_timed).prefix) :]).strip()
+
+    def spelled(self, tokens: Sequence[int]) -> str:
+        """The text of the tokens that follow a prefix, with its first space and without times."""
+        end, last = (
+            self.prompt().end,
+            self.special.no_timestamps if self.writes_times else self.config.vocab_size,
+        )
+        return self.assets.tokenizer.decode([token for token in tokens if token != end and token < last])
+
+    def scored(self, tokens: Array, counts: Array, *, language: bool = False) -> Array:
+        """Which of `tokens[:, 1:]` are predicted: those after the prefix, and on request the `language`."""
+        special, places = self.special, jnp.arange(1, tokens.shape[1])
+        if not self.writes_times:
+            return (places >= len(self.prompt().prefix)) & (places < counts[:, None])
+        start = jnp.argmax(tokens == special.start, axis=1)[:, None]
+        given = (places < start + len(self.prompt(timed=True).prefix)) | (
+            tokens[:, 1:] == special.no_timestamps
+        )
+        if language:
+            given &= places != start + 1
+        if special.no_speech is not None:
+            given &= (tokens[:, 1:] != special.no_speech) & (tokens[:, :-1] != special.no_speech)
+        return ~given & (places < counts[:, None])
 
     def logits(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
-        """Position `t` predicts `tokens[:, t + 1]`. The prefix is given, so it is not in the mask."""
-        predicted = jnp.arange(1, tokens.shape[1])
-        mask = (predicted >= len(self.prompt.prefix)) & (predicted < counts[:, None])
-        return self.decode(states, tokens[:, :-1]), mask
+        """Position `t` predicts `tokens[:, t + 1]`."""
+        return self.decode(states, tokens[:, :-1]), self.scored(tokens, counts)
+
+    def predict(self, batch: Any) -> Any:
+        """Rounding should also keep the language that is heard, and the sign for no speech."""
+        if not (isinstance(batch, Mapping) and "tokens" in batch):
+            return super().predict(batch)
+        mask = self.scored(batch["tokens"], batch["counts"], language=True)
+        return self.decode(self.encode(batch["features"]), batch["tokens"][:, :-1], mask), mask
+
+    def ease_rounding(self, paths: Collection[str], batches: Sequence[Any]) -> None:
+        """Moves what the tokens' rows have in common, most of their energy, into the positions' rows.
+
+        Each sum of the two stays, and all logits of a position move alike.
+        """
+        said = [x for x in batches if isinstance(x, Mapping) and "tokens" in x]
+        if (path := "decoder.embed_tokens.weight") not in paths or not said:
+            return
+        table, positions = slots(self)[path], slots(self)["decoder.embed_positions.weight"]
+        ids = np.concatenate([row[:n] for x in said for row, n in zip(x["tokens"], x["counts"], strict=True)])
+        (ids, counts), rows = np.unique(ids, return_counts=True), np.asarray(table.weight.unquantized())
+        common = np.average(rows[ids], axis=0, weights=np.sqrt(counts)).astype(np.float32)
+        # The tokens that the data lacks, such as other languages', have to gain too.
+        if positions.format is None and np.square(rows - common).mean() < np.square(rows).mean():
+            table.set_unquantized(rows - common)
+            positions.set_unquantized(positions.value() + common)
 
     def task_loss(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
         logits, mask = self.logits(states, lengths, tokens, counts)
@@ -299,11 +391,13 @@ class Whisper(SpeechModel):
         return jnp.where(mask, losses, 0).sum(1), mask.sum(1)
 
     def greedy(self, states: Array, lengths: Array, directions: Sequence[Directions] = ()) -> list[list[int]]:
-        prefixes = self.prefixes(len(states), directions)
-        rows = _greedy(
-            *nnx.split(self._decoder()), states, prefixes, prompt=self.prompt, limit=self.max_tokens
-        )
-        return [self.prompt.cut(row) for row in np.asarray(rows).tolist()]
+        return [row.tokens for row in self.search(states, directions, timed=False)]
+
+    def search(self, states: Array, directions: Sequence[Directions], *, timed: bool) -> list[Decoded]:
+        """Greedy decoding of each row, with or without timestamps."""
+        prompt, prefixes = self.prompt(timed=timed), self.prefixes(len(states), directions, timed)
+        decoder = nnx.split(self._decoder())
+        return prompt.results(*_greedy(*decoder, states, prefixes, prompt=prompt, limit=self.max_tokens))
 
     def attach_head(self, donor: Self) -> None:
         if donor.config.d_model != self.config.d_model:
@@ -316,7 +410,7 @@ class Whisper(SpeechModel):
         )
 
     def options(self) -> dict[str, Any]:
-        return Directions(self.config.language, self.config.task).or_else(self._tokens.stated)._asdict()
+        return Directions(self.config.language, self.config.task).or_else(self.special.stated)._asdict()
 
     def set_options(self, *, language: str | None, task: str | None, train_batch_norm: bool) -> None:
         if train_batch_norm:
@@ -324,8 +418,8 @@ class Whisper(SpeechModel):
         language, task = language or self.config.language, task or self.config.task
         language = language and language_code(language)
         if self.has_head and (language or task):
-            self._tokens.prompt(Directions(language, task))
-            self.assets = self._tokens.assets_that_state(Directions(language, task))
+            self.special.prompt(Directions(language, task))
+            self.assets = self.special.assets_that_state(Directions(language, task))
         self.config = dataclasses.replace(self.config, language=language, task=task)
 
     def _decoder(self) -> Decoder:
@@ -335,33 +429,27 @@ class Whisper(SpeechModel):
 
 
 @functools.partial(jax.jit, static_argnames="graph")
-def _first_token(graph: Any, variables: Any, states: Array, start: Array) -> Array:
-    """The probabilities `[batch, vocab]` of what follows the start, which is the language."""
+def _first_logits(graph: Any, variables: Any, states: Array, start: Array) -> Array:
     decoder: Decoder = nnx.merge(graph, variables, copy=True)
-    return jax.nn.softmax(decoder(start, decoder.remember(states))[0][:, 0])
+    return decoder(start, decoder.remember(states))[0]
 
 
 @functools.partial(jax.jit, static_argnames=("graph", "prompt", "limit"))
 def _greedy(
     graph: Any, variables: Any, states: Array, prefixes: Array, *, prompt: Prompt, limit: int
-) -> Array:
-    """`[batch, limit]`: the prefix, the best token at each step, and then end tokens."""
+) -> tuple[Search, Array]:
+    """The arguments of `Prompt.results`."""
     decoder: Decoder = dequantized(nnx.merge(graph, variables, copy=True))
-    batch, first, vocab = len(states), len(prompt.prefix), decoder.embed_tokens.weight.shape[0]
     memory = decoder.remember(states)
-    caches = [KVCache.empty(batch, limit, *keys.shape[2:]) for keys, _ in memory]
-    tokens = jnp.full((batch, limit), prompt.end, jnp.int32).at[:, :first].set(prefixes)
-    if first > 1:
-        caches = decoder(tokens[:, : first - 1], memory, caches)[1]
+    caches = [KVCache.empty(len(states), limit, *keys.shape[2:]) for keys, _ in memory]
+    first, caches = decoder(prefixes, memory, caches)
 
-    def step(carry: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
-        index, tokens, ended, caches = carry
-        logits, caches = decoder(lax.dynamic_slice_in_dim(tokens, index - 1, 1, axis=1), memory, caches)
-        banned = jnp.where(
-            index == first, prompt.banned(vocab, first=True), prompt.banned(vocab, first=False)
+    def step(carry: tuple[Search, Any]) -> tuple[Search, Any]:
+        search, caches = carry
+        logits, caches = decoder(
+            lax.dynamic_slice_in_dim(search.tokens, search.place - 1, 1, 1), memory, caches
         )
-        best = jnp.where(ended, prompt.end, jnp.where(banned, -jnp.inf, logits[:, 0]).argmax(-1))
-        return index + 1, tokens.at[:, index].set(best), best == prompt.end, caches
+        return prompt.advance(search, logits[:, 0]), caches
 
-    start = jnp.int32(first), tokens, jnp.zeros(batch, bool), caches
-    return lax.while_loop(lambda carry: (carry[0] < limit) & ~carry[2].all(), step, start)[1]
+    start = prompt.advance(prompt.begin(prefixes, limit), first[:, -1]), caches
+    return lax.while_loop(lambda carry: carry[0].goes_on, step, start)[0], first[:, 0]

@@ -194,6 +194,18 @@ class KQuant(GGML):
         best = self.best_of(trials, with_multiples, groups, weights)
         return units | {f"{name}s": best[f"{name}s"] for name in wanted}
 
+    def nearby(self, state: State, stretch: Array, shift: Array) -> State:
+        def multiples(x: Array) -> Array:
+            return jnp.clip(jnp.round(x), *self.multiples).astype(jnp.int8)
+
+        moved = state | {"scales": multiples(state["scales"] * stretch)}
+        if not self.has_offset:
+            return moved
+        before, after = (self.group_state(x)["scale"] for x in (state, moved))
+        unit = jnp.repeat(round_fp16(state["minimum"]), 256 // self.inputs_per_group(()), axis=1)
+        lower = (after - before) * self.code_range[1] / 2 - shift * before
+        return moved | {"minimums": multiples(state["minimums"] + jnp.where(unit == 0, 0, lower / unit))}
+
     def group_state(self, state: State) -> State:
         def product(name: str) -> Array:
             unit, multiples = round_fp16(state[name]), jnp.asarray(state[f"{name}s"])

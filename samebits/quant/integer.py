@@ -96,8 +96,23 @@ class GroupInt(Format):
         return Partial(functools.partial(self._round_column, self.inputs_per_group(shape)), own)
 
     def _round_column(self, size: int, group_state: State, column: Array, index: Array) -> Array:
-        state = jax.tree.map(lambda x: x[:, index // size], group_state)
-        return self._values(self._codes(column, state), state)
+        return self.rounded(column, jax.tree.map(lambda x: x[:, index // size], group_state))
+
+    def rounded(self, w: Array, group_state: State) -> Array:
+        """`decode(encode(w))`, under entries of `group_state` that broadcast to `w`."""
+        return self._values(self._codes(w, group_state), group_state)
+
+    def nearby(self, state: State, stretch: Array, shift: Array) -> State:
+        """A state whose steps are about `stretch` times as large.
+
+        With an offset, the middle of its range also moves by about `shift` steps. Arrays that do not have an
+        entry for each group stay as they are.
+        """
+        moved = {"scale": state["scale"] * stretch}
+        if "offset" in state:
+            middle = sum(self.code_range) / 2
+            moved["offset"] = state["offset"] + state["scale"] * (middle * (1 - stretch) + shift)
+        return self.stored(state | moved)
 
     def _codes(self, w: Array, state: State) -> Array:
         return jnp.clip(self.round(w, state), *self.code_range)

@@ -145,12 +145,14 @@ class Recipe:
         return self.to_data() | {key: x for key, x in schema.plain_fields(self).items() if x is not None}
 
 
+def rule_for(rules: Sequence[Rule], path: str, kind: Kind | None) -> Rule | None:
+    """The rule that wins a path: the first that takes it."""
+    return next((rule for rule in rules if rule.takes(path, kind)), None)
+
+
 def assign(rules: Sequence[Rule], kinds: Mapping[str, Kind | None]) -> dict[str, Rule]:
     """The winning rule for each path that has one. A rule that wins nothing is an error."""
-    winners = {}
-    for path, kind in kinds.items():
-        if rule := next((rule for rule in rules if rule.takes(path, kind)), None):
-            winners[path] = rule
+    winners = {path: rule for path, kind in kinds.items() if (rule := rule_for(rules, path, kind))}
     used = set(map(id, winners.values()))
     for rule in rules:
         if id(rule) in used:

@@ -6,6 +6,8 @@ import shlex
 from pathlib import Path
 from typing import Literal
 
+from flax import nnx
+
 from samebits.data.rows import Rows, Source
 from samebits.errors import InputError
 from samebits.layers.summary import Summary, summarize
@@ -40,7 +42,8 @@ class Data:
 class Findings:
     run: Run
     family: str
-    is_speech: bool
+    modality: str | None
+    """None for a user's own model."""
     summary: Summary
     compared: list[str]
     """The weights that the page lists."""
@@ -56,6 +59,16 @@ class Findings:
     outputs: list[samples.Sample] = dataclasses.field(default_factory=list)
     outputs_note: str = ""
 
+    @property
+    def is_speech(self) -> bool:
+        return self.modality == "speech"
+
+    def add_stage(self, stage: Stage, model: nnx.Module, original: nnx.Module | None) -> None:
+        """Lists the stage, with the errors of its weights if there is a float model to compare them with."""
+        self.stages.append(stage)
+        if original is not None and stage.kind not in ("teacher", "float"):
+            self.errors[stage] = weights.weight_errors(model, original, self.compared)
+
 
 def examine(run: Run, path: Source | None, teacher: ModelLike | None, options: DataOptions) -> Findings:
     lineup = Lineup(run, teacher)
@@ -64,25 +77,22 @@ def examine(run: Run, path: Source | None, teacher: ModelLike | None, options: D
     task = task_for(last, lineup.teacher, options)
     lineup.share_head_and_tokenizer(replace_tokenizer=bool(options.tokenizer or run.config.tokenizer))
     data = _read(run, task, path, role, notes)
-    reference = "the float model" if lineup.teacher is lineup.original else "the teacher"
     findings = Findings(
         run=run,
         family=last.family,
-        is_speech=last.modality == "speech",
+        modality=last.modality,
         summary=summarize(last),
         compared=weights.compared_paths(last),
         data=data,
         command=None if data is None or isinstance(data.path, Rows) else _command(lineup, data),
-        reference=None if lineup.teacher is None else reference,
+        reference=lineup.reference,
         notes=notes,
     )
     prompts = samples.prompts_of(data.dataset.examples) if data and not findings.is_speech else []
     written = {}
     for stage, model in lineup.stages():
         _log.info("Measuring: %s.", stage.label.lower())
-        findings.stages.append(stage)
-        if lineup.original is not None and stage.kind not in ("teacher", "float"):
-            findings.errors[stage] = weights.weight_errors(model, lineup.original, findings.compared)
+        findings.add_stage(stage, model, lineup.original)
         if data is not None:
             findings.scores[stage] = type(task)(model, lineup.teacher, task.options).example_scores(
                 data.dataset

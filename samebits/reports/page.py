@@ -41,6 +41,7 @@ _LABELLED = (
     _Metric("wer", "WER", "errors per word", True),
     _Metric("perplexity", "Perplexity", "per token"),
     _Metric("loss", "Loss", "nats per token"),
+    _Metric("own_loss", "Your loss", "the mean over the rows"),
 )
 
 
@@ -57,7 +58,7 @@ def render(findings: Findings) -> str:
     return environment.get_template("page.html").render(
         f=findings,
         name=run.folder.resolve().name,
-        family=_FAMILIES.get(findings.family, findings.family.capitalize()),
+        family=_FAMILIES.get(findings.family, findings.family[0].upper() + findings.family[1:]),
         version=manifest.versions()["samebits"],
         examples=_examples(findings),
         metrics=metrics,
@@ -107,6 +108,8 @@ def _examples(findings: Findings) -> str:
     if findings.data is None:
         return ""
     examples = findings.data.dataset.examples
+    if findings.modality is None:
+        return f"{len(examples):,} row{'s' * (len(examples) != 1)}"
     if findings.is_speech:
         count = sum(not clip.continues for clip in examples)
         return f"{count:,} recording{'s' * (count != 1)}"

@@ -1,9 +1,11 @@
 """The models that a report compares, from the float one to the trained one."""
 
+import abc
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from flax import nnx
 
@@ -30,19 +32,80 @@ class Stage:
         return "As loaded" if self.kind == "loaded" else self.kind.capitalize()
 
 
-class Lineup:
-    """Finds a run's models. `notes` has a sentence for each one that does not exist.
+class Stages(abc.ABC):
+    """A run's models. `notes` has a sentence for each one that does not exist.
 
     `teacher` is what KL is measured from. It may be `original`, the float model, itself.
     """
 
-    def __init__(self, run: Run, teacher: ModelLike | None) -> None:
-        self.run = run
+    def __init__(self, run: Run, last: Any) -> None:
+        self.run, self.last = run, last
         self.notes: list[str] = []
-        self.last = as_model(run.last_model)
-        self.loaded: Model | None = None
-        self.original: Model | None = None
-        self.teacher: Model | None = None
+        self.loaded: Any = None
+        self.original: Any = None
+        self.teacher: Any = None
+
+    @property
+    def reference(self) -> str | None:
+        """In words, the model that KL is measured from."""
+        if self.teacher is None:
+            return None
+        return "the float model" if self.teacher is self.original else "the teacher"
+
+    @abc.abstractmethod
+    def saved(self, folder: Path) -> Any:
+        """One of the models that the run has saved."""
+
+    def stages(self) -> Iterator[tuple[Stage, Any]]:
+        """In order. The rounded, calibrated and best models are made one at a time, to spare memory."""
+        run, original, loaded, step = self.run, self.original, self.loaded, self.run.step
+        quantized = is_quantized(self.last)
+        calibrated = quantized and run.calibrated
+        if self.teacher is not None and self.teacher is not original and self.teacher is not loaded:
+            yield Stage("teacher", "The model that KL is measured from"), self.teacher
+        if original is not None:
+            yield Stage("float", "Before quantization"), original
+        rounded = Stage("rounded", "Plain rounding, without data")
+        last_is_rounded = (
+            quantized and not step and run.calibrated is False and loaded is original is not None
+        )
+        if not quantized:
+            self.notes.append("The run quantizes nothing, so there is no rounded or calibrated model.")
+        elif original is not None and not last_is_rounded:
+            try:
+                apply_recipe(model := nnx.clone(original), recipe_of(self.last))
+            except InputError as error:
+                self.notes.append(f"The float model cannot be rounded to the run's recipe. {error}.")
+            else:
+                yield rounded, model
+        if loaded is not None and loaded is not original:
+            yield Stage("loaded", "The quantized model that the run began from"), loaded
+
+        start = Stage("calibrated", "Rounded with data, before training")
+        if calibrated and step and (run.folder / run_folder.START).is_dir():
+            yield start, self.saved(run.folder / run_folder.START)
+        elif quantized and run.calibrated is False:
+            self.notes.append("The run did not calibrate, so there is no calibrated model.")
+        elif calibrated and step:
+            self.notes.append("The run did not keep its calibrated start, so that is left out.")
+        if not step:
+            self.notes.append("The run has taken no step, so there is no trained model.")
+            untrained = rounded if last_is_rounded else Stage("untrained", "The run's model at step 0")
+            yield start if calibrated else untrained, self.last
+            return
+        # Until the run has finished, its best model may be newer than its record.
+        best = run.best_step if run.is_finished else None
+        if best not in (None, 0, step) and (run.folder / run_folder.BEST).is_dir():
+            description = f"Step {best:,}, the best on the run's evaluation data"
+            yield Stage("best", description), self.saved(run.folder / run_folder.BEST)
+        yield Stage("trained", f"After {step:,} step{'s' * (step != 1)}"), self.last
+
+
+class Lineup(Stages):
+    """Finds the models of a run of a built-in family."""
+
+    def __init__(self, run: Run, teacher: ModelLike | None) -> None:
+        super().__init__(run, as_model(run.last_model))
         self.teacher_source: str | None = None
         self._replace_tokenizer = False
         self._find_teacher(teacher)
@@ -141,46 +204,5 @@ class Lineup:
             model.assets = model.assets.updated(lent)
         return model
 
-    def stages(self) -> Iterator[tuple[Stage, Model]]:
-        """In order. The rounded, calibrated and best models are made one at a time, to spare memory."""
-        run, original, loaded, step = self.run, self.original, self.loaded, self.run.step
-        quantized = is_quantized(self.last)
-        calibrated = quantized and run.calibrated
-        if self.teacher is not None and self.teacher is not original and self.teacher is not loaded:
-            yield Stage("teacher", "The model that KL is measured from"), self.teacher
-        if original is not None:
-            yield Stage("float", "Before quantization"), original
-        rounded = Stage("rounded", "Plain rounding, without data")
-        last_is_rounded = (
-            quantized and not step and run.calibrated is False and loaded is original is not None
-        )
-        if not quantized:
-            self.notes.append("The run quantizes nothing, so there is no rounded or calibrated model.")
-        elif original is not None and not last_is_rounded:
-            try:
-                apply_recipe(model := nnx.clone(original), recipe_of(self.last))
-            except InputError as error:
-                self.notes.append(f"The float model cannot be rounded to the run's recipe. {error}.")
-            else:
-                yield rounded, model
-        if loaded is not None and loaded is not original:
-            yield Stage("loaded", "The quantized model that the run began from"), loaded
-
-        start = Stage("calibrated", "Rounded with data, before training")
-        if calibrated and step and (run.folder / run_folder.START).is_dir():
-            yield start, self._completed(as_model(run.folder / run_folder.START))
-        elif quantized and run.calibrated is False:
-            self.notes.append("The run did not calibrate, so there is no calibrated model.")
-        elif calibrated and step:
-            self.notes.append("The run did not keep its calibrated start, so that is left out.")
-        if not step:
-            self.notes.append("The run has taken no step, so there is no trained model.")
-            untrained = rounded if last_is_rounded else Stage("untrained", "The run's model at step 0")
-            yield start if calibrated else untrained, self.last
-            return
-        # Until the run has finished, its best model may be newer than its record.
-        best = run.best_step if run.is_finished else None
-        if best not in (None, 0, step) and (run.folder / run_folder.BEST).is_dir():
-            description = f"Step {best:,}, the best on the run's evaluation data"
-            yield Stage("best", description), self._completed(as_model(run.folder / run_folder.BEST))
-        yield Stage("trained", f"After {step:,} step{'s' * (step != 1)}"), self.last
+    def saved(self, folder: Path) -> Model:
+        return self._completed(as_model(folder))

@@ -5,17 +5,16 @@ from flax import nnx
 
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.slots import slots
-from samebits.models.base import Model
 from samebits.quant.recipe import MATRICES, Recipe
 
 
-def compared_paths(model: Model) -> list[str]:
+def compared_paths(model: nnx.Module) -> list[str]:
     """The quantized matrices or, if there are none, all the matrices."""
     matrices = [slot for slot in slots(model).values() if slot.kind in MATRICES and not slot.is_alias]
     return [slot.path for slot in matrices if slot.format is not None] or [slot.path for slot in matrices]
 
 
-def weight_errors(model: Model, original: Model, paths: list[str]) -> dict[str, float]:
+def weight_errors(model: nnx.Module, original: nnx.Module, paths: list[str]) -> dict[str, float]:
     """`|W - W_float| / |W_float|` in the Frobenius norm, with the model's folds applied to both sides."""
     folded = nnx.clone(original)
     apply_recipe(folded, Recipe(folds=recipe_of(model).folds))

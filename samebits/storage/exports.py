@@ -3,14 +3,20 @@
 import dataclasses
 from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from samebits import files, output, schema
 from samebits.errors import InputError, some
-from samebits.layers.apply import recipe_of
+from samebits.layers import foreign
+from samebits.layers.apply import adopt, recipe_of
+from samebits.layers.slots import slots
 from samebits.models import carried
 from samebits.models.base import Model, Origin, SpeechModel
 from samebits.progress import bar
+from samebits.quant.format import Encoded
+from samebits.quant.half import Float16
 from samebits.quant.recipe import Recipe
 from samebits.storage import manifest, origins, run_folder
 from samebits.storage.loading import is_float_checkpoint, read_from
@@ -43,9 +49,18 @@ def trained_for(model: nnx.Module) -> str | None:
     return run_folder.target_of(place) or preset_target(run_folder.recipe_name(place))
 
 
-def write(model: nnx.Module, out: Path, target: Target, options: ExportOptions) -> Written:
+def write(
+    model: nnx.Module, out: Path, target: Target, options: ExportOptions, *, decoded: bool = False
+) -> Written:
     """Writes the target's files and the manifest, whole or not at all."""
-    shipped, notes = _as_shipped(model, target, options) if isinstance(model, Model) else (model, [])
+    shipped: nnx.Module
+    if isinstance(model, Model):
+        shipped, notes = _as_shipped(model, target, options)
+    else:
+        shipped, notes = nnx.clone(model), []
+        foreign.add_slots(shipped)
+    if decoded:
+        _decode_unstorable(shipped, target)
     single = target.single_file if Path(target.single_file or "").suffix == out.suffix.lower() else None
 
     def describe(place: Path, hashes: dict[str, str]) -> None:
@@ -63,6 +78,28 @@ def write(model: nnx.Module, out: Path, target: Target, options: ExportOptions) 
     if single:
         describe(out, {out.name: files.sha256(out)})
     return dataclasses.replace(written, notes=(*notes, *written.notes))
+
+
+def _decode_unstorable(copy: nnx.Module, target: Target) -> None:
+    """Makes those weights float32 or, for a target that has none, float16 if that changes no value."""
+    by_path, recipe = slots(copy), recipe_of(copy)
+    odd = [slot for slot in target.unstorable(copy, by_path.values()) if slot.format is not None]
+    own_heads = {slot.weight for slot in by_path.values() if slot.is_head and not slot.is_alias}
+    for slot in (slot for slot in odd if slot.weight in own_heads):
+        raise InputError(
+            f"{slot.path}: a tied head and a table of different formats cannot be written decoded"
+        )
+    tensors = {path: slot.encoded() for path, slot in by_path.items() if not slot.is_alias}
+    for slot in odd:
+        tensors[slot.path] = Encoded(None, values := slot.value())
+        slot.weight.quantizer = nnx.data(None)
+        if any(target.unstorable(copy, [slot])):
+            if not np.array_equal(narrow := values.astype(np.float16), values):
+                raise InputError(f"{slot.path}: {target.name} has only float16, which would round its values")
+            half = slot.for_whole(Float16())
+            tensors[slot.path] = Encoded(half, narrow.view(np.uint16), half.fit(jnp.asarray(values)))
+    if odd:
+        adopt(copy, tensors, recipe)
 
 
 def _as_shipped(model: Model, target: Target, options: ExportOptions) -> tuple[Model, list[str]]:

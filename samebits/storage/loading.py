@@ -122,7 +122,7 @@ def target_of(path: Path) -> Target | None:
         return found
     raise InputError(
         f"{path}: is not a model. Give a checkpoint folder with config.json, a run, an OpenVINO IR, an ONNX "
-        "model, a Core ML model, a GGUF file, an MLX or d-Matrix folder, or a .nemo archive"
+        "model, a Core ML model, a GGUF or whisper.cpp file, an MLX or d-Matrix folder, or a .nemo archive"
     )
 
 

@@ -20,7 +20,7 @@ FORMAT_VERSION = 3
 _LIBRARIES = ("samebits", "jax", "jaxlib", "flax", "optax", "numpy", "safetensors", "tokenizers")
 _VENDORS = ("coremltools", "onnx", "onnxruntime", "openvino", "torch")
 """Recorded where they are installed."""
-_TEXT = (".xml", ".mil", ".json", ".yaml", ".txt", ".jinja")
+TEXT_SUFFIXES = (".xml", ".mil", ".json", ".yaml", ".txt", ".jinja")
 _TYPES = {"family": str, "target": str, "files": dict, "origin": dict, "untouched": list}
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 """What a file manager leaves in a folder that it has shown."""
@@ -127,6 +127,6 @@ def _has_hash(path: Path, wanted: str) -> bool:
         return True
     # A Windows checkout may have changed the line ends of a text file.
     return (
-        path.suffix in _TEXT
+        path.suffix in TEXT_SUFFIXES
         and hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() == wanted
     )

@@ -16,6 +16,7 @@ from flax import nnx
 
 from samebits import files, models, schema
 from samebits.errors import InputError, at, some
+from samebits.layers import foreign
 from samebits.layers.apply import apply_recipe
 from samebits.layers.placement import place, to_host
 from samebits.layers.slots import slots
@@ -128,6 +129,7 @@ def _declare(description: dict[str, Any]) -> Model:
 
 
 def _restore(model: nnx.Module, recipe: Recipe, arrays: Arrays) -> None:
+    foreign.keep_as_stored(model, arrays["variables"].keys())
     apply_recipe(model, recipe, state="abstract")
     places = _stored_variables(model)
     if differing := sorted(places.keys() ^ arrays["variables"].keys()):
@@ -142,7 +144,7 @@ def _restore(model: nnx.Module, recipe: Recipe, arrays: Arrays) -> None:
         variable.set_value(place(value) if path.endswith(".latent") else jnp.asarray(value))
     for path, slot in slots(model).items():
         if (quantizer := slot.quantizer) is not None and not slot.is_float_head:
-            w = jax.ShapeDtypeStruct(slot.shape, jnp.float32)
+            w = jax.ShapeDtypeStruct(slot.weight.shape, jnp.float32)
             state = jax.eval_shape(quantizer.state, w)
             structure: Any = jax.tree.structure((jax.eval_shape(quantizer.format.encode, w, state), state))
             leaves = [arrays["codes"][f"{path}/{index}"] for index in range(structure.num_leaves)]

@@ -9,7 +9,7 @@ from samebits.errors import InputError, suggest
 from samebits.layers.apply import recipe_of
 from samebits.targets.base import Target
 
-NAMES = ("openvino", "coreml", "onnx", "onnx-genai", "gguf", "mlx", "dmx", "safetensors")
+NAMES = ("openvino", "coreml", "onnx", "onnx-genai", "gguf", "whisper-cpp", "mlx", "dmx", "safetensors")
 """In the order in which they are asked to recognize a folder: MLX and d-Matrix have safetensors too."""
 
 
@@ -25,10 +25,10 @@ def all_targets() -> Iterator[Target]:
 
 
 def target_for(model: nnx.Module) -> Target | None:
-    """The one that the model's recipe came from, or else the one that alone stores its formats."""
+    """The one that the model's recipe came from, or else the one that stores its formats."""
     if (recipe := recipe_of(model)).target is not None:
         return target(recipe.target)
     formats = [rule.format for rule in recipe.rules + recipe.activations]
-    return next(
-        (found for found in all_targets() if any(isinstance(x, found.formats) for x in formats)), None
-    )
+    storing = [found for found in all_targets() if any(isinstance(x, found.formats) for x in formats)]
+    suited = [found for found in storing if getattr(model, "family", None) in found.families]
+    return next(iter(suited or storing), None)

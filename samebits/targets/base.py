@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -83,7 +84,7 @@ class Target(abc.ABC):
     name: ClassVar[str]
     families: ClassVar[tuple[str, ...]] = models.FAMILIES
     formats: ClassVar[tuple[type[Format], ...]] = ()
-    """Those that only this target stores. A recipe with one needs no `--to`."""
+    """Those that only this target stores, for its families. A recipe with one needs no `--to`."""
     options: ClassVar[tuple[str, ...]] = ()
     """The fields of `ExportOptions` that it uses. Giving another is an error. With `example`, it also takes
     users' own models."""
@@ -110,7 +111,7 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def recognizes(self, path: Path) -> bool:
-        """Whether the file or folder looks like this target's, by its names alone."""
+        """Whether the file or folder looks like this target's, without reading it through."""
 
     @abc.abstractmethod
     def read(self, path: Path) -> Model:
@@ -139,6 +140,15 @@ class Target(abc.ABC):
         """Refuses at once what would fail for a missing package or program after the model has loaded."""
         for module in self.packages + self.runtime_packages * to_run:
             require(module, self.name)
+
+    def check_name(self, out: Path) -> None:  # noqa: B027
+        """Refuses a name that `write` would refuse for a new export."""
+
+    def client_command(self, path: Path, model: Model) -> str:
+        """A shell command that runs the export."""
+        if model.modality == "speech":
+            return shlex.join(["samebits", "transcribe", str(path), "AUDIO"])
+        return shlex.join(["samebits", "generate", str(path), "--prompt", "Hello"])
 
     def is_recorded(self, path: Path) -> bool:
         """Whether the model that `read` gives has the very config that the export states."""
@@ -207,8 +217,8 @@ class Target(abc.ABC):
     def check_tokenization(self, model: nnx.Module) -> None:
         if found := self._tokenization_fault(model):
             raise InputError(
-                f"{self.tokenizer_quirks}. So it {found[0]}; give the model to `samebits train` "
-                f"with --to {self.name}, which adopts the runtime's ids, even with --steps 0"
+                f"{self.tokenizer_quirks}. So it {found[0]}; give the model to `samebits quantize`, or to "
+                f"`samebits train` with --to {self.name}, which adopt the runtime's ids, even with --steps 0"
             )
 
     def write_assets(self, model: Model, out: Path) -> None:

@@ -10,6 +10,7 @@ from samebits.targets.base import Target
 from samebits.targets.recipes import preset_target
 
 _BY_SUFFIX = {
+    ".bin": ("whisper-cpp",),
     ".gguf": ("gguf",),
     ".mlmodelc": ("coreml",),
     ".mlpackage": ("coreml",),

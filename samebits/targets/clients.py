@@ -16,11 +16,13 @@ from flax import nnx
 from samebits.data.entries import Directions
 from samebits.errors import InputError
 from samebits.graph.tracing import Program
+from samebits.layers import foreign
 from samebits.layers.compiled import compiled, compiled_by_layer
 from samebits.layers.slots import sites
-from samebits.models.base import LanguageModel
+from samebits.models.base import LanguageModel, Model
 from samebits.models.runtime import SpeechRuntime
 from samebits.models.whisper import Whisper
+from samebits.models.whisper_prompt import Decoded
 from samebits.targets import programs
 from samebits.targets.base import Batch, Check, compare_outputs, relative_l2
 from samebits.targets.record import Argument
@@ -31,6 +33,8 @@ Decoding = Callable[[np.ndarray], np.ndarray]
 
 LIMIT = 5e-5
 """About ten times what float32's order of summation alone causes in whisper-tiny."""
+_BFLOAT16_LIMIT = 3e-2
+"""About ten times the error of one rounding to bfloat16."""
 _TIMES_NOISE = 10
 _STEPS = (1, 1, 3, 1, 1, 1)
 """The tokens in each call after the prefix, counted from the end."""
@@ -65,19 +69,19 @@ class WhisperRuntime(SpeechRuntime):
     def decoder_logits(self, states: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
         return self.decoding(states)(tokens) if self.has_decoder else None
 
-    def greedy(self, states: np.ndarray, directions: Sequence[Directions] = ()) -> list[list[int]] | None:
+    def search(
+        self, states: np.ndarray, directions: Sequence[Directions], *, timed: bool
+    ) -> list[Decoded] | None:
         if not self.has_decoder:
             return None
-        prompt, extend = self.model.prompt, self.decoding(states)
-        banned = {first: prompt.banned(self.model.config.vocab_size, first=first) for first in (True, False)}
-        tokens = new = self.model.prefixes(len(states), directions).astype(np.int64)
-        ended = np.zeros(len(states), bool)
-        while tokens.shape[1] < self.model.max_tokens and not ended.all():
-            best = np.where(banned[tokens is new], -np.inf, extend(new)[:, -1]).argmax(-1)
-            ended |= best == prompt.end
-            new = np.where(ended, prompt.end, best)[:, None]
-            tokens = np.hstack([tokens, new])
-        return [prompt.cut(row) for row in tokens.tolist()]
+        prompt, extend = self.model.prompt(timed=timed), self.decoding(states)
+        prefixes = self.model.prefixes(len(states), directions, timed)
+        first = extend(prefixes.astype(np.int64))
+        search = prompt.advance(prompt.begin(prefixes, self.model.max_tokens), first[:, -1])
+        while search.goes_on:
+            last = np.asarray(search.tokens, np.int64)[:, int(search.place) - 1, None]
+            search = prompt.advance(search, extend(last)[:, -1])
+        return prompt.results(search, first[:, 0])
 
 
 def nemo_inputs(batch: Batch) -> Batch:
@@ -92,16 +96,12 @@ def whisper_inputs(batch: Batch) -> Batch:
 
 
 def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Batch]:
-    """Each batch's arrays by name. Without batches, three random examples, whose integers are 0 or 1."""
-    if not batches:
-        generator, made = np.random.default_rng(0), {}
-        for x in arguments:
-            shape = [3 if isinstance(size, str) else size for size in x.shape]
-            values = generator.normal(size=shape)
-            made[x.name] = values if np.dtype(x.dtype).kind == "f" else values > 0
-        batches = [made]
+    """Each batch's arrays by name. None, or no batch, stands for random inputs in the example's range."""
     found: list[Batch] = []
-    for batch in batches:
+    generator = np.random.default_rng(0)
+    for batch in batches or [None]:
+        if batch is None:
+            batch = {x.name: _drawn(x, generator) for x in arguments}
         if not isinstance(batch, Mapping):
             parts = batch if isinstance(batch, tuple | list) else [batch]
             batch = dict(zip((x.name for x in arguments), parts, strict=False))
@@ -118,6 +118,14 @@ def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Ba
     return found
 
 
+def _drawn(x: Argument, generator: np.random.Generator) -> np.ndarray:
+    shape = [3 if isinstance(size, str) else size for size in x.shape]
+    if np.dtype(x.dtype).kind == "f":
+        return generator.normal(size=shape) if x.range is None else generator.uniform(*x.range, shape)
+    low, high = x.range or (0, 255 if x.dtype == "uint8" else 1)
+    return generator.integers(int(low), int(high), shape, endpoint=True)
+
+
 class Reference:
     """A program's outputs from the training forward pass, to compare a runtime's with."""
 
@@ -127,6 +135,11 @@ class Reference:
             compiled_by_layer(program.function),
             inputs,
         )
+        self.least_limit = 0.0
+        """Above zero if the model's own code casts to bfloat16, where the export keeps float32."""
+        if not isinstance(model, Model) and inputs:
+            traced = jax.make_jaxpr(lambda batch: program.function(nnx.clone(self._model), batch))(inputs[0])
+            self.least_limit = _BFLOAT16_LIMIT * ("bf16[" in str(traced))
         self.outputs = [self._run(batch) for batch in inputs]
 
     def _run(self, inputs: Batch) -> Batch:
@@ -144,7 +157,7 @@ class Reference:
             if missing := expected.keys() - found.keys():
                 return Check(name, False, f"the export has no output {min(missing)}")
             error = max(relative_l2(found[key], expected[key]) for key in expected)
-            limit = LIMIT
+            limit = usual = max(LIMIT, self.least_limit)
             if judged and error > limit:
                 moved = self._run(
                     {
@@ -158,7 +171,8 @@ class Reference:
             check = worst(
                 compare_outputs(name, found[k], expected[k], limit if judged else None) for k in expected
             )
-            why = f"; the limit is {_TIMES_NOISE} times this model's own float32 noise" * (limit > LIMIT)
+            why = f"; the limit is {_TIMES_NOISE} times this model's own float32 noise" * (limit > usual)
+            why += "; the model rounds to bfloat16, and the export does not" * bool(self.least_limit)
             checks.append(dataclasses.replace(check, detail=check.detail + why))
         return worst(checks)
 
@@ -203,9 +217,10 @@ def in_steps(extend: Decoding, ids: np.ndarray) -> list[np.ndarray]:
 
 
 def without_sites(model: Any) -> Any:
-    """A copy for inference that rounds no activation."""
+    """A copy for inference that rounds no activation, and has no bfloat16 modules."""
     copy = nnx.clone(model)
     copy.eval()
+    foreign.widen(copy)
     for site in sites(copy).values():
         site.set_format(None)
     return copy

@@ -41,11 +41,18 @@ def arguments_of(model: nnx.Module, example: Any, *, free: bool = True) -> tuple
         Argument(
             name,
             ("batch", *x.shape[1:]) if free and x.shape[:1] == (batch,) else x.shape,
-            "float32" if x.dtype == np.float64 else x.dtype.name,
+            "float32" if x.dtype.name in ("float64", "bfloat16") else x.dtype.name,
             isinstance(example, Mapping),
+            _range_of(np.asarray(x, np.float64)),
         )
         for name, x in given.items()
     )
+
+
+def _range_of(values: np.ndarray) -> tuple[float, float] | None:
+    """None for an example that only shows a shape, as one of zeros does."""
+    finite = values[np.isfinite(values)]
+    return (float(finite.min()), float(finite.max())) if finite.size and np.ptp(finite) else None
 
 
 def own_model(arguments: Sequence[Argument]) -> Program:

@@ -15,13 +15,14 @@ from flax import nnx
 
 from samebits import files, models, schema
 from samebits.errors import InputError, some
-from samebits.graph.weights import plain_parameters
+from samebits.layers import foreign
 from samebits.layers.apply import adopt
-from samebits.layers.foreign import add_slots
-from samebits.layers.slots import slots
+from samebits.layers.slots import plain_parameters, slots
+from samebits.layers.stacks import layer_paths, unstacked
 from samebits.models.base import Model
 from samebits.quant.format import Encoded, Format
 from samebits.quant.recipe import Recipe
+from samebits.quant.stacked import stacked
 from samebits.targets.sizes import declare
 
 KEY = "samebits"
@@ -55,6 +56,8 @@ class Argument:
     shape: tuple[int | str, ...]
     dtype: str
     keyword: bool = False
+    range: tuple[float, float] | None = None
+    """The least and the largest value of the example, within which `verify` draws its inputs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +67,12 @@ class Record:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     tensors: tuple[Tensor, ...] = ()
     arguments: tuple[Argument, ...] = ()
+    all_slots: bool = False
+    """False in the exports of earlier releases, in which some of Flax's layers have plain kernels."""
+
+    @classmethod
+    def of_own(cls, model: nnx.Module, arguments: tuple[Argument, ...]) -> "Record":
+        return cls(arguments=arguments, all_slots=foreign.has_all_slots(model))
 
     @classmethod
     def of(cls, model: nnx.Module, **changes: Any) -> "Record":
@@ -103,12 +112,21 @@ class Contents:
 
     def fill(self, model: nnx.Module) -> None:
         """Puts the tensors into a user's own model. Those that its forward pass never used are kept."""
-        add_slots(model)
-        by_path, plain = slots(model), plain_parameters(model)
-        shapes = {path: x.shape for path, x in (by_path | plain).items()}
+        foreign.keep_as_stored(model, () if self.record.all_slots else None)
+        foreign.add_slots(model)
+        layers, plain = slots(unstacked(model)), plain_parameters(model)
+        shapes = {path: x.shape for path, x in (layers | plain).items()}
         if odd := [path for path, x in self.tensors.items() if x.decode().shape != shapes.get(path)]:
             raise InputError(f"the model and the export differ in {some(odd)}; build it as it was built")
-        ours = {path: slot.encoded() for path, slot in by_path.items() if not slot.is_alias}
-        adopt(model, ours | {path: x for path, x in self.tensors.items() if path in by_path}, self.extras)
+        unused = {
+            path: slot for path, slot in layers.items() if not slot.is_alias and path not in self.tensors
+        }
+        known = {**self.tensors, **{path: slot.encoded() for path, slot in unused.items()}}
+        tensors = {
+            path: stacked([known[x] for x in layer_paths(slot)], slot.weight.stack)
+            for path, slot in slots(model).items()
+            if slot.weight.stack or path in known
+        }
+        adopt(model, tensors, self.extras)
         for path in plain.keys() & self.tensors.keys():
-            plain[path].set_value(jnp.asarray(self.tensors[path].decode()))
+            plain[path].set_value(jnp.asarray(self.tensors[path].decode(), plain[path].dtype))

@@ -31,6 +31,8 @@ _OF_A_HEAD = ("head", "decoder_layers")
 
 def check_text(target: Target, path: Path, stored: Assets, model: Model) -> list[Check]:
     """`stored` has the small files that were read with the export at `path`."""
+    if target.holds_text and model.modality == "speech":  # The target itself compares the file's tokens.
+        return []
     if TOKENIZER in model.assets and TOKENIZER not in stored and not target.holds_text:
         if path.is_file() or path.suffix == ".mlmodelc":
             return [Check("tokenizer", None, "not compared: the app has to bring the model's tokenizer")]

@@ -7,8 +7,7 @@ import numpy as np
 from flax import nnx
 
 from samebits.errors import some
-from samebits.graph.weights import plain_parameters
-from samebits.layers.slots import Slot, slots
+from samebits.layers.slots import Slot, plain_parameters, slots
 from samebits.models.base import Model
 from samebits.models.carried import parts_named_in
 from samebits.progress import track
@@ -51,7 +50,11 @@ def check_tensors(stored: nnx.Module, model: nnx.Module, untouched: Sequence[str
     absent = [path for path in ours if path not in theirs or path not in compared]
     left_behind = model.head_paths() if isinstance(model, Model) and not model.head_has_changed() else []
     plain, wanted = plain_parameters(stored), plain_parameters(model)
-    faults += [f"{path} differs" for path in plain if not same_bits(plain[path][...], wanted[path][...])]
+    faults += [
+        f"{path} differs"
+        for path, x in plain.items()
+        if path not in wanted or not same_bits(x[...], wanted[path][...])
+    ]
     faults += [f"{path} is not in the export" for path in absent if path not in left_behind]
     if isinstance(stored, Model) and isinstance(model, Model) and not with_codes:
         faults += _carried_faults(stored, model)
@@ -85,6 +88,7 @@ def _fault(theirs: Slot, ours: Slot | None, with_codes: bool) -> str | None:
         return f"differs in {count} of {found.size} values{hint}"
     if with_codes and not recast and theirs.format is not None and theirs.format == ours.format:
         a, b = theirs.encoded(), ours.encoded()
-        if not same_bits((a.codes, theirs.format.stored(a.state)), (b.codes, theirs.format.stored(b.state))):
+        stored = theirs.for_whole(theirs.format).stored
+        if not same_bits((a.codes, stored(a.state)), (b.codes, stored(b.state))):
             return "has the same values in other codes or scales"
     return None

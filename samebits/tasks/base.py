@@ -135,6 +135,16 @@ class Task(abc.ABC):
         With `need_labels=None`, labels are checked if the data has them and the model can use them.
         """
 
+    def for_training(self, dataset: Dataset, *, as_written: bool, is_new: bool) -> Dataset:
+        """The examples that a run with the task's own loss takes its batches from.
+
+        Unless labels are learned `as_written`, the model keeps what they say nothing about. It is called
+        before the model has changed. One that `is_new` has nothing to keep.
+        """
+        if as_written:
+            raise InputError("--labels-as-written is for transcripts; leave it out")
+        return dataset
+
     def check_labels(self, data: Source) -> None:  # noqa: B027
         """Refuses data without answers, if the task's own loss cannot do without them."""
 
@@ -166,10 +176,6 @@ class Task(abc.ABC):
         """Inputs that reach every quantized layer and, for `guided` rounding, the model's predictions."""
         return self.spread_inputs(dataset, count)
 
-    def distance_batches(self, dataset: Dataset, count: int) -> list[Batch]:
-        """What `loss` takes to measure `DISTANCE`, for the examples of `spread_inputs`."""
-        return [self.batch(examples, DISTANCE, None) for examples in self.spread(dataset, count)]
-
     def buckets(self, dataset: Dataset) -> tuple[Bucket, ...]:
         """The data's own, or else one with all the examples. Their indices are consecutive."""
         return dataset.buckets or (Bucket(range(len(dataset.examples)), self.batch_size),)
@@ -196,6 +202,10 @@ class Task(abc.ABC):
     def describe(self, dataset: Dataset) -> str:
         """How much data it is, in words."""
         return f"{len(dataset.examples):,} rows"
+
+    def own_text(self, rows: int, length: int | None = None) -> np.ndarray:
+        """Ids `[rows, length]` that the model writes itself. The length defaults to that of a window."""
+        raise InputError("only a language model can write its own data; give it some")
 
     def random_inputs(self) -> Batch:
         """Seeded `inputs`, for verifying without data."""

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from samebits import files, schema, targets, yamls
-from samebits.calibration.planning import parse_size
+from samebits.calibration.planning.choice import parse_size
 from samebits.data.rows import Source, as_source
 from samebits.errors import InputError, at, some
 from samebits.quant.recipe import Recipe
@@ -90,7 +90,7 @@ def parse(
         raise InputError(f"training needs {' and '.join(missing)}, on the command line or in the config file")
     if config.steps is not None and config.epochs is not None:
         raise InputError("--steps and --epochs both set the length of the run; leave one out")
-    _check_size(config)
+    check_size(config)
     _check_names(config, in_memory)
     for name in {"model", "teacher"}.intersection(in_memory):
         check_model_like(given[name], name)
@@ -123,7 +123,7 @@ def _check_names(config: TrainConfig, in_memory: Collection[str]) -> None:
             hub.locate(source)
 
 
-def _check_size(config: TrainConfig) -> None:
+def check_size(config: TrainConfig) -> None:
     if config.size is None:
         return
     parse_size(config.size)

@@ -45,5 +45,5 @@ def read(path: Path) -> dict[str, np.ndarray]:
 
 def share(model: nnx.Module, start: dict[str, np.ndarray]) -> float:
     now, by_path = sample(model), slots(model)
-    sizes = [math.prod(by_path[path].shape) for path in start]
+    sizes = [math.prod(by_path[path].weight.shape) for path in start]
     return float(np.average([np.mean(now[path] != codes) for path, codes in start.items()], weights=sizes))

@@ -65,6 +65,8 @@ class FormatSettings:
     """Choose the rounding from data. The default is yes for newly quantized pretrained weights."""
     calibration_batches: int = 16
     """How many batches of the training data calibration uses."""
+    own_text: bool | None = None
+    """Let a language model write some of those batches itself. The default is yes if it learns answers."""
     guided_rounding: bool = True
     """In a run that distils or begins in float, calibration weighs each position and output by its effect on
     the predictions."""
@@ -84,6 +86,8 @@ class LearningSettings:
     """Train matrices as Q(W + BA), through adapters of this rank; 0 trains them in full."""
     train_batch_norm: bool = False
     """Let the Conformer's batch norm use and update batch statistics."""
+    labels_as_written: bool = False
+    """Also learn the transcripts' lack of case or punctuation. By default the model then keeps its own."""
     augment: bool = False
     """SpecAugment on speech."""
 

@@ -51,6 +51,10 @@ def mesh_of(devices: Sequence[Any], batch_size: int = 1) -> Mesh | None:
     return Mesh(np.array(devices).reshape(mesh_shape(batch_size, len(devices))), AXES, AXIS_TYPES)
 
 
+def mesh_of_this_host() -> Mesh | None:
+    return mesh_of(jax.local_devices())
+
+
 def describe(batch_size: int) -> None:
     count = jax.device_count()
     if count > 1:

@@ -1,5 +1,6 @@
 """A run's checked inputs and choices, from which each stage gets its own tools."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Collection
@@ -12,13 +13,13 @@ import optax
 
 from samebits import schema
 from samebits.calibration import sequential
-from samebits.calibration.passes import forward_for
-from samebits.layers.dequantized import in_float
+from samebits.calibration.engine.saved import Saved
+from samebits.calibration.statistics.noise import forward_for
 from samebits.layers.placement import on_one_device
 from samebits.layers.slots import slots
 from samebits.machine import current_device
-from samebits.tasks.base import Dataset, Objective, Task
-from samebits.tasks.language import decoding
+from samebits.storage import saved_model
+from samebits.tasks.base import Batch, Dataset, Objective, Task
 from samebits.train import devices, memory
 from samebits.train.batches import Batches, BatchOptions
 from samebits.train.config import TrainConfig
@@ -41,6 +42,8 @@ class Job:
     eval_data: Dataset | None
     held_out: int
     """How many examples `eval_data` was given from the training data."""
+    spare_data: Dataset | None
+    """Examples that were set aside for the caller, and which the run never sees."""
     newly_quantized: Collection[str]
     date: str | None
     """The one that the chat template is told, if it asks."""
@@ -96,7 +99,7 @@ class Job:
             count = stage.batches - stage.own_batches
             batches = list(self.task.calibration_inputs(self.data, count, guided=stage.guided))
             if stage.own_batches:
-                batches += decoding.own_batches(in_float(model), batches[0]["ids"].shape, stage.own_batches)
+                batches += self._own_batches(model, stage.own_batches, batches[0]["ids"].shape, progress)
             sequential.calibrate(
                 model,
                 batches,
@@ -105,3 +108,14 @@ class Job:
                 progress=progress,
                 forward=forward_for(model, self.objective.user_loss),
             )
+
+    def _own_batches(
+        self, model: Any, count: int, shape: tuple[int, ...], progress: Path | None
+    ) -> list[Batch]:
+        saved = None if progress is None else Saved(progress / f"text-{saved_model.fingerprint(model)[:16]}")
+        if (ids := saved.read("text").get("ids") if saved else None) is None:
+            (task := copy.copy(self.task)).model = model
+            ids = task.own_text(count * shape[0], shape[1])
+            if saved is not None:
+                saved.write("text", {"ids": ids})
+        return [{"ids": batch} for batch in ids.reshape(count, *shape)]

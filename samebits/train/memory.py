@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from samebits.calibration.curvature import GROUP_BYTES
+from samebits.calibration.engine.room import Limits
 from samebits.errors import InputError
-from samebits.layers.probes import matrix_inputs
+from samebits.layers.probes import probe
 from samebits.layers.slots import slots
 from samebits.layers.stack import Layer
 from samebits.machine import Device, current_device, resident_memory
@@ -26,9 +26,8 @@ _SMALL = 100e6
 """A model with fewer bytes than this compiles too quickly to be worth another trace."""
 _COMPILER, _KEPT_ON_A_CPU = 0.5e9, 0.5
 """Measured on a CPU: the bytes that compiling keeps, and the share of the activations that XLA stores."""
-_INPUTS_HELD, _LAYER_OUTPUTS, _COPIES_OF_SCORES, _COPIES_IN_ROUNDING = 4.5, 3, 12, 6
-"""Fitted to calibration's peak on a CPU: how many copies it has of the largest input, in the forward passes
-and as a layer's gradients; of a layer's attention scores; and of the largest matrix."""
+_COPIES_OF_SCORES, _COPIES_IN_ROUNDING = 12, 6
+"""Fitted to calibration's peak on a CPU: copies of a layer's attention scores, and of the largest matrix."""
 _HEAD_SIZE, _LONGEST_BLOCK = 64, 2048
 
 
@@ -112,18 +111,32 @@ def fit_step(step: Step, batches: Sequence[Any], *, saves: bool = False) -> dict
 
 def of_calibration(model: nnx.Module, batch: Any, count: int, *, guided: bool) -> dict[str, float]:
     """What calibrating on `count` such batches adds to the loaded models."""
+    weights, devices = _weight_bytes(model), jax.local_device_count()
     if not isinstance(model, Model):
-        return {"rounded weights": _weight_bytes(model)}
-    inputs = nnx.eval_shape(lambda m: matrix_inputs(m, lambda copy: copy.predict(batch)), model).values()
+        return {"rounded weights": weights / devices}
+    inputs = nnx.eval_shape(lambda m: probe(m, lambda copy: copy.predict(batch)).inputs, model).values()
     widest = max(inputs, key=lambda x: x.size)
     sizes = sorted(x.size * x.dtype.itemsize for x in inputs if x.shape[:-1] == widest.shape[:-1])
     usual, positions = sizes[len(sizes) // 2], min(widest.shape[-2], _LONGEST_BLOCK)
-    layers = sum(isinstance(module, Layer) for _, module in nnx.iter_modules(model))
-    passes = _INPUTS_HELD * sizes[-1] * count + _weight_bytes(model)
-    backward = min((usual * layers + _LAYER_OUTPUTS * sizes[-1]) * count, GROUP_BYTES)
-    backward += _COPIES_OF_SCORES * usual * positions // _HEAD_SIZE
-    largest = 4 * max(math.prod(slot.shape) for slot in slots(model).values() if slot.format)
-    return {"calibration": max(passes, backward * guided), "rounding": _COPIES_IN_ROUNDING * largest}
+    blocks = 2 * sum(isinstance(module, Layer) for _, module in nnx.iter_modules(model))
+    held = min(count * max(2 * (usual + sizes[-1]), usual * blocks * guided), Limits.here(weights).devices)
+    scores = _COPIES_OF_SCORES * usual * positions // _HEAD_SIZE * guided
+    return {"calibration": max(held, weights) / devices, "rounding": max(scores, _rounding_bytes(model))}
+
+
+def check_calibration(model: nnx.Module) -> None:
+    """Refuses a model that does not fit twice, in float and rounded, or once beside a matrix's rounding."""
+    weights = _weight_bytes(model) / jax.local_device_count()
+    needed = weights + max(weights, _rounding_bytes(model))
+    if needed > (room := current_device().memory):
+        raise InputError(
+            f"quantizing this model needs {needed / 1e9:.1f} GB on each device, which has {room / 1e9:.1f}; "
+            "use more devices or a larger machine, or round it plainly with `samebits export --recipe`"
+        )
+
+
+def _rounding_bytes(model: nnx.Module) -> int:
+    return _COPIES_IN_ROUNDING * 4 * max(math.prod(slot.shape) for slot in slots(model).values())
 
 
 def announce(stages: Sequence[dict[str, float]]) -> None:

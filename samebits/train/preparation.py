@@ -12,10 +12,10 @@ import numpy as np
 from flax import nnx
 
 from samebits import files, schema, targets
-from samebits.calibration import planning
-from samebits.calibration.passes import rounding_error
-from samebits.calibration.sequential import roundable
+from samebits.calibration.planning import choice as planning
+from samebits.calibration.sequential import roundable, rounding_error
 from samebits.errors import InputError
+from samebits.layers import foreign
 from samebits.layers.apply import apply_recipe, is_quantized, recipe_of, tune_scales
 from samebits.layers.slots import sites, slots
 from samebits.layers.variables import variables
@@ -42,16 +42,23 @@ from samebits.train.stages import Choices, Facts, choose_stages, ending_at, need
 _log = logging.getLogger(__name__)
 
 
-def prepare(config: TrainConfig, inputs: Inputs) -> Job:
-    """A module that the user gave is copied, and stays as it is. A run that has begun keeps its choices."""
+def prepare(config: TrainConfig, inputs: Inputs, spare: int = 0) -> Job:
+    """A module that the user gave is copied, and stays as it is. A run that has begun keeps its choices.
+
+    Up to `spare` examples are set aside.
+    """
     begun = read_begun(files.as_path(config.out, "out"))
     version = manifest.FORMAT_VERSION if begun is None else begun.first_version
     model, is_new = _starting_model(config, inputs), str(config.model).startswith(NEW)
     _hear_padding(model, config, version)
+    if version < 3:
+        foreign.keep_as_stored(model)
+    elif inputs.recipe is not None:
+        foreign.release(model)
     start, as_loaded = saved_model.fingerprint(model), nnx.clone(model)
     if config.size is not None:
         inputs = dataclasses.replace(
-            inputs, recipe=stored_plan(config, start) or _plan(model, config, inputs)
+            inputs, recipe=stored_plan(config, start) or _plan(model, config, inputs, spare)
         )
     recipe = _recipe(model, config, inputs)
     apply_recipe(model, migration.recipe(recipe) if version < 3 else recipe, state="keep")
@@ -78,6 +85,9 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
         config, has_teacher=inputs.teacher is not None, has_own_loss=inputs.loss is not None
     )
     data = task.read(inputs.data, need_labels=labels)
+    if inputs.loss is None:
+        data = task.for_training(data, as_written=config.labels_as_written, is_new=is_new)
+    data, spare_data = _set_aside(task, data, spare)
 
     facts = _facts(task, data, inputs, as_loaded, is_new=is_new, newly_quantized=bool(newly_quantized))
     choices = _choices(config, facts, begun)
@@ -104,6 +114,7 @@ def prepare(config: TrainConfig, inputs: Inputs) -> Job:
         data=training,
         eval_data=eval_data,
         held_out=choices.held_out,
+        spare_data=spare_data,
         newly_quantized=newly_quantized,
         date=date,
         began_as=None if begun is None else begun.config,
@@ -137,6 +148,7 @@ def _facts(
     return Facts(
         is_built_in=is_built_in,
         is_new=is_new,
+        writes_text=isinstance(model, LanguageModel),
         is_float_checkpoint=is_built_in and model.origin.sha256 is not None and not is_quantized(as_loaded),
         newly_quantized=newly_quantized,
         can_calibrate=bool(roundable(model)),
@@ -145,6 +157,7 @@ def _facts(
         weight_size=weight_size,
         has_answers=data.has_answers,
         buckets=tuple((len(bucket.indices), bucket.batch_size) for bucket in task.buckets(data)),
+        is_packed=(data.rows or 0) > len(data.examples),
         has_teacher=inputs.teacher is not None,
         has_own_loss=inputs.loss is not None,
         has_own_optimizer=inputs.optimizer is not None,
@@ -157,8 +170,18 @@ def _root_mean_square(w: jax.Array) -> jax.Array:
 
 
 def _has_use_for_teacher(model: nnx.Module, inputs: Inputs) -> bool:
-    """Even without distillation, it gives evaluations their KL, and transcribes for calibration."""
+    """Even without distillation, it gives evaluations their KL."""
     return isinstance(model, SpeechModel) or (isinstance(model, Model) and inputs.eval_data is not None)
+
+
+def _set_aside(task: Task, data: Dataset, most: int) -> tuple[Dataset, Dataset | None]:
+    """The rest of the data, and from 1 to `most` of its examples, which are at most about a quarter."""
+    if not most:
+        return data, None
+    if (count := len(task.buckets(data)[0].indices)) < 2:
+        raise InputError("the data has one example, which leaves none to score the result on; give more")
+    chosen = task.spread_indices(data, min(most, max(count // 4, 1)) + 1)[1:]
+    return data.without(chosen), data.only(chosen)
 
 
 def _split(
@@ -233,11 +256,15 @@ def _starting_model(config: TrainConfig, inputs: Inputs) -> nnx.Module:
     return model
 
 
-def _plan(model: nnx.Module, config: TrainConfig, inputs: Inputs) -> Recipe:
+def _plan(model: nnx.Module, config: TrainConfig, inputs: Inputs, spare: int) -> Recipe:
     assert config.size is not None and config.to is not None
     target, limit = targets.target(config.to), planning.parse_size(config.size)
     options = schema.select(DataOptions, config)
-    plan = planning.plan(as_model(model), inputs.data, target, limit, config.plan_batches, options)
+
+    def read(task: Task) -> Dataset:
+        return _set_aside(task, task.read(inputs.data), spare)[0]
+
+    plan = planning.plan(as_model(model), read, target, limit, config.plan_batches, options)
     _log.info("The plan takes %s bytes.", f"{plan.bytes:,}")
     return plan.recipe
 

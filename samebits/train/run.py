@@ -6,7 +6,6 @@ import logging
 import shutil
 from pathlib import Path
 
-import jax
 from flax import nnx
 
 from samebits import files, schema
@@ -32,28 +31,28 @@ _STEPS_IN_A_CALIBRATION_BATCH = {True: 2.5, False: 1.5}
 """For the estimate of the time: what a batch of calibration costs, by whether it is guided."""
 
 
-def train(config: TrainConfig, inputs: Inputs, on_step: OnStep | None) -> nnx.Module:
-    """See `samebits.finetune`."""
+def train(config: TrainConfig, inputs: Inputs, on_step: OnStep | None, *, spare: int | None = None) -> Job:
+    """See `samebits.finetune`. With `spare`, that many examples are set aside, and the caller scores."""
     run_folder.check_place(folder := files.as_path(config.out, "out"))
     if isinstance(inputs.model, str) and Path(inputs.model).resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{config.out}: holds the model to start from; choose another --out")
     devices.join(asked=config.distributed)
     try:
-        with signals.stopping_on_signals(), sharded_weights(devices.mesh_of(jax.local_devices())):
-            job = prepare(config, inputs)
+        with signals.stopping_on_signals(), sharded_weights(devices.mesh_of_this_host()):
+            job = prepare(config, inputs, spare or 0)
             with run_folder.locked(folder) if devices.is_main_process() else contextlib.nullcontext():
                 devices.barrier("locked")
                 with store.naming_a_full_disk(folder):
-                    _train_in(folder, job, on_step)
+                    _train_in(folder, job, on_step, scores=spare is None)
                 devices.barrier("finished")
     except signals.Stopped:
         last = run_folder.last_checkpoint(folder)
         saved = "" if last is None else f" and saved at step {last.step}"
         raise RunError(f"stopped{saved}; run the same command to go on") from None
-    return job.task.model
+    return job
 
 
-def _train_in(folder: Path, job: Job, on_step: OnStep | None) -> None:
+def _train_in(folder: Path, job: Job, on_step: OnStep | None, *, scores: bool) -> None:
     record, last = RunRecord(folder, job), run_folder.last_checkpoint(folder)
     progress = None if last is None else read_progress(last.folder)
     outdated = progress is not None and migration.lacks_guided_rounding(progress, job.stages)
@@ -77,10 +76,11 @@ def _train_in(folder: Path, job: Job, on_step: OnStep | None) -> None:
     devices.barrier("recorded")
     with store.opened(folder, record) as opened:
         runner = _Runner(job, progress or Progress.new(), opened, on_step)
-        if last is None:
+        if last is None and scores:
             record.note_first_scores(account.first_scores(job))
         runner.run(stages, has_checkpoint=last is not None)
-    account.after(job, folder, runner.progress, record.first_scores)
+    if scores:
+        account.after(job, folder, runner.progress, record.first_scores)
 
 
 def _remaining(stages: tuple[Stage, ...], last: run_folder.Checkpoint | None) -> list[Stage]:

@@ -17,7 +17,7 @@ _USUAL_ERROR = 0.08
 """The relative rounding error that the usual rates suit, which is about that of four bits."""
 _COARSE_ERROR = 0.16
 """From this error on, which lies between those of four bits and three, steps gain on calibration."""
-_FEWEST_TEXT_STEPS, _FEWEST_STEPS, _MOST_PASSES = 20, 60, 10
+_FEWEST_TEXT_STEPS, _FEWEST_PACKED_STEPS, _FEWEST_STEPS, _MOST_PASSES = 20, 30, 60, 10
 """A small set of answers is repeated until it makes that many steps, but no more often than this."""
 _RELATIVE_RATE, _STEPS_AT_FULL_RATE, _LEAST_SHARE = 2e-3, 100, 0.25
 """A language model's peak rate for learning answers, relative to the size of its weights. Data that makes
@@ -60,6 +60,8 @@ class Facts:
     is_built_in: bool = True
     is_new: bool = False
     """True if the model starts from random weights."""
+    writes_text: bool = False
+    """True for a language model."""
     is_float_checkpoint: bool = True
     """True if it was loaded with trained weights, none of them quantized."""
     newly_quantized: bool = True
@@ -73,6 +75,8 @@ class Facts:
     has_answers: bool = False
     buckets: tuple[tuple[int, int], ...] = ((1, 1),)
     """For each shape of example, how many the data has and how many make a batch."""
+    is_packed: bool = False
+    """True if examples hold several of the data's rows, so that a step learns from more of them."""
     has_teacher: bool = False
     has_own_loss: bool = False
     has_own_optimizer: bool = False
@@ -123,7 +127,8 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
     elif learns_answers and facts.is_new:
         steps = max(math.ceil(per_pass), OptimizerOptions.steps)
     elif learns_answers:
-        fewest = _FEWEST_TEXT_STEPS if facts.weight_size else _FEWEST_STEPS
+        of_speech = _FEWEST_PACKED_STEPS if facts.is_packed else _FEWEST_STEPS
+        fewest = _FEWEST_TEXT_STEPS if facts.weight_size else of_speech
         steps = math.ceil(min(math.ceil(fewest / per_pass), _MOST_PASSES) * per_pass)
     else:
         steps = 0 if refines and is_wide and not (has_rates or facts.has_teacher) else OptimizerOptions.steps
@@ -147,9 +152,12 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
         eval_every=_given(config.eval_every, often),
     )
     own = 0
-    if learns_answers and facts.weight_size:
-        # Rounding that suits only the answers would cost the model what else it knows.
-        own = max(config.calibration_batches - (examples - held_out) // size, config.calibration_batches // 4)
+    if config.own_text and not facts.writes_text:
+        raise InputError("--own-text means nothing for a model that writes no text by itself; leave it out")
+    if _given(config.own_text, learns_answers and facts.weight_size):
+        # Rounding that suits only the data would cost the model what else it knows.
+        least = config.calibration_batches // (4 if learns_answers else 2)
+        own = max(config.calibration_batches - (examples - held_out) // size, least)
     stages = _stages(config, facts, steps, min(own, config.calibration_batches - 1))
     return Choices(
         config=config, stages=stages, held_out=held_out, steps_per_pass=per_pass, tunes_scales=tunes_scales
@@ -188,7 +196,7 @@ def _stages(config: TrainConfig, facts: Facts, steps: int, own_batches: int) -> 
     # A user's own model may well have random weights, unless it is worth distilling from.
     by_default = facts.newly_quantized and not facts.is_new and (facts.is_built_in or bool(config.distill))
     calibrates, in_float = _given(config.calibrate, by_default), config.quantize_from or 0
-    guided = config.guided_rounding and facts.is_built_in and bool(config.distill or in_float)
+    guided = config.guided_rounding and bool(config.distill or in_float)
     stages: list[Stage] = [Steps(start=0, stop=in_float, quantized=False)] if in_float else []
     if calibrates:
         batches = config.calibration_batches

@@ -5,6 +5,7 @@ import http.server
 import json
 import re
 import threading
+import time
 
 import pytest
 import safetensors.numpy
@@ -90,6 +91,7 @@ def go_offline(request, server, monkeypatch):
     def go():
         if request.param == "HF_HUB_OFFLINE":
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(time, "sleep", lambda _: None)  # The client waits between its tries.
         server.status = 503
         return request.param
 

@@ -86,4 +86,5 @@ def test_presets_and_calibration_work_on_a_users_model():
     samebits.calibrate(model, [IDS[:12]])
     assert np.abs(model(IDS[12:]) - original(IDS[12:])).mean() < 0.6 * before
     samebits.quantize(model, "openvino-int8")
-    assert {weight.format for weight in samebits.inspect(model).weights} == {NNCFInt(bits=8, symmetric=False)}
+    matrices = [weight for weight in samebits.inspect(model).weights if len(weight.shape) > 1]
+    assert [weight.format for weight in matrices] == [NNCFInt(bits=8, symmetric=False)] * 4

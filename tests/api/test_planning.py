@@ -4,8 +4,10 @@ from flax import nnx
 
 import samebits
 from samebits import InputError, Recipe
-from samebits.calibration import planning
+from samebits.calibration.planning import choice as planning
+from samebits.calibration.planning import sensitivity
 from samebits.layers.slots import slots
+from samebits.quant import ORTInt
 from tests import families
 from tests.models import parakeets
 
@@ -56,6 +58,22 @@ def test_the_other_targets_take_their_plans(to, whisper_checkpoint, speech, ids,
     samebits.quantize(model, plan.recipe)
     out = tmp_path / ("m.mlpackage" if to == "coreml" else "m")
     assert samebits.verify(samebits.export(model, out, to=to), against=model)
+
+
+def test_the_estimated_distance_of_each_weight_is_near_the_measured_one(ids):
+    model = samebits.create("aria", families.SHAPES["aria"] | {"hidden_size": 64})
+    slots(model)["lm_head.weight"].set_latent(slots(model)["lm_head.weight"].value() * 5)
+    batches, format = np.split(np.load(ids).reshape(-1, 32), 8), ORTInt(block_size=32)
+    paths = [LOUD, QUIET, "lm_head.weight", "tok_embeddings.weight"]
+    estimated = sensitivity.distances(model, {path: [format, None] for path in paths}, batches)
+    for path in paths:
+        samebits.quantize(rounded := nnx.clone(model), Recipe([(path, format)]))
+        samebits.calibrate(rounded, batches, guided=True)
+        measured = samebits.evaluate(
+            rounded, ids, teacher=model, options=samebits.DataOptions(sequence_length=32)
+        )
+        assert 0.5 < estimated[path][0] / measured["kl"] < 2, path
+        assert estimated[path][1] == 0
 
 
 def test_the_knapsack_is_exact_where_greed_is_not():

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import samebits
 from samebits import InputError
@@ -58,6 +59,32 @@ def test_whisper_takes_audio_longer_than_its_window(whisper_checkpoint, speech, 
     pieces = samebits.transcribe(whisper_checkpoint, list(cut_at_pauses(read_audio(path), 32_000)))
     assert len(pieces) > 2
     assert (status, printed) == (0, " ".join(filter(None, pieces)) + "\n")
+
+
+def test_a_parakeets_subtitles_are_cut_at_sentences_pauses_and_two_lines(parakeet, monkeypatch):
+    model = nnx.clone(parakeet[1])
+    model.assets = model.assets.updated({"tokenizer.json": model.new_tokenizer(["a b."])})
+    words = [("a", 0.1), ("b.", 0.4), ("a", 0.8), ("b", 2), *(("a", 2.5 + n / 2) for n in range(14))]
+    timed = [(token, start, start + 0.2) for word, start in words for token in model.tokenize(word)]
+    monkeypatch.setattr(type(model), "token_times", lambda *_: [timed])
+    found = json.loads(samebits.transcribe(model, np.zeros(160_000, np.float32), format="json"))
+    assert [tuple(segment.values()) for segment in found["segments"]] == [
+        (0.1, 0.6, "a b."),
+        (0.8, 1, "a"),
+        (2, 8.7, "b" + " a" * 13),
+        (9, 9.2, "a"),
+    ]
+
+
+def test_a_ctc_tokens_times_are_those_of_its_frames(parakeet, speech):
+    model = parakeet[1]
+    states = model.encode(model.features(read_audio(speech.with_name("0.wav")))[None])
+    best, step = np.asarray(model.ctc_head(states))[0].argmax(-1), model.config.subsampling_factor / 100
+    rebuilt = np.full_like(best, model.config.blank)
+    for token, start, end in model.token_times(states, np.int32([len(best)]))[0]:
+        rebuilt[round(start / step) : round(end / step)] = token
+    assert len(set(best)) > 2
+    np.testing.assert_array_equal(rebuilt, best)
 
 
 @pytest.mark.parametrize(

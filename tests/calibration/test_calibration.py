@@ -1,6 +1,4 @@
-import functools
 import json
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +7,13 @@ import pytest
 from flax import nnx
 
 import samebits
-from samebits.calibration import curvature, rounding, sequential, statistics
-from samebits.calibration.passes import Tracer
-from samebits.calibration.saved import Saved
+from samebits.calibration import sequential
+from samebits.layers.compiled import compiled
 from samebits.layers.slots import slots
 from samebits.models.whisper import Whisper
-from samebits.quant import BlockFloat, Float16, NNCFInt, ORTInt, Outliers, Palette, Recipe, Sliced
-from samebits.quant.format import same_bits
+from samebits.quant import NNCFInt, ORTInt, Palette, Recipe
 from samebits.targets.base import relative_l2
+from samebits.tasks.losses import kl_divergence
 from samebits.tasks.speech.arrays import encode
 from samebits.tasks.speech.task import SpeechTask
 from tests import families
@@ -25,25 +22,6 @@ from tests.models.parakeets import tiny
 from tests.whispers import INT4, tiny_whisper
 
 pytestmark = pytest.mark.slow
-
-
-def test_the_blocked_sweep_equals_the_textbook_recurrence():
-    generator, format = np.random.default_rng(0), NNCFInt(group_size=50)
-    x = generator.normal(size=(600, 150)) @ generator.normal(size=(150, 150))
-    w, gram = generator.normal(size=(6, 150)).astype(np.float32), (x.T @ x).astype(np.float32)
-    solution = rounding.solve(format, jnp.asarray(w), rounding.input_metric(jnp.asarray(gram), np.inf))
-    state, rounded, latent = solution.state, solution.rounded, rounding.latent_values(solution)
-
-    # Optimal brain quantization: round a column, move the rest along the inverse Hessian, and drop it.
-    inverse = np.linalg.inv(gram + 0.01 * np.diag(gram).mean() * np.eye(150))
-    moving, expected = w.astype(float), np.zeros_like(w)
-    for j in np.argsort(-np.diag(gram)):
-        scale = np.asarray(state["scale"])[:, j // 50]
-        expected[:, j] = np.clip(np.round(moving[:, j] / scale), -8, 7) * scale.astype(np.float16)
-        moving -= np.outer(moving[:, j] - expected[:, j], inverse[j] / inverse[j, j])
-        inverse -= np.outer(inverse[:, j], inverse[j] / inverse[j, j])
-    np.testing.assert_array_equal(rounded, expected)
-    np.testing.assert_array_equal(format.decode(format.encode(latent, state), state), expected)
 
 
 def test_calibration_lowers_the_error_on_other_recordings(speech):
@@ -63,114 +41,6 @@ def test_calibration_without_data_is_refused():
         samebits.calibrate(tiny_whisper(INT4), [])
 
 
-def correlated(generator, rows, width):
-    """Samples whose directions and whose coordinates both have very different sizes."""
-    mixed = (
-        generator.normal(size=(rows, width)) / np.arange(1, width + 1) @ generator.normal(size=(width, width))
-    )
-    return (mixed * generator.lognormal(size=width)).astype(np.float32)
-
-
-@pytest.mark.parametrize(
-    "format",
-    [ORTInt(block_size=16), BlockFloat(bits=4, block_size=16), Sliced(Outliers(Palette(3)), 2)],
-    ids=str,
-)
-def test_each_kind_of_format_gains_from_the_inputs_and_then_from_the_outputs(format):
-    generator = np.random.default_rng(0)
-    x, g = correlated(generator, 500, 32), correlated(generator, 500, 32)
-    w = jnp.asarray(generator.normal(size=(32, 32)), jnp.float32)
-    inputs = rounding.input_metric(x.T @ x, np.inf)
-    (state, one_sided, _), (_, two_sided, _) = (
-        rounding.solve(format, w, inputs, None, outputs)
-        for outputs in (None, rounding.output_metric(g.T @ g, np.inf))
-    )
-    errors = [
-        np.square(g @ (q - w) @ x.T).sum() for q in (format.apply(w, format.fit(w)), one_sided, two_sided)
-    ]
-    assert errors[1] < errors[0] / 2
-    assert errors[2] < errors[1] / 1.5
-    np.testing.assert_array_equal(format.apply(jnp.asarray(two_sided), state), two_sided)
-
-
-def test_a_weighted_palette_is_scikit_learns_weighted_k_means():
-    from sklearn.cluster import KMeans
-
-    generator = np.random.default_rng(0)
-    w = (generator.normal(size=(64, 8)) * np.arange(1, 9)).astype(np.float16).astype(np.float32)
-    importance = 0.3 ** np.arange(8)
-    best = KMeans(4, n_init=20, random_state=0).fit(w.reshape(-1, 1), sample_weight=np.tile(importance, 64))
-    format = Palette(2)
-    weighted, plain = (
-        (np.square(format.apply(w, state) - w) @ importance).sum()
-        for state in (format.fit_weighted(w, importance), format.fit(w))
-    )
-    assert weighted < 1.01 * best.inertia_ < plain / 1.5
-
-
-@pytest.mark.parametrize(("heights", "group_bytes"), [((3,), 1 << 28), ((700, 50), 1 << 28), ((3,), 1)])
-def test_the_statistics_are_the_weighted_sums(heights, group_bytes, monkeypatch):
-    monkeypatch.setattr(statistics, "_GROUP_BYTES", group_bytes)
-    generator = np.random.default_rng(0)
-    x, wanted = generator.normal(size=(2, 650, 1030)).astype(np.float32)
-    weights = generator.uniform(-0.2, 1, 650).clip(0).astype(np.float32)
-    matrices = [generator.normal(size=(height, 1030)).astype(np.float32) for height in heights]
-    batches = ([y[:50], y[50:].reshape(2, 300, -1)] for y in (x, wanted))
-    found = statistics.of_inputs(*batches, weights, matrices)
-    assert relative_l2(found.gram, x.T @ (x * weights[:, None])) < 1e-5
-    for drift, w in zip(found.drifts, matrices, strict=True):
-        assert relative_l2(drift, w @ (wanted - x).T @ (x * weights[:, None])) < 1e-5
-    assert found.positions == pytest.approx(weights.sum() ** 2 / np.square(weights).sum(), rel=1e-4)
-
-
-def test_a_matrix_moves_to_the_least_squares_solution_before_it_is_rounded():
-    generator = np.random.default_rng(0)
-    x, w = generator.normal(size=(200, 12)).astype("f4"), generator.normal(size=(5, 12)).astype("f4")
-    wanted = (x @ (np.eye(12) + generator.normal(size=(12, 12)) / 5)).astype("f4")
-    sums = statistics.of_inputs([x], [wanted], None, [w])
-    found = rounding.solve(Float16(), w, rounding.input_metric(sums.gram, np.inf), sums.drifts[0]).rounded
-    assert relative_l2(found, np.linalg.lstsq(x, wanted @ w.T)[0].T) < 0.01 < relative_l2(found, w) / 30
-
-
-def test_few_positions_do_not_make_rounding_worse_than_without_data():
-    generator, format = np.random.default_rng(0), Palette(3)
-    x, w = generator.normal(size=(40, 128)).astype("f4"), generator.normal(size=(64, 128)).astype("f4")
-    plain, trusting, shrunk = (
-        np.square(q - w).sum()  # The inputs are white, so this is the error on all other data.
-        for q in (
-            format.apply(w, format.fit(w)),
-            *(rounding.solve(format, w, rounding.input_metric(x.T @ x, n)).rounded for n in (np.inf, 40)),
-        )
-    )
-    assert shrunk < 1.25 * plain < trusting
-
-
-def test_the_noise_has_the_fisher_information_as_its_covariance():
-    logits = jnp.array([2.0, 0.0, -1.0, 0.5])
-    noise = curvature.logit_noise(jnp.tile(logits, (40_000, 1)), jax.random.key(0))
-    hessian = jax.hessian(jax.nn.logsumexp)(logits)
-    np.testing.assert_allclose(noise.T @ noise / len(noise), hessian, atol=3e-3)
-
-
-def test_curvature_is_made_of_the_gradients_of_a_matrixs_outputs(tmp_path, monkeypatch):
-    """A bias has the sum of its layer's output gradients, and here each batch is one position."""
-    model, path = (
-        samebits.create("gpt2", families.SHAPES["gpt2"] | {"n_embd": 4}),
-        "transformer.h.0.mlp.c_proj",
-    )
-    slopes = jnp.array([1.0, -2.0, 0.5, 3.0])
-    loss = lambda model, ids, key=None: jnp.sin(model.hidden(ids) * slopes).sum()  # noqa: E731
-    monkeypatch.setattr(curvature, "_random_projection", loss)
-    monkeypatch.setattr(curvature, "GROUP_BYTES", 1)
-    batches, gradient = list(np.arange(8, dtype=np.int32).reshape(8, 1, 1)), nnx.jit(nnx.grad(loss))
-    g = np.stack([gradient(model, ids).transformer.h[0].mlp.c_proj.bias.latent[...] for ids in batches])
-    measured = curvature.Curvature(saved := Saved(tmp_path))
-    measured.measure(Tracer(model, batches, {}), {}.get, {f"{path}.weight"})
-    sizes = np.linalg.norm(g, axis=1)
-    np.testing.assert_allclose(measured.positions([f"{path}.weight"]), sizes / sizes.mean() + 0.05, rtol=1e-4)
-    assert relative_l2(saved.read(f"outputs-{path}.weight")["total"], g.T @ (g / sizes[:, None])) < 1e-4
-
-
 def aria(layers=2):
     model = samebits.create("aria", families.SHAPES["aria"] | {"num_hidden_layers": layers})
     samebits.quantize(model, Recipe([("encode_layers", ORTInt(bits=2, block_size=16))]))
@@ -180,61 +50,8 @@ def aria(layers=2):
 IDS = list(np.random.default_rng(0).integers(64, size=(3, 2, 24), dtype=np.int32))
 
 
-def variables(model):
-    return jax.tree.leaves(nnx.state(model))
-
-
-def test_a_deeper_model_compiles_nothing_more():
-    def compilations(model):
-        events = []
-        listener = lambda event, *_, **__: events.append(event)  # noqa: E731
-        jax.monitoring.register_event_duration_secs_listener(listener)
-        samebits.calibrate(model, IDS, guided=True)
-        jax.monitoring.unregister_event_duration_listener(listener)
-        return sum(event.endswith("backend_compile_duration") for event in events)
-
-    compilations(aria(3))
-    assert 0 < compilations(aria(6)) <= compilations(aria(3))
-
-
-def test_calibration_resumes_from_any_save_with_the_same_bits(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(sequential, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(curvature, "GROUP_BYTES", 1)
-    caplog.set_level(logging.INFO, "samebits")
-    samebits.calibrate(unbroken := aria(), IDS, guided=True)
-    write, budget = Saved.write, [0]
-
-    def failing(self, name, arrays):
-        budget[0] -= 1
-        if budget[0] < 0:
-            raise KeyboardInterrupt
-        write(self, name, arrays)
-
-    monkeypatch.setattr(Saved, "write", failing)
-    interruptions = 0
-    while interruptions < 9:
-        budget[0] = 13  # Between a matrix's two files, between groups, and inside stages.
-        try:
-            samebits.calibrate(model := aria(), IDS, guided=True, progress=tmp_path)
-            break
-        except KeyboardInterrupt:
-            interruptions += 1
-    assert 3 <= interruptions < 9
-    assert "Resuming calibration at stage" in caplog.text
-    assert same_bits(variables(model), variables(unbroken))
-
-    budget[0] = 0  # Finished work is only read, and other data's is not.
-    samebits.calibrate(model := aria(), IDS, guided=True, progress=tmp_path)
-    assert same_bits(variables(model), variables(unbroken))
-    with pytest.raises(KeyboardInterrupt):
-        samebits.calibrate(aria(), IDS[:2], guided=True, progress=tmp_path)
-
-
-def test_what_is_approximated_is_said(monkeypatch, caplog):
-    monkeypatch.setattr(curvature, "_MOST_OUTPUTS", 64)
+def test_too_little_data_is_named(caplog):
     samebits.calibrate(aria(), IDS[:1], guided=True)
-    assert "not the outputs of matrices with over 64 outputs: encode_layers.0.mixed_qkv" in caplog.text
-    assert "under two positions of data for each output: encode_layers.0." in caplog.text
     assert "more inputs than the data has positions" in caplog.text
 
 
@@ -269,14 +86,71 @@ def test_guided_rounding_improves_on_calibration_on_other_text(tmp_path):
     assert distance(True) < 0.75 * distance(False)
 
 
-def test_the_backward_pass_holds_only_the_input_of_each_further_layer():
-    def peak(model):
-        gradients = functools.partial(curvature._output_gradients, sequential.roundable(model))
-        (program,) = Tracer(model, IDS, {}).programs(gradients, [(IDS[0], np.uint32(0))])
-        curvature._cut_at_layers(program)
-        return program.peak_bytes
+class Tagger(nnx.Module):
+    """Its last layer reads only two of the directions that the layers before it write."""
 
-    assert peak(aria(6)) - peak(aria(3)) == 3 * 4 * IDS[0].size * families.SHAPES["aria"]["hidden_size"]
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.conv, self.mix = nnx.Conv(8, 32, 3, rngs=rngs), nnx.Linear(32, 32, rngs=rngs)
+        self.tag = nnx.Linear(32, 2, rngs=rngs)
+
+    def __call__(self, x):
+        x = self.conv(x)
+        return self.tag(x + self.mix(jax.nn.gelu(x)))
+
+
+@pytest.mark.parametrize(
+    "loss", [None, lambda model, x: jnp.square(model(x)).mean()], ids=["outputs", "loss"]
+)
+def test_a_users_own_model_is_guided(loss):
+    x = np.random.default_rng(0).normal(size=(80, 12, 8)).astype(np.float32)
+
+    def error(guided):
+        samebits.quantize(model := Tagger(), Recipe([(name, Palette(3)) for name in ("conv", "mix")]))
+        samebits.calibrate(model, x[:64] if loss else np.split(x[:64], 4), guided=guided, loss=loss)
+        return relative_l2(model(x[64:]), Tagger()(x[64:]))
+
+    assert error(True) < 0.8 * error(False)
+
+
+def test_a_model_without_a_gradient_is_calibrated_only_without_guidance():
+    class Looping(Tagger):
+        def __call__(self, x):
+            return jax.lax.while_loop(lambda y: y.max() > 0.5, lambda y: y / 2, super().__call__(x))
+
+    samebits.quantize(model := Looping(), Recipe([("mix", NNCFInt(group_size=8))]))
+    samebits.calibrate(model, batches := [np.ones((4, 12, 8), np.float32)])
+    with pytest.raises(samebits.InputError, match="needs the model's gradient"):
+        samebits.calibrate(model, batches, guided=True)
+
+
+def test_a_language_model_needs_no_data_and_any_other_does():
+    teacher, model = samebits.create("aria", SHAPES["aria"] | {"num_hidden_layers": 2}), aria()
+    before = relative_l2(model(IDS[0]), teacher(IDS[0]))
+    samebits.calibrate(model, options=samebits.DataOptions(sequence_length=24), max_batches=4)
+    assert relative_l2(model(IDS[0]), teacher(IDS[0])) < 0.8 * before
+    with pytest.raises(samebits.InputError, match="only a language model can write its own data"):
+        samebits.calibrate(tiny_whisper(INT4))
+
+
+def test_whispers_table_is_centred_and_rounded_for_the_head(speech):
+    table = slots(teacher := tiny_whisper())["decoder.embed_tokens.weight"]
+    table.set_latent(table.value() + np.random.default_rng(0).normal(0, 0.3, 32))
+    recipe = Recipe([("*.embed_tokens", samebits.quant.Q4_0())], tied_head="shared")
+    samebits.quantize(model := nnx.clone(teacher), recipe)
+    task = SpeechTask(model, teacher, samebits.DataOptions())
+    batches = list(task.calibration_inputs(task.read(speech), 3))
+
+    def distance(model):
+        logits = (compiled(lambda m, batch: m.predict(batch)[0])(m, batches[0]) for m in (teacher, model))
+        return kl_divergence(*logits).mean()
+
+    plain = distance(model)
+    (centred := nnx.clone(teacher)).ease_rounding([table.path], batches)
+    assert np.square(centred.decoder.embed_tokens.weight()).mean() < np.square(table.value()).mean() / 4
+    assert distance(centred) < 1e-6
+    samebits.calibrate(model, batches)
+    assert distance(model) < plain / 5
 
 
 def test_a_transducer_is_guided_through_its_own_transcripts_of_packed_clips(speech):

@@ -8,6 +8,7 @@ import pytest
 from samebits import quant
 from samebits.quant import Format, ggml
 from samebits.quant.format import same_bits
+from samebits.quant.fp4 import FP4
 from samebits.quant.search import SearchedInt
 
 FORMATS = [
@@ -31,6 +32,8 @@ FORMATS = [
     *ggml.TYPES.values(),
     quant.MLXInt(bits=8),
     quant.MLXInt(bits=3, group_size=32, dtype="float32"),
+    quant.MXFP4(),
+    quant.NVFP4(),
     quant.Tiled(quant.Q4_K(), groups=2, repeats=4),
 ]
 ROWS = np.array([9, 3, 0, 11, 2, 5])
@@ -44,7 +47,7 @@ def test_the_contract_covers_every_format():
 
 def width_for(format):
     """One that ends inside a block, where the format allows that."""
-    return 256 if format.searches_scales else 48
+    return 256 if format.searches_scales or isinstance(format, FP4) else 48
 
 
 def weights(width):

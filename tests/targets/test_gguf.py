@@ -19,8 +19,9 @@ from samebits.quant import Q4_K, Float16, ORTActivations, ORTInt
 from samebits.quant.format import same_bits
 from samebits.targets import clients
 from samebits.targets.base import relative_l2
-from samebits.targets.gguf import runtime
+from samebits.targets.gguf import presets, runtime
 from samebits.targets.gguf.container import FILE, File, Tensor
+from samebits.targets.recipes import resolve
 from tests.conftest import ROOT
 from tests.decoders import DECODERS, decoder
 
@@ -90,11 +91,18 @@ def test_verify_notices_a_key_that_changes_the_outputs(floats, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "mix"),
-    [("llama", "Q8_0"), ("qwen3", "Q4_0"), ("qwen3", "IQ4_NL"), ("hybrid", "Q4_K"), ("llama", "Q6_K")],
+    [
+        ("llama", "Q8_0"),
+        ("qwen3", "Q4_0"),
+        ("qwen3", "IQ4_NL"),
+        ("hybrid", "Q4_K"),
+        ("llama", "Q6_K"),
+        ("llama", "Q5_K_M"),
+    ],
 )
 def test_a_preset_has_llama_quantizes_types_and_its_bytes_or_a_closer_fit(name, mix, floats, tmp_path):
     theirs = vendors(floats[name], tmp_path / "theirs.gguf", mix)
-    ours = samebits.export(decoder(name, f"gguf-{mix.lower()}"), tmp_path / "ours") / FILE
+    ours = samebits.export(decoder(name, mix), tmp_path / "ours") / FILE
     original, (their_values, our_values) = decoded(floats[name] / FILE), map(decoded, (theirs, ours))
     found, expected = tensors(ours), tensors(theirs)
     assert found.keys() == expected.keys()
@@ -106,6 +114,15 @@ def test_a_preset_has_llama_quantizes_types_and_its_bytes_or_a_closer_fit(name, 
             )
         else:
             assert found[key][1] == data, key
+
+
+def test_every_preset_of_a_deep_model_has_llama_quantizes_types(tmp_path):
+    model = decoder("qwen2", num_hidden_layers=9, intermediate_size=256, vocab_size=32)
+    source = samebits.export(model, tmp_path / "float", "gguf")
+    for preset in presets.PRESETS.keys() - {"gguf-iq4_nl"}:  # It is the mix under an importance matrix.
+        mix = preset.removeprefix("gguf-").upper()
+        theirs = vendors(source, tmp_path / "theirs.gguf", mix)
+        assert resolve(mix, model).rules == resolve(theirs, model).rules, mix
 
 
 @pytest.mark.parametrize(

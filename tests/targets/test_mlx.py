@@ -78,6 +78,18 @@ def test_mlx_lms_folder_comes_back_as_the_same_bytes(name, settings, tmp_path):
     assert samebits.verify(out, against=theirs)
 
 
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
+def test_four_bit_floats_give_the_tensors_of_mlx_lm_convert_and_run_in_it(mode, tmp_path):
+    source, theirs = converted("llama", tmp_path, q_mode=mode, q_group_size=None, q_bits=None)
+    samebits.quantize(model := samebits.load(source), f"mlx-{mode}")
+    assert tensors(samebits.export(model, tmp_path / "ours")) == tensors(theirs)
+    assert tensors(samebits.export(theirs, tmp_path / "again")) == tensors(theirs)
+    samebits.calibrate(model, [np.random.default_rng(0).integers(320, size=(16, 32))])
+    checks = samebits.verify(out := samebits.export(model, tmp_path / "calibrated"), against=model).checks
+    assert tensors(out) != tensors(theirs)
+    assert all(check.passed is not False for check in checks), checks
+
+
 def test_a_plan_mixes_widths_and_trains_on(tmp_path):
     model, options = decoder("qwen2", num_hidden_layers=1), samebits.DataOptions(sequence_length=32)
     np.save(data := tmp_path / "ids.npy", np.random.default_rng(0).integers(320, size=(32, 32)))
@@ -97,7 +109,7 @@ def test_a_plan_mixes_widths_and_trains_on(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, "mode is 'mxfp4'"),
+        ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp8"}}, "mode is 'mxfp8'"),
         ({"rope_traditional": True}, "it sets rope_traditional"),
         ({"intermediate_size": 128}, r"down_proj: \w+ is \d+; MLX takes"),
         ({"model_type": "gpt2"}, "takes deltanet, llama models, not gpt2"),

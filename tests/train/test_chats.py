@@ -17,7 +17,8 @@ import transformers
 
 import samebits
 from samebits import InputError, RunError
-from samebits.calibration import curvature, rounding
+from samebits.calibration.engine import curvature
+from samebits.calibration.methods import gptq
 from samebits.layers.slots import slots
 from samebits.storage import run_folder
 from samebits.storage.saved_model import fingerprint
@@ -197,8 +198,8 @@ def assert_same_result(run, wanted):
 @pytest.mark.slow
 @pytest.mark.usefixtures("takes_signals")
 def test_a_signal_stops_any_work_and_no_step_or_rounding_is_done_again(unbroken, tmp_path, monkeypatch):
-    places = {"scores_of": evaluation, "solve": rounding, "_add": curvature.Curvature}
-    calls, due = dict.fromkeys(places, 0), {"scores_of": (2, 4, 10), "_add": (2,), "solve": (2,)}
+    places = {"scores_of": evaluation, "solve": gptq, "finished": curvature._OfProduct}
+    calls, due = dict.fromkeys(places, 0), {"scores_of": (2, 4, 10), "finished": (2,), "solve": (2,)}
 
     def signalling(name, function):
         def call(*arguments):
@@ -225,13 +226,13 @@ def test_a_signal_stops_any_work_and_no_step_or_rounding_is_done_again(unbroken,
 KILLED = """
 import os, signal, sys
 import samebits
-from samebits.calibration import rounding
+from samebits.calibration.methods import gptq
 
 def kill(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 if sys.argv[2] == "calibration":
-    rounding.solve = kill
+    gptq.solve = kill
 samebits.finetune(sys.argv[1], on_step=lambda step, _: str(step) == sys.argv[2] and kill())
 """
 

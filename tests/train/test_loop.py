@@ -12,7 +12,7 @@ from flax import nnx
 
 import samebits
 from samebits import InputError, RunError, TrainConfig
-from samebits.calibration import rounding, sequential
+from samebits.calibration.methods import gptq
 from samebits.layers.slots import slots
 from samebits.storage import run_folder, saved_model
 from samebits.tasks.speech.task import SpeechTask
@@ -142,7 +142,7 @@ def test_calibration_that_is_stopped_goes_on_and_ends_with_the_same_bits(
 ):
     settings = settings | {"calibrate": True, "steps": 0}
     unbroken = samebits.finetune(**settings, out=tmp_path / "unbroken")
-    solve, solved = rounding.solve, []
+    solve, solved = gptq.solve, []
 
     def stopping(*arguments):
         solved.append(arguments)
@@ -150,8 +150,7 @@ def test_calibration_that_is_stopped_goes_on_and_ends_with_the_same_bits(
             raise KeyboardInterrupt
         return solve(*arguments)
 
-    monkeypatch.setattr(sequential, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(rounding, "solve", stopping)
+    monkeypatch.setattr(gptq, "solve", stopping)
     with pytest.raises(KeyboardInterrupt):
         samebits.finetune(**settings, out=tmp_path / "run")
     assert saved_model.fingerprint(

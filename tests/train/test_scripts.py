@@ -278,7 +278,7 @@ def test_wrong_arguments_are_named_and_leave_no_run(tmp_path, change, message):
         (lambda: samebits.evaluate(None, ROWS), "model is a NoneType"),
         (lambda: samebits.evaluate(Classifier(), ROWS, options={"batch_size": 2}), "DataOptions"),
         (lambda: samebits.calibrate("gpt2", ROWS), "model is a str"),
-        (lambda: samebits.calibrate(Classifier(), None), "batches is a NoneType"),
+        (lambda: samebits.calibrate(Classifier(), None), "only a language model can write"),
         (lambda: samebits.plan(Classifier(), ROWS, to="onnx", size=10), "built-in families"),
         (lambda: samebits.verify(Classifier()), "give a path"),
         (lambda: samebits.quantize(Classifier(), 4), "give a preset's name"),

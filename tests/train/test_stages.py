@@ -7,6 +7,7 @@ from samebits.train.stages import Calibrate, Facts, Steps, choose_stages, ending
 
 FOUR_BITS, TWO_BITS = {"rounding_error": 0.08}, {"rounding_error": 0.44}
 CHATS = FOUR_BITS | {"has_answers": True, "weight_size": 0.2, "buckets": ((80, 2),)}
+CORPUS = FOUR_BITS | {"writes_text": True, "buckets": ((900, 4),)}
 SPEECH = FOUR_BITS | {"has_answers": True, "buckets": ((60, 1),)}
 
 
@@ -39,6 +40,8 @@ CASES = {
     "chats, accumulated": ({"epochs": 3, "accumulate": 8}, CHATS, 0, [in_float(15), calibrate(15, own=4)]),
     "chats, 2 bits": ({}, CHATS | TWO_BITS, 0, [calibrate(guided=False, own=4), quantized(40)]),
     "a switch": ({"quantize_from": 10}, CHATS, 0, [in_float(10), calibrate(10, own=4), quantized(40, 10)]),
+    "text and its own": ({"own_text": True}, CORPUS, 1, [calibrate(own=8)]),
+    "chats alone": ({"own_text": False}, CHATS, 0, [in_float(40), calibrate(40)]),
     "chats, distilled": ({"distill": 1}, CHATS, 1, [calibrate()]),
     "chats, a teacher": ({}, CHATS | {"has_teacher": True}, 1, [calibrate(), quantized(200)]),
     "chats, no steps": ({"steps": 0}, CHATS, 1, [calibrate()]),
@@ -50,8 +53,9 @@ CASES = {
         {"quantize_from": 60, "calibrate": False}, SPEECH, 0, [in_float(60), calibrate(60, False, batches=0)],
     ),
     "few transcripts": ({}, SPEECH | {"buckets": ((40, 2),)}, 0, [in_float(60), calibrate(60)]),
+    "packed": ({}, SPEECH | {"buckets": ((90, 2),), "is_packed": True}, 0, [in_float(45), calibrate(45)]),
     "random weights": ({}, SPEECH | {"is_new": True}, 0, [quantized(200)]),
-    "an own model": ({}, {"is_built_in": False}, 1, [calibrate(guided=False), quantized(200)]),
+    "an own model": ({}, {"is_built_in": False}, 1, [calibrate(), quantized(200)]),
     "an own loss": ({}, {"is_built_in": False, "has_own_loss": True}, 0, [quantized(200)]),
 }  # fmt: skip
 

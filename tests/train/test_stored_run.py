@@ -1,7 +1,7 @@
 """Runs that earlier releases stored. Every later one has to open and resume them as they are.
 
 `stored_run` and `stored_scales_run` are of format version 1, and `stored_run_v2` is of version 2.
-`stored_chat_runs` has unfinished runs on conversations, each named with its version.
+`stored_chat_runs` and `stored_speech_run` have unfinished runs, each named with its version.
 """
 
 import json
@@ -100,3 +100,14 @@ def test_a_run_on_conversations_resumes_as_it_began(name, settings, distill, tmp
     ) == saved_model.fingerprint(trained)
     if "eval_data" in settings:
         assert saved_model.fingerprint(samebits.load(Path(name, "best"))) == saved_model.fingerprint(trained)
+
+
+@pytest.mark.slow
+def test_a_whisper_run_resumes_on_single_clips_with_their_labels_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("stored_speech_run"), tmp_path / "stored"))
+    samebits.finetune("config.json", out="run-v2")
+    record, expected = (
+        json.loads(Path("run-v2", name).read_text()) for name in ("run.json", "expected.json")
+    )
+    assert len(record["resumed_at"]) == 1
+    assert [point["loss"] for point in record["curve"]] == pytest.approx(expected["losses"], rel=1e-4)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from jax import Array
 from tokenizers import Tokenizer
 
 from samebits.data.entries import Directions
+from samebits.data.mel import HOP, SAMPLE_RATE
 from samebits.errors import InputError, at
 from samebits.models.assets import Assets
 from samebits.models.base import SpeechModel
@@ -127,16 +128,24 @@ class Conformer(SpeechModel):
         return len(tokens) * shortest + max(shortest, 1)
 
     def greedy(self, states: Array, lengths: Array, directions: Sequence[Directions] = ()) -> list[list[int]]:
+        return [[token for token, _, _ in row] for row in self.token_times(states, lengths)]
+
+    def token_times(self, states: Array, lengths: Array) -> list[list[tuple[int, float, float]]]:
         self._need_head()
+        rows: list[list[Any]] = []
         if self.config.head == "ctc":
-            best = np.asarray(_best_classes(self.ctc_head, states))
-            rows = (row[:length].tolist() for row, length in zip(best, np.asarray(lengths), strict=True))
-            return [
-                [token for token, _ in itertools.groupby(row) if token != self.config.blank] for row in rows
-            ]
-        head = (self.encoder_projector, self.decoder, self.joint)
-        tokens, counts = map(np.asarray, _search(head, states, lengths, self.config.max_symbols_per_step))
-        return [row[:count].tolist() for row, count in zip(tokens, counts, strict=True)]
+            for best, length in zip(
+                np.asarray(_best_classes(self.ctc_head, states)), np.asarray(lengths), strict=True
+            ):
+                edges = np.flatnonzero(np.diff(best[:length], prepend=-1, append=-1)).tolist()
+                runs = ((int(best[start]), start, end) for start, end in itertools.pairwise(edges))
+                rows.append([run for run in runs if run[0] != self.config.blank])
+        else:
+            head = (self.encoder_projector, self.decoder, self.joint)
+            found, counts = map(np.asarray, _search(head, states, lengths, self.config.max_symbols_per_step))
+            rows = [row[:count].tolist() for row, count in zip(found, counts, strict=True)]
+        step = self.config.subsampling_conv_stride**self.config.subsampling_stages * HOP / SAMPLE_RATE
+        return [[(token, start * step, end * step) for token, start, end in row] for row in rows]
 
     def task_loss(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
         """A row with too few frames for its tokens, as `min_frames` counts them, scores nothing."""

@@ -168,7 +168,7 @@ class _Search(NamedTuple):
 def transducer_greedy(
     decoder: Decoder, joint: Joint, heard: Array, lengths: Array, most_per_frame: int
 ) -> tuple[Array, Array]:
-    """The best tokens `[batch, n]`, padded, and their counts."""
+    """The best tokens, each with the frames at which it starts and ends, as `[batch, n, 3]`; and counts."""
     batch, frames, _ = heard.shape
     rows, zeros = jnp.arange(batch), jnp.zeros(batch, jnp.int32)
 
@@ -179,11 +179,12 @@ def transducer_greedy(
         skip = jnp.array(joint.durations)[durations.argmax(-1)] if joint.durations else zeros
         skip = jnp.maximum(skip, ~emits | (now.emitted_here + 1 >= most_per_frame))
         predicted, memory = decoder(token[:, None], now.memory)
+        timed = jnp.stack([token, now.frame, now.frame + jnp.maximum(skip, 1)], axis=1)
         return _Search(
             frame=now.frame + skip,
             emitted_here=jnp.where(skip > 0, 0, now.emitted_here + 1),
             emitted=now.emitted + emits,
-            tokens=now.tokens.at[rows, now.emitted].set(token, mode="drop"),
+            tokens=now.tokens.at[rows, now.emitted].set(timed, mode="drop"),
             predicted=jnp.where(emits[:, None, None], predicted, now.predicted),
             memory=jnp.where(emits[:, None], memory, now.memory),
         )
@@ -191,7 +192,7 @@ def transducer_greedy(
     def unfinished(now: _Search) -> Array:
         return (now.frame < lengths).any()
 
-    room = jnp.zeros((batch, frames * most_per_frame), jnp.int32)
+    room = jnp.zeros((batch, frames * most_per_frame, 3), jnp.int32)
     start = _Search(zeros, zeros, zeros, room, *decoder(jnp.full((batch, 1), decoder.blank)))
     end = lax.while_loop(unfinished, step, start)
     return end.tokens, end.emitted

@@ -220,6 +220,23 @@ def _argmax(x: Array, axis: Any = -1, keep_dims: Any = False, output_dtype: Any 
     return x.argmax(int(axis), keepdims=bool(keep_dims)).astype(np.int32)
 
 
+def _scatter_nd(
+    data: Array, indices: Array, updates: Array, mode: Any, validate_indices: Any = False
+) -> Array:
+    result, places = np.array(data), tuple(np.moveaxis(indices, -1, 0))
+    if str(mode) == "update":
+        result[places] = updates
+    else:
+        ufunc = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}[str(mode)]
+        ufunc.at(result, places, updates)
+    return result
+
+
+def _topk(x: Array, k: Any, axis: Any, ascending: Any = False, **flags: Any) -> list[Array]:
+    order = np.argsort(x if ascending else -x, int(axis), kind="stable").take(range(int(k)), int(axis))
+    return [np.take_along_axis(x, order, int(axis)), order.astype(np.int32)]
+
+
 def _set_bits(mask: Array, nonzero_data: Array) -> Array:
     places = np.flatnonzero(mask.view(bool))
     if places.size != nonzero_data.size:
@@ -293,9 +310,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "reduce_sum": functools.partial(_reduce, np.sum),
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x, epsilon=1e-12: 1 / np.sqrt(x + epsilon),
+    "scatter_nd": _scatter_nd,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "softmax": _softmax,
     "softplus": lambda x: np.logaddexp(x, 0),
     "sub": lambda x, y: x - y,
+    "topk": _topk,
 }

@@ -291,6 +291,14 @@ class _Function:
     def _gather_nd(self, _: Value, x: Value, indices: Value) -> Any:
         return self.mb.gather_nd(x=self[x], indices=self[indices])
 
+    def _scatter(self, _: Value, x: Value, indices: Value, updates: Value, *, kind: str) -> Any:
+        data, new = self._alike(x, updates)
+        mode = "update" if kind == "set" else kind
+        return self.mb.scatter_nd(data=data, indices=self[indices], updates=new, mode=mode)
+
+    def _top_k(self, _: Value, x: Value, *, count: int) -> Any:
+        return self.mb.topk(x=self[x], k=count, axis=-1)[1]
+
     def _reduce(self, _: Value, x: Value, *, kind: str, axes: Any) -> Any:
         return getattr(self.mb, f"reduce_{kind}")(x=self[x], axes=list(axes))
 

@@ -96,6 +96,9 @@ class CoreMLTarget(Target):
     def leaves_head(self, model: Model) -> bool:
         return isinstance(model, Whisper)
 
+    def check_name(self, out: Path) -> None:
+        containers.check_name(out, containers.PACKAGE)
+
     def recognizes(self, path: Path) -> bool:
         return containers.recognizes(path)
 

@@ -78,7 +78,7 @@ def _functions(model: nnx.Module, options: ExportOptions) -> tuple[Mapping[str, 
             )
         return {"main": contracts.whisper_encoder(model)}, record.Record.of(model, decoder_layers=0), 0
     arguments = programs.arguments_of(model, options.example, free=False)
-    return {"main": programs.own_model(arguments)}, record.Record(arguments=arguments), _CAPACITY
+    return {"main": programs.own_model(arguments)}, record.Record.of_own(model, arguments), _CAPACITY
 
 
 def record_of(container: Container) -> record.Record | None:
@@ -161,6 +161,7 @@ def runtime(container: Container, model: Model) -> Runtime:
 def check(
     container: Container, described: record.Record, model: nnx.Module, batches: Sequence[Batch]
 ) -> list[Check]:
+    limit = _LIMIT
     if isinstance(model, LanguageModel):
         cases = _language_cases(container, model, [batch["ids"] for batch in batches])
     else:
@@ -174,7 +175,8 @@ def check(
                 programs.own_model(described.arguments),
                 clients.own_inputs(described.arguments, batches),
             )
-        pairs = zip(inputs, clients.Reference(model, program, inputs).outputs, strict=True)
+        reference = clients.Reference(model, program, inputs)
+        pairs, limit = zip(inputs, reference.outputs, strict=True), max(limit, reference.least_limit)
         cases = [
             Case(
                 "main", {k: np.atleast_1d(x) for k, x in given.items()}, np.ravel(expected), np.ravel, output
@@ -182,7 +184,7 @@ def check(
             for given, outputs in pairs
             for output, expected in outputs.items()
         ]
-    return check_cases(container, cases, functools.partial(compare_outputs, limit=_LIMIT))
+    return check_cases(container, cases, functools.partial(compare_outputs, limit=limit))
 
 
 def _language_cases(container: Container, model: LanguageModel, batches: Sequence[np.ndarray]) -> list[Case]:

@@ -17,8 +17,8 @@ _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 def _type(mix: str, slot: Slot, config: object) -> str:
-    """`Q4_K` is llama.cpp's `Q4_K_M`. `IQ4_NL` is its mix under an importance matrix."""
-    if mix in ("F16", "Q8_0"):
+    """`Q4_K` and `Q5_K` mean `Q4_K_M` and `Q5_K_M`. `IQ4_NL` is the mix under an importance matrix."""
+    if mix in ("F16", "BF16", "Q8_0"):
         return mix
     if slot.path == HEAD or slot.weight.tied_as:
         return "Q6_K"
@@ -26,12 +26,15 @@ def _type(mix: str, slot: Slot, config: object) -> str:
     sharing = getattr(config, "num_attention_heads", 1) // getattr(config, "num_key_value_heads", 1)
     if mix == "IQ4_NL" and makes_values and sharing >= 4:
         return "Q5_K"
-    if mix == "Q4_K" and (layer := re.match(r"layers\.(\d+)\.", slot.path)):
+    if layer := re.match(r"layers\.(\d+)\.", slot.path):
         number, count = int(layer[1]), getattr(config, "num_hidden_layers", 1)
+        is_down = slot.path.endswith("down_proj.weight")
+        if mix == "Q4_K_S" and ((makes_values and number < 4) or (is_down and number < count // 8)):
+            return "Q5_K"
         wider = not count // 8 <= number < 7 * count // 8 or (number - count // 8) % 3 == 2
-        if wider and (makes_values or slot.path.endswith("down_proj.weight")):
+        if mix in ("Q4_K", "Q4_K_M", "Q5_K", "Q5_K_M") and wider and (makes_values or is_down):
             return "Q6_K"
-    return mix
+    return mix.removesuffix("_M").removesuffix("_S")
 
 
 def _format(mix: str, slot: Slot, config: object) -> Format | None:
@@ -60,5 +63,8 @@ def choices(model: nnx.Module, config: object) -> dict[str, list[Format | None]]
 
 PRESETS = {
     f"gguf-{mix.lower()}": functools.partial(_recipe, mix)
-    for mix in ("Q4_0", "IQ4_NL", "Q4_K", "Q6_K", "Q8_0", "F16")
+    for mix in (
+        *("Q4_0", "Q4_1", "IQ4_NL", "Q4_K", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K", "Q5_K_S", "Q5_K_M"),
+        *("Q6_K", "Q8_0", "F16", "BF16"),
+    )
 }

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,9 @@ class GgufTarget(Target):
         if to_run:
             runtime.find("llama-quantize")
 
+    def client_command(self, path: Path, model: Model) -> str:
+        return shlex.join(["llama-cli", "-m", str(file_of(path))])
+
     def recognizes(self, path: Path) -> bool:
         """A checkpoint with a converted file beside its own weights is still a checkpoint."""
         if path.is_file():
@@ -91,6 +95,11 @@ class GgufTarget(Target):
         stored = tensors.apart(config, File.read(file_of(path)).tensors)
         with at(path):
             return Recipe(rules_for(tensors.formats_in(config, slots(model), stored)))
+
+    def _check_family(self, model: nnx.Module) -> None:
+        if getattr(model, "family", None) == "whisper":
+            raise InputError("whisper.cpp's files are not GGUF; give a preset such as whisper-cpp-q5_1")
+        super()._check_family(model)
 
     def unstorable(self, model: Any, weights: Iterable[Slot]) -> Iterable[Slot]:
         return (slot for slot in weights if not tensors.can_store(model.config, slot))

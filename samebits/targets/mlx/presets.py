@@ -1,5 +1,6 @@
 """The `mlx-*` recipes, which quantize what `mlx_lm.convert -q` does."""
 
+import dataclasses
 import functools
 
 from flax import nnx
@@ -7,11 +8,11 @@ from flax import nnx
 from samebits.layers.slots import Slot, slots
 from samebits.models.base import Model
 from samebits.quant.format import Format
+from samebits.quant.fp4 import FP4, MXFP4, NVFP4
 from samebits.quant.mlx import FLOATS, FloatType, MLXInt
 from samebits.quant.recipe import Recipe, rules_for
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
-_GROUP = 64
 
 
 def float_type(model: nnx.Module) -> FloatType:
@@ -25,17 +26,17 @@ def float_type(model: nnx.Module) -> FloatType:
     return "float16" if "float16" in named else "bfloat16"
 
 
-def _format(slot: Slot, bits: int, dtype: FloatType) -> Format | None:
+def _format(slot: Slot, matrices: MLXInt | FP4, dtype: FloatType) -> Format | None:
     if slot.is_head or slot.path.endswith(".A_log"):
         return None
-    if slot.kind == "vector" or len(slot.shape) != 2 or slot.shape[1] % _GROUP:
+    if slot.kind == "vector" or len(slot.shape) != 2 or slot.shape[1] % matrices.group_size:
         return FLOATS[dtype]
-    return MLXInt(bits=bits, group_size=_GROUP, dtype=dtype)  # type: ignore[arg-type]
+    return dataclasses.replace(matrices, dtype=dtype) if isinstance(matrices, MLXInt) else matrices
 
 
-def _recipe(bits: int, model: nnx.Module) -> Recipe:
+def _recipe(matrices: MLXInt | FP4, model: nnx.Module) -> Recipe:
     dtype = float_type(model)
-    return Recipe(rules_for({path: _format(slot, bits, dtype) for path, slot in slots(model).items()}))
+    return Recipe(rules_for({path: _format(slot, matrices, dtype) for path, slot in slots(model).items()}))
 
 
 def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
@@ -49,4 +50,8 @@ def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
     return {path: [*formats, FLOATS[dtype]] for path in matrices}
 
 
-PRESETS = {f"mlx-int{bits}": functools.partial(_recipe, bits) for bits in _WIDTHS}
+PRESETS = {
+    **{f"mlx-int{bits}": functools.partial(_recipe, MLXInt(bits=bits)) for bits in _WIDTHS},  # type: ignore[arg-type]
+    "mlx-mxfp4": functools.partial(_recipe, MXFP4()),
+    "mlx-nvfp4": functools.partial(_recipe, NVFP4()),
+}

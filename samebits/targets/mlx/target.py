@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from samebits.models.base import LanguageModel, Model
 from samebits.models.deltanet import DeltaNet
 from samebits.models.text_settings import TextSettings
 from samebits.quant.format import Encoded, Format
-from samebits.quant.mlx import FLOATS, MLXInt
+from samebits.quant.mlx import FLOATS
 from samebits.quant.recipe import Recipe
 from samebits.targets import clients, decoders
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
@@ -36,6 +37,7 @@ from samebits.targets.safetensors.tensors import Tensors, weight_files, write_ch
 
 _TOKENS_ON_A_CPU = 16
 """Of one row. Without a GPU, MLX's quantized products take about a second for each token of a small model."""
+_MODES = ("affine", "mxfp4", "nvfp4")
 _A_LOG_TYPE = "A_log_dtype"
 """A key that we add to a config that was read. A recipe cannot say this type, since it sees `-exp(A_log)`."""
 
@@ -43,13 +45,16 @@ _A_LOG_TYPE = "A_log_dtype"
 class MlxTarget(Target):
     name = "mlx"
     families = decoders.FAMILIES
-    formats = (MLXInt,)
+    formats = tensors.PACKED
     presets = presets.PRESETS
     weight_file = "model*.safetensors"
     runtime_packages = ("mlx_lm",)
     tokenizer_quirks = (
         "mlx-lm splits the text of a Qwen2 or Qwen3.5 model as Qwen does, whatever its tokenizer"
     )
+
+    def client_command(self, path: Path, model: Model) -> str:
+        return shlex.join(["mlx_lm.generate", "--model", str(path), "--prompt", "Hello"])
 
     def recognizes(self, path: Path) -> bool:
         """Its files have a checkpoint's names, so the config has to tell."""
@@ -78,7 +83,7 @@ class MlxTarget(Target):
         def fits(slot: Slot) -> bool:
             if slot.path.endswith(".A_log"):
                 return slot.format is None
-            return isinstance(slot.format, MLXInt) or slot.format in FLOATS.values()
+            return isinstance(slot.format, tensors.PACKED) or slot.format in FLOATS.values()
 
         return itertools.filterfalse(fits, weights)
 
@@ -143,8 +148,8 @@ class MlxTarget(Target):
 def _check_settings(data: Mapping[str, Any]) -> None:
     settings = data.get("quantization") or {}
     for part in (settings, *settings.values()):
-        if isinstance(part, dict) and part.get("mode", "affine") != "affine":
-            raise InputError(f"the quantization mode is {part['mode']!r}; only 'affine' is supported")
+        if isinstance(part, dict) and part.get("mode", "affine") not in _MODES:
+            raise InputError(f"the quantization mode is {part['mode']!r}; samebits has {', '.join(_MODES)}")
     for key in ("rope_traditional", "quantize_activations"):
         if data.get(key):
             raise InputError(f"it sets {key}, which is not supported")
@@ -153,9 +158,13 @@ def _check_settings(data: Mapping[str, Any]) -> None:
 def _check_stated_formats(folder: Path, model: Model) -> list[Check]:
     """mlx-lm takes a matrix's format from its tensors' shapes, but other clients trust the config."""
     usual = files.read_json(folder / "config.json").get("quantization") or {}
-    stated = [(x.get("bits"), x.get("group_size")) for x in (usual, *usual.values()) if isinstance(x, dict)]
+    stated = [
+        {"group_size": x.get("group_size"), "bits": x.get("bits"), "mode": x.get("mode", "affine")}
+        for x in (usual, *usual.values())
+        if isinstance(x, dict)
+    ]
     for path, slot in slots(model).items():
-        if isinstance(format := slot.format, MLXInt) and (format.bits, format.group_size) not in stated:
+        if isinstance(format := slot.format, tensors.PACKED) and tensors.described(format) not in stated:
             return [Check("settings", False, f"config.json does not state the format of {path}, {format}")]
     return []
 
@@ -169,16 +178,12 @@ def _config(model: Any, weights: Mapping[str, Encoded]) -> dict[str, Any]:
         config = llama.write_config(model) | {"max_position_embeddings": model.max_positions}
     config.get("text_config", config)["dtype"] = str(weights["norm.weight"].format or "float32")
     settings = {
-        tensors.module_of(model.family, path): (format.group_size, format.bits)
+        tensors.module_of(model.family, path): tensors.described(format)
         for path, encoded in weights.items()
-        if isinstance(format := encoded.format, MLXInt)
+        if isinstance(format := encoded.format, tensors.PACKED)
     }
     if not settings:
         return config
-
-    def described(setting: tuple[int, int]) -> dict[str, Any]:
-        return {"group_size": setting[0], "bits": setting[1], "mode": "affine"}
-
-    usual = collections.Counter(settings.values()).most_common(1)[0][0]
-    quantization = described(usual) | {name: described(x) for name, x in settings.items() if x != usual}
+    usual = dict(collections.Counter(tuple(x.items()) for x in settings.values()).most_common(1)[0][0])
+    quantization = usual | {name: x for name, x in settings.items() if x != usual}
     return config | {"quantization": quantization, "quantization_config": quantization}

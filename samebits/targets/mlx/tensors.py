@@ -10,12 +10,24 @@ from samebits.errors import InputError, at
 from samebits.layers.slots import Slot
 from samebits.quant import packing
 from samebits.quant.format import Encoded, Shape
+from samebits.quant.fp4 import FP4, MXFP4, NVFP4
 from samebits.quant.mlx import FLOATS, MLXInt
 from samebits.targets.decoders import HEAD
 from samebits.targets.layout import Layout, Row
 
-_STATE = {"scale": "scales", "offset": "biases"}
+PACKED = (MLXInt, MXFP4, NVFP4)
+
 _NOT_TEXT = ("vision_tower.*", "*mtp.*", "*.rotary_emb.inv_freq")
+
+
+def described(format: MLXInt | FP4) -> dict[str, Any]:
+    """As a config states it."""
+    mode = "affine" if isinstance(format, MLXInt) else str(format).lower()
+    return {"group_size": format.group_size, "bits": format.bits, "mode": mode}
+
+
+def _state_names(format: MLXInt | FP4) -> dict[str, str]:
+    return {"scale": "scales"} | ({"offset": "biases"} if isinstance(format, MLXInt) else {})
 
 
 def name_of(family: str, path: str) -> str:
@@ -33,10 +45,11 @@ def _row(family: str, path: str) -> Row:
 
 def write(family: str, path: str, encoded: Encoded) -> Iterator[tuple[str, np.ndarray]]:
     data, format = encoded.codes, encoded.format
-    if isinstance(format, MLXInt):
+    if isinstance(format, PACKED):
         data = packing.pack(data, format.bits).view("<u4").reshape(len(data), -1)
-        for ours, theirs in _STATE.items():
-            yield f"{module_of(family, path)}.{theirs}", encoded.state[ours].astype(jnp.dtype(format.dtype))
+        dtype = jnp.dtype(format.dtype if isinstance(format, MLXInt) else "uint8")
+        for ours, theirs in _state_names(format).items():
+            yield f"{module_of(family, path)}.{theirs}", encoded.state[ours].astype(dtype)
     elif format is not None:
         data = data.view(jnp.dtype(str(format)))
     yield name_of(family, path), _row(family, path).write(lambda _: data)
@@ -53,7 +66,7 @@ def read(family: str, weights: Mapping[str, Slot], tensors: Mapping[str, np.ndar
                 format = _format(slot.shape, tensors[name_of(family, path)], tensors[f"{module}.scales"])
             formats[path], (height, width) = format, slot.shape
             shapes[path] = (height, width * format.bits // 32)
-            for ours, theirs in _STATE.items():
+            for ours, theirs in _state_names(format).items():
                 rows.append(Row(f"{module}.{theirs}", f"{path}/{ours}"))
                 shapes[f"{path}/{ours}"] = (height, width // format.group_size)
     arrays, found = dict(Layout(rows, _NOT_TEXT).read(tensors, shapes)), {}
@@ -61,7 +74,8 @@ def read(family: str, weights: Mapping[str, Slot], tensors: Mapping[str, np.ndar
         data = arrays[path]
         if path in formats:
             codes = packing.unpack(data.view(np.uint8), formats[path].bits, slot.shape[0] * slot.shape[1])
-            state = {ours: arrays[f"{path}/{ours}"].astype(np.float32) for ours in _STATE}
+            dtype = np.float32 if isinstance(formats[path], MLXInt) else np.uint8
+            state = {ours: arrays[f"{path}/{ours}"].astype(dtype) for ours in _state_names(formats[path])}
             found[path] = Encoded(formats[path], codes.reshape(slot.shape), state)
         elif data.dtype.name not in FLOATS:
             raise InputError(f"{name_of(family, path)} is {data.dtype.name}, and has no scales")
@@ -71,9 +85,14 @@ def read(family: str, weights: Mapping[str, Slot], tensors: Mapping[str, np.ndar
     return found
 
 
-def _format(shape: Shape, codes: np.ndarray, scales: np.ndarray) -> MLXInt:
+def _format(shape: Shape, codes: np.ndarray, scales: np.ndarray) -> MLXInt | FP4:
     if len(shape) != 2 or codes.dtype != np.uint32 or scales.ndim != 2 or not scales.size:
-        raise InputError("is not a matrix in MLX's affine groups")
+        raise InputError("is not a matrix in MLX's groups")
+    if scales.dtype == np.uint8:
+        for small in (MXFP4(), NVFP4()):
+            if (8 * codes.shape[-1], small.group_size * scales.shape[1]) == (shape[1], shape[1]):
+                return small
+        raise InputError("has scales of one byte, and is neither in the mode mxfp4 nor in nvfp4")
     fields: dict[str, Any] = {"bits": 32 * codes.shape[-1] // shape[1], "dtype": scales.dtype.name}
     format = MLXInt(group_size=shape[1] // scales.shape[1], **fields)  # type: ignore[arg-type]
     format.check(shape)

@@ -26,7 +26,7 @@ _NEVER = -100.0
 
 def write_own(model: nnx.Module, out: Path, example: Any) -> None:
     arguments = programs.arguments_of(model, example)
-    write(model, programs.own_model(arguments), Record(arguments=arguments), out / names.GRAPH)
+    write(model, programs.own_model(arguments), Record.of_own(model, arguments), out / names.GRAPH)
 
 
 def write_conformer(model: Conformer, out: Path) -> list[str]:

@@ -51,6 +51,15 @@ def _pool(g: "Lowering", _: Node, x: Value, *, kind: str, window: Any, strides: 
     )
 
 
+def _scatter(g: "Lowering", _: Node, x: Value, indices: Value, updates: Value, *, kind: str) -> str:
+    wide = g.op("Cast", indices, to=element_type(np.int64))
+    return g.op("ScatterND", x, wide, updates, reduction="none" if kind == "set" else kind)
+
+
+def _top_k(g: "Lowering", node: Node, x: Value, *, count: int) -> str:
+    return g.op("Cast", g.ops(2, "TopK", x, g.constant([count]))[1], to=element_type(node.outputs[0].dtype))
+
+
 def _cached_attention(
     g: "Lowering", _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float
 ) -> list[str]:
@@ -116,11 +125,13 @@ RULES: dict[str, Callable[..., str | Sequence[str]]] = {
     "rem": lambda g, _, a, b: g.op("Mod", a, b, fmod=1),
     "rms_norm": lambda g, _, *inputs, eps: g.op("RMSNormalization", *inputs, epsilon=eps),
     "rotary": _rotary,
+    "scatter": _scatter,
     "select": _select,
     "skip_layer_norm": _skip_layer_norm,
     "slice": lambda g, _, *inputs, axes, steps: g.op("Slice", *inputs, g.constant(axes), g.constant(steps)),
     "softmax": lambda g, _, x: g.op("Softmax", x),
     "take": lambda g, _, x, indices, *, axis: g.op("Gather", x, indices, axis=axis),
+    "top_k": _top_k,
     "transpose": lambda g, _, x, *, order: g.op("Transpose", x, perm=order),
     "weight": lambda g, node, *, path: g.dense(node.outputs[0]),
 }

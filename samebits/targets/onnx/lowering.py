@@ -168,6 +168,11 @@ class Lowering:
         """A weight's float32 values."""
         tensor, parts = self._stored(x)
         if isinstance(tensor.format, ORTInt):
+            if (site := self.sites.get(input_site(tensor.path))) is not None and site.format is not None:
+                raise InputError(
+                    f"{tensor.path}: is not used in one plain matrix product, so ONNX Runtime cannot round "
+                    "its inputs; leave that site out of the recipe"
+                )
             values, shape = (
                 self._gather(tensor, parts, self.constant(np.arange(tensor.shape[0]))),
                 tensor.shape[:2],

@@ -1,6 +1,7 @@
 """The `onnx-*` recipes, and the formats that a plan may choose from."""
 
 import functools
+import re
 
 from flax import nnx
 
@@ -13,8 +14,8 @@ from samebits.targets.onnx.names import ADAPTER_PATH
 
 
 def input_site(weight_path: str) -> str:
-    """The path of the site on the inputs of a matrix."""
-    return f"{weight_path.removesuffix('.weight')}.input"
+    """The path of the site on the inputs of a matrix. The layers of a stack share theirs."""
+    return re.sub(r"(^|\.)(weight|kernel(\.\d+)?)$", r"\1input", weight_path)
 
 
 def is_float16(model: nnx.Module) -> bool:

@@ -46,7 +46,7 @@ def contents(graphs: Sequence[Graph]) -> record.Contents | None:
 
 def activation_rules(graphs: Sequence[Graph]) -> list[Rule]:
     """One for the input of each product at accuracy level 4."""
-    rules = []
+    rules: list[Rule] = []
     for graph in graphs:
         rounding = {node.input[1] for node in graph.all_nodes if attribute(node, "accuracy_level") == 4}
         rules += [
@@ -54,7 +54,7 @@ def activation_rules(graphs: Sequence[Graph]) -> list[Rule]:
             for tensor in (record_of(graph) or record.Record()).tensors
             if isinstance(tensor.format, ORTInt) and tensor.parts["codes"] in rounding
         ]
-    return rules
+    return list(dict.fromkeys(rules))
 
 
 def _read(graph: Graph, tensor: record.Tensor) -> Encoded:

@@ -36,7 +36,7 @@ def check_format(path: str, format: Format | None) -> None:
     if not isinstance(format, ORTInt | None) and format not in HALF_TYPES:
         raise InputError(
             f"{path}: ONNX Runtime does not have the format {format}; use the recipe "
-            "onnx-int4 or onnx-int8, or rules with ORTInt, ORTGatherInt or Float16"
+            "onnx-int4 or onnx-int8, or rules with ORTInt, ORTGatherInt or Float16, or give --decoded"
         )
 
 

@@ -52,9 +52,9 @@ class OnnxTarget(Target):
         """A graph can round activations only where MatMulNBits does."""
         possible = {}
         for path, slot in slots(model).items():
-            quantizer = slot.weight.quantizer if slot.is_alias else slot.quantizer
-            if quantizer is not None and isinstance(quantizer.format, ORTInt) and slot.kind != "embedding":
-                possible[input_site(path)] = ORTActivations(block_size=quantizer.format.block_size)
+            format = Slot(path, slot.weight).format if slot.is_alias else slot.format
+            if isinstance(format, ORTInt) and slot.kind != "embedding":
+                possible[input_site(path)] = ORTActivations(block_size=format.block_size)
         for path, site in sites(model).items():
             if site.format not in (None, possible.get(path)):
                 raise InputError(

@@ -58,7 +58,7 @@ def _graphs(model: nnx.Module, example: Any) -> Mapping[str, tuple[Program, Reco
             )
         return {MODEL: (programs.nemo_encoder(model), Record.of(model, head=None))}
     arguments = programs.arguments_of(model, example)
-    return {MODEL: (programs.own_model(arguments), Record(arguments=arguments))}
+    return {MODEL: (programs.own_model(arguments), Record.of_own(model, arguments))}
 
 
 def _language_model(model: LanguageModel) -> Program:

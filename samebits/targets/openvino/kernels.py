@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
+from openvino import opset15
 
 from samebits.graph.nodes import Node
 
@@ -72,6 +73,10 @@ def _attention(_: "Lowering", node: Node, q: Any, k: Any, v: Any, bias: Any = No
 
 def _argmax(_: "Lowering", node: Node, x: Any, *, axis: int) -> Any:
     return ops.squeeze(ops.topk(x, 1, axis, "max", "value", "i64", stable=True).output(1), integers([axis]))
+
+
+def _scatter(_: "Lowering", node: Node, *inputs: Any, kind: str) -> Any:
+    return opset15.scatter_nd_update(*inputs, {"set": "none", "add": "sum", "mul": "prod"}.get(kind, kind))
 
 
 def _delta_rule(
@@ -141,9 +146,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "remember": lambda g, node, x, *, state: g.remember(state, x, node.outputs[0]),
     "reshape": lambda g, _, x, shape: ops.reshape(x, shape, True),
     "rms_norm": _rms_norm,
+    "scatter": _scatter,
     "slice": lambda g, _, *inputs, axes, steps: ops.slice(*inputs, integers(steps), integers(axes)),
     "softmax": lambda g, _, x: ops.softmax(x, -1),
     "take": lambda g, _, x, indices, *, axis: ops.gather(x, indices, integers(axis)),
+    "top_k": lambda g, _, x, *, count: ops.topk(x, count, -1, "max", "value", "i32", stable=True).output(1),
     "transpose": lambda g, _, x, *, order: ops.transpose(x, integers(order)),
     "weight": lambda g, node, *, path: g.weight(path, node.outputs[0].shape),
 }

@@ -20,6 +20,7 @@ from samebits.quant.format import Encoded, Shape
 from samebits.quant.nncf import NNCFInt
 from samebits.targets import record
 from samebits.targets.openvino.bindings import FLOATS
+from samebits.targets.openvino.integers import exact
 from samebits.targets.openvino.ir import Blob
 from samebits.targets.openvino.kernels import RULES, as_output, integers
 from samebits.targets.openvino.runtime import save
@@ -30,6 +31,8 @@ BEAMS = "beam_idx"
 def write(model: nnx.Module, program: Program, described: record.Record, xml: Path) -> None:
     """The program's states become the request's own, and `beam_idx` reorders their rows at each call."""
     graph = trace(model, program, RULES)
+    if described.arguments:
+        graph = exact(graph, described.arguments)
     g = Lowering(Weights(model), program.states)
     for name, x in graph.inputs.items():
         if name not in program.states:
@@ -131,7 +134,7 @@ class Lowering:
         kind = next((kind for kind, format in FLOATS.items() if format == encoded.format), None)
         if kind is None:
             raise InputError(
-                f"{path}: OpenVINO cannot hold it as {encoded.format}; use an `openvino-*` recipe"
+                f"{path}: OpenVINO cannot hold it as {encoded.format}; use its recipes, or --decoded"
             )
         node = self._constant(path, "codes", encoded.decode().reshape(shape), kind, parts)
         if encoded.format is not None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import json
+import shlex
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -64,6 +66,13 @@ class OpenVinoTarget(Target):
 
     def leaves_head(self, model: Model) -> bool:
         return isinstance(model, Conformer) and model.head_reads_tokens
+
+    def client_command(self, path: Path, model: Model) -> str:
+        if model.modality != "language" or "tokenizer.json" not in model.assets:
+            return super().client_command(path, model)
+        pipeline = f'openvino_genai.LLMPipeline({json.dumps(str(path))}, "CPU")'
+        program = f'import openvino_genai; print({pipeline}.generate("Hello", max_new_tokens=64))'
+        return shlex.join(["python", "-c", program])
 
     def recognizes(self, path: Path) -> bool:
         if path.is_file():

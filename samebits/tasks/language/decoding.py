@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,16 +14,13 @@ from jax import Array, lax
 
 from samebits import schema
 from samebits.errors import InputError, RunError
-from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
 from samebits.models.base import LanguageModel
-from samebits.progress import track
 
 _log = logging.getLogger(__name__)
 
 _PIECE = 256
 """A prompt is read in pieces of this length, which bounds the logits that are computed and thrown away."""
-_SEQUENCES_AT_ONCE, _OWN_LENGTH = 32, 128
 _CAPACITY_STEP = 256
 """Caches come in few sizes, so that compiled steps are used again."""
 
@@ -122,35 +118,3 @@ def continuation(
         yield ids[-1]
     if end > limit:
         _log.warning("Stopped after %d new tokens, at the model's limit of %d", limit - len(prompt), limit)
-
-
-def random_sequences(model: LanguageModel, count: int, length: int, seed: int) -> np.ndarray:
-    """Ids `[count, length]`. Each row starts from a uniformly random token, and goes on at temperature 1."""
-    model, rows = dequantized(model), min(count, _SEQUENCES_AT_ONCE)
-    keys = jax.random.split(jax.random.key(seed), (-(-count // rows), length, rows))
-    parts = [np.asarray(_sequences(model, part)) for part in track(list(keys), "Sampling")]
-    ids = np.concatenate(parts)[:count]
-    if ids.min() < 0:
-        raise RunError("the model's logits are not finite; use an earlier checkpoint")
-    return ids
-
-
-def own_batches(model: LanguageModel, shape: tuple[int, ...], count: int) -> list[dict[str, np.ndarray]]:
-    """Batches of `ids` with that shape, packed with short texts that the model writes from random starts."""
-    length, tokens = min(_OWN_LENGTH, shape[1]), count * math.prod(shape)
-    ids = random_sequences(model, -(-tokens // length), length, seed=0).ravel()[:tokens]
-    return [{"ids": batch} for batch in ids.reshape(count, *shape)]
-
-
-@compiled
-def _sequences(model: LanguageModel, keys: Array) -> Array:
-    """`[rows, length]` for `keys: [length, rows]`."""
-
-    def step(carry: tuple[Array, object], keys: Array) -> tuple[tuple[Array, object], Array]:
-        logits, cache = model.extend(carry[0][:, None], carry[1])
-        ids = draw(Sampling(temperature=1), logits[:, 0], jax.vmap(jax.random.uniform)(keys))
-        return (ids, cache), ids
-
-    first = jax.vmap(lambda key: jax.random.randint(key, (), 0, model.vocab_size))(keys[0])
-    rest = lax.scan(step, (first, model.new_cache(*keys.shape[::-1])), keys[1:])[1]
-    return jnp.concatenate([first[None], rest]).T

@@ -21,6 +21,7 @@ from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime, Runtime
 from samebits.tasks.base import Batch, Bucket, Dataset, Metrics, Objective, Task
 from samebits.tasks.language import losses as language_losses
+from samebits.tasks.language import own_text
 from samebits.tasks.language import scores as language_scores
 from samebits.tasks.options import DataOptions
 from samebits.tasks.scores import Scores
@@ -159,6 +160,10 @@ class LanguageTask(Task):
         """A batch has `ids: [batch, time]`, alone, first in a tuple or by name."""
         first = item[0] if isinstance(item, tuple) and item else item
         return getattr(first.get("ids") if isinstance(first, Mapping) else first, "ndim", 0) == 2
+
+    def own_text(self, rows: int, length: int | None = None) -> np.ndarray:
+        variables = read_template_options(self.options.template_options)
+        return own_text.write(self.model, rows, length or self._length(), variables=variables)
 
     def random_inputs(self) -> Batch:
         shape = (self.batch_size, self._length())

@@ -11,6 +11,13 @@ from samebits.tasks.base import Batch
 
 LONGEST_FRAMES = 3000
 """Where a model that takes any length has long recordings split, unless they are trained against a text."""
+KEPT_TRANSCRIPTS = 100_000
+"""How many of a model's own transcripts a run keeps for its later passes."""
+
+
+def usual_tokens(model: SpeechModel) -> int:
+    """What a full window's row should fit. Whisper's runtimes leave the other half to previous text."""
+    return (model.max_tokens or 0) // 2
 
 
 def _bucket(length: int, smallest: int) -> int:
@@ -39,9 +46,11 @@ def packed(rows: Sequence[np.ndarray], batch_size: int) -> list[np.ndarray]:
     return np.array_split(joined, count - count % batch_size or count)
 
 
-def pad_tokens(rows: Sequence[Sequence[int]], limit: int | None) -> tuple[np.ndarray, np.ndarray]:
+def pad_tokens(
+    rows: Sequence[Sequence[int]], limit: int | None, least: int = 80
+) -> tuple[np.ndarray, np.ndarray]:
     """`tokens: [batch, n]`, padded with zeros, and their `counts`."""
-    width = _bucket(max(map(len, rows)), 80)
+    width = _bucket(max(map(len, rows)), least)
     tokens = np.zeros((len(rows), min(width, limit or width)), np.int32)
     for padded, row in zip(tokens, rows, strict=True):
         padded[: len(row)] = row

@@ -1,16 +1,14 @@
-"""The language that a multilingual model is told: the user's, each row's, its own, or the one it hears."""
+"""The language that a multilingual model is told: the user's, or else each row's."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
 
-from jax import Array
-
 from samebits.data.entries import Directions
 from samebits.data.languages import language_code
 from samebits.data.speech import Clip
+from samebits.data.windows import Window
 from samebits.errors import some
-from samebits.models.base import SpeechModel
 from samebits.tasks.options import DataOptions
 
 _log = logging.getLogger(__name__)
@@ -32,18 +30,7 @@ def under_options(clips: Sequence[Clip], options: DataOptions) -> list[Clip]:
     return [dataclasses.replace(clip, directions=given.or_else(clip.directions)) for clip in clips]
 
 
-def shared_directions(clips: Sequence[Clip]) -> Directions:
+def shared_directions(clips: Sequence[Clip | Window]) -> Directions:
     """What all the rows agree on."""
     values = (set(column) for column in zip(*(clip.directions for clip in clips), strict=True))
     return Directions(*(next(iter(found)) if len(found) == 1 else None for found in values))
-
-
-def heard_language(model: SpeechModel, states: Array) -> str | None:
-    """A language other than English that a model, which was told none, plainly hears in these states."""
-    language = model.detect_language(states)
-    if language in (None, "en"):
-        return None
-    _log.warning(
-        "No language is given, and the model hears %r, which is used; --language chooses another.", language
-    )
-    return language

@@ -1,6 +1,7 @@
 """Speech models' batches and losses."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from collections import defaultdict
@@ -14,33 +15,59 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from samebits.data import mel, speech
+from samebits.data import mel, speech, windows
 from samebits.data.bad_rows import BadRows
-from samebits.data.entries import Directions
 from samebits.data.rows import Source
 from samebits.data.speech import Clip
-from samebits.data.transcript_style import restyled
-from samebits.errors import InputError, some
+from samebits.data.transcript_style import Lacks
+from samebits.data.windows import Window
+from samebits.errors import InputError
+from samebits.layers.dequantized import in_float
 from samebits.layers.slots import slots
 from samebits.machine import current_device
 from samebits.models.base import SpeechModel
 from samebits.models.runtime import Runtime, SpeechRuntime
+from samebits.models.whisper import Whisper
 from samebits.progress import track
 from samebits.tasks import losses
 from samebits.tasks.base import Batch, Dataset, Metrics, Objective, Task
 from samebits.tasks.options import DataOptions
 from samebits.tasks.scores import Scores
-from samebits.tasks.speech import language, transcription
+from samebits.tasks.speech import language, reading
 from samebits.tasks.speech import scores as speech_scores
-from samebits.tasks.speech.arrays import LONGEST_FRAMES, encode, packed, pad_features, pad_tokens
+from samebits.tasks.speech.arrays import (
+    KEPT_TRANSCRIPTS,
+    encode,
+    packed,
+    pad_features,
+    pad_tokens,
+    usual_tokens,
+)
+from samebits.tasks.speech.labels import Labels
+from samebits.tasks.speech.running import Runner
 
 _log = logging.getLogger(__name__)
 
-_STYLE_SAMPLE = 200
-_KEPT_STATE_BYTES, _KEPT_TRANSCRIPTS = 1 << 28, 100_000
+_KEPT_STATE_BYTES = 1 << 28
+
+Example = Clip | Window
+
+
+@dataclasses.dataclass(frozen=True)
+class _Windows(Dataset):
+    size: int = 0
+    """The samples in a full one."""
+
+    def without(self, indices: Sequence[int]) -> Dataset:
+        """No window keeps any sound or text of those that are taken out."""
+        return dataclasses.replace(
+            self, examples=windows.linked(super().without(indices).examples, self.size)
+        )
 
 
 class SpeechTask(Task):
+    """Its examples are clips. A Whisper with timestamps trains and is calibrated on windows of them."""
+
     default_batch_size = 2
     unused_options = ("sequence_length", "template_options")
     model: SpeechModel
@@ -48,10 +75,11 @@ class SpeechTask(Task):
 
     def __init__(self, model: SpeechModel, teacher: SpeechModel | None, options: DataOptions) -> None:
         super().__init__(model, teacher, options)
-        self._transcripts: dict[Clip, list[int]] = {}
+        self.labels = Labels(model)
+        self._transcripts: dict[Example, list[int]] = {}
         self._knows_style = options.normalize_text
-        self._explained_wer = False
-        self._kept_states: dict[Clip, np.ndarray] = {}
+        self._explained_wer = self._earlier_rules = False
+        self._kept_states: dict[Example, np.ndarray] = {}
         self._on_accelerator = current_device().is_accelerator
         # An accelerator runs the teacher faster inside the step, on the whole batch.
         self._prefetches = not self._on_accelerator and jax.device_count() == 1 and bool(model.window)
@@ -100,106 +128,75 @@ class SpeechTask(Task):
             raise InputError(f"{data}: has no transcripts to train a tokenizer on; give one with --tokenizer")
         self.model.assets = self.model.assets.updated({"tokenizer.json": self.model.new_tokenizer(texts)})
 
+    def fix_reading(self, date: str | None, *, earlier_rules: bool) -> str | None:
+        """Under the earlier rules, each clip is alone in its window, with its label as written."""
+        self._earlier_rules = earlier_rules
+        return None
+
     def read(
         self, data: Source, *, need_labels: bool | None = False, runtime: Runtime | None = None
     ) -> Dataset:
-        bad_rows = BadRows()
-        recordings = speech.read_recordings(data, bad_rows, self.options.max_examples)
-        recordings = language.under_options(recordings, self.options)
-        labelled = any(recording.text is not None for recording in recordings)
-        if need_labels is None:
-            need_labels = labelled and self.model.writes_text
-        if need_labels and recordings and not labelled:
-            raise InputError(f"{data}: has no transcripts, so it can only be distilled on: give --distill 1")
-        if self.options.normalize_text:
-            recordings = [dataclasses.replace(r, text=r.text and self._restyled(r.text)) for r in recordings]
-        elif need_labels:
-            self._warn_about_style(recordings)
-        clips = []
-        for recording in recordings:
-            with bad_rows.row(recording.place):
-                self.model.check_directions(recording.directions)
-                if need_labels:
-                    self._check_transcript(recording)
-                    clips.append(recording)
-                else:
-                    clips += recording.split((self.model.window or LONGEST_FRAMES) * mel.HOP)
-        skipped = bad_rows.report(skip=self.options.skip_bad_rows)
-        if not clips:
-            raise InputError(f"{data}: has no recording that can be used")
-        answers = labelled and self.model.writes_text
-        return Dataset(clips, speech.fingerprint(clips), labelled, skipped, has_answers=answers)
+        return reading.read(self.model, data, self.options, need_labels, reads_times=not self._earlier_rules)
 
     def check_labels(self, data: Source) -> None:
         self.read(data, need_labels=True)
 
+    def for_training(self, dataset: Dataset, *, as_written: bool, is_new: bool) -> Dataset:
+        if self._earlier_rules:
+            return dataset
+        if dataset.has_answers and not is_new:
+            (listener := in_float(self.model)).eval()
+            lacks = Lacks.shared_by([clip.text for clip in dataset.examples])
+            if (labels := Labels(self.model, listener, None if as_written else lacks)).needs_listener(
+                dataset.examples
+            ):
+                self.labels = labels
+            self._knows_style |= not as_written
+        return self._in_windows(dataset, as_written=as_written)
+
+    def _in_windows(self, dataset: Dataset, *, as_written: bool = False) -> Dataset:
+        if isinstance(dataset, _Windows) or self._earlier_rules or not self.model.writes_times:
+            return dataset
+        cost = functools.partial(reading.token_cost, self.model, as_written=as_written)
+        size = self._window_samples
+        found = windows.pack(
+            dataset.examples, size, cost if dataset.has_answers else lambda _: 0, usual_tokens(self.model)
+        )
+        changes = {"examples": windows.linked(found, size), "rows": len(dataset.examples), "size": size}
+        return _Windows(**{**vars(dataset), **changes})
+
+    @property
+    def _window_samples(self) -> int:
+        return (self.model.window or 0) * mel.HOP
+
     def describe(self, dataset: Dataset) -> str:
-        minutes = sum(clip.seconds for clip in dataset.examples) / 60
-        return f"{len(dataset.examples):,} recordings of {minutes:,.1f} minutes in all"
+        clips = [clip for example in dataset.examples for clip in Window.of(example).clips]
+        minutes = sum(clip.seconds for clip in clips) / 60
+        packed = f", in {len(dataset.examples):,} windows" * isinstance(dataset, _Windows)
+        return f"{len(clips):,} recordings of {minutes:,.1f} minutes in all{packed}"
 
     def settle(self, dataset: Dataset, runtime: Runtime | None = None) -> None:
         """The model takes on a language that all rows have or, if no row has one, that it plainly hears."""
         shared = language.shared_directions(dataset.examples)
         if self.model.lacks_language and not any(clip.directions.language for clip in dataset.examples):
             assert runtime is None or isinstance(runtime, SpeechRuntime)
-            clips = next(self.spread(dataset, 1))
+            chosen = next(self.spread(dataset, 1))
+            clips = [example for example in chosen if example.samples] or chosen
             batch = self.inputs(clips + clips[-1:] * (self.batch_size - len(clips)))
             # Before calibration, a narrow model may hear nothing plainly.
-            listener = self.teacher if self.teacher and self.teacher.lacks_language else self.model
-            states = transcription.states_of(listener, runtime if listener is self.model else None, batch)[0]
-            shared = shared._replace(language=language.heard_language(listener, states))
+            runner = Runner(self.model, runtime)
+            if self.teacher is not None and self.teacher.lacks_language:
+                runner = Runner(self.teacher)
+            heard = runner.with_language(shared, runner.encode(batch)[0])
+            shared = shared if heard.language == "en" else heard
         for model in filter(None, (self.model, self.teacher)):
             model.adopt_directions(shared)
 
-    def _restyled(self, text: str) -> str:
-        return restyled(self.model.assets.tokenizer, text)
+    def _features(self, example: Example) -> np.ndarray:
+        return self.model.features(Window.of(example).audio(self._window_samples))
 
-    def _warn_about_style(self, clips: Sequence[Clip]) -> None:
-        """Once, if the transcripts take far more tokens than they would in the model's own spelling."""
-        if self._knows_style or not self.model.writes_text:
-            return
-        self._knows_style = True
-        texts = [clip.text for clip in clips[:: len(clips) // _STYLE_SAMPLE + 1] if clip.text]
-        given, own = (sum(map(len, map(self.model.tokenize, t))) for t in (texts, map(self._restyled, texts)))
-        if given > 1.2 * own > 0:
-            _log.warning(
-                "The transcripts do not look like the model's own text: they take %.1f times as many "
-                "tokens, so their loss mostly measures spelling. --normalize-text would read %r as %r.",
-                given / own,
-                texts[0][:40],
-                self._restyled(texts[0])[:40],
-            )
-
-    def _check_transcript(self, clip: Clip) -> None:
-        if clip.text is None:
-            raise InputError("has no transcript; add one, or give --distill 1, which needs none")
-        if self.model.window and clip.stop - clip.start > self.model.window * mel.HOP:
-            raise InputError(
-                f"is {clip.seconds:.1f} s long, and a transcript cannot be split "
-                f"to fit {self.model.window / 100:g} s; "
-                "cut the recording and its text, or give --distill 1"
-            )
-        if lacking := self.model.unknown_characters(clip.text):
-            mends = not self.model.unknown_characters(self._restyled(clip.text))
-            raise InputError(
-                f"its transcript has {some(list(map(repr, lacking)))}, which the tokenizer lacks; "
-                + ("give --normalize-text" if mends else "spell it as the model would")
-            )
-        tokens = self.model.tokenize(clip.text)
-        count, frames = len(tokens), self.model.window or (clip.stop - clip.start) // mel.HOP
-        needed = self.model.min_frames(tokens)
-        if needed and needed > self.model.encoded_lengths(jnp.asarray(frames)):
-            raise InputError(
-                f"its transcript of {count} tokens is too long for {clip.seconds:.1f} s of sound"
-            )
-        if count > (self.model.max_tokens or count):
-            raise InputError(
-                f"its transcript has {count} tokens, and the model takes {self.model.max_tokens}"
-            )
-
-    def inputs(self, examples: Sequence[Clip]) -> Batch:
-        rows = [self.model.features(clip.audio()) for clip in examples]
-        return pad_features(rows, self.model.window, self.model.padded_to)
+    def inputs(self, examples: Sequence[Example]) -> Batch:
+        return pad_features(list(map(self._features, examples)), self.model.window, self.model.padded_to)
 
     @staticmethod
     def is_batch(item: Any) -> bool:
@@ -208,34 +205,52 @@ class SpeechTask(Task):
         return getattr(first.get("features") if isinstance(first, Mapping) else first, "ndim", 0) == 3
 
     def calibration_inputs(self, dataset: Dataset, count: int, *, guided: bool = False) -> Iterator[Batch]:
-        """Batches of one shape. With transcripts if the head is needed too: the teacher's if there is one."""
-        clips = list(itertools.chain(*self.spread(dataset, count)))
-        rows = [self.model.features(clip.audio()) for clip in clips]
-        with_head = self._has_quantized_head() or (guided and self.model.has_head)
-        labelled = with_head and self.model.head_reads_tokens and self.teacher is None
-        if (size := self.model.padded_to) is not None and not labelled:
+        """Batches of one shape. If the head is needed too, they have the float model's own transcripts."""
+        chosen = list(
+            map(Window.of, itertools.chain(*self.spread(dataset := self._in_windows(dataset), count)))
+        )
+        if isinstance(dataset, _Windows):
+            chosen = windows.linked(chosen, dataset.size)
+        rows = list(map(self._features, chosen))
+        if (size := self.model.padded_to) is not None:
             rows = [row[start : start + size] for row in rows for start in range(0, len(row), size)]
             rows += rows[:1] * (-len(rows) % self.batch_size)
-        elif self.model.window is None and not labelled:
+        elif self.model.window is None:
             rows = packed(rows, self.batch_size)
         starts, frames = range(0, len(rows), self.batch_size), max(map(len, rows))
         batches = [pad_features(rows[start : start + self.batch_size], frames) for start in starts]
-        if not with_head:
+        if not (self._has_quantized_head() or (guided and self.model.has_head)):
             return iter(batches)
         texts: list[list[int]] = [[] for _ in rows]
-        if labelled:
-            texts = [self.model.tokenize(clip.text or "", clip.directions) for clip in clips]
-        elif self.model.head_reads_tokens and (teacher := self.teacher) is not None:
-            told = [clip.directions for clip in clips] if self.model.window else []  # Else rows were joined.
+        if self.model.head_reads_tokens:
+            own = chosen if self.model.window else []  # Else rows were joined.
+            runner = Runner(in_float(self.model))
             heard = (
-                _transcribe(teacher, batch, told[start:])
+                _transcribe(runner, batch, own[start : start + self.batch_size])
                 for start, batch in zip(starts, track(batches, "Transcribing the data"), strict=True)
             )
             texts = list(itertools.chain(*heard))
-        tokens, counts = pad_tokens(texts, self.model.max_tokens)
+        if isinstance(dataset, _Windows):
+            texts = [row[: usual_tokens(self.model)] for row in texts]
+            texts = list(map(self._after, chosen, texts, [[], *texts]))
+        tokens, counts = self._pad_tokens(texts, chosen if isinstance(dataset, _Windows) else ())
         for start, batch in zip(starts, batches, strict=True):
             batch["tokens"], batch["counts"] = (x[start : start + self.batch_size] for x in (tokens, counts))
         return iter(batches)
+
+    def _after(self, window: Window, row: list[int], before: list[int]) -> list[int]:
+        """The row, behind the one `before` it if the window has previous text."""
+        if not (window.previous and isinstance(self.model, Whisper)):
+            return row
+        return self.model.with_previous(row, before, usual_tokens(self.model))
+
+    def _pad_tokens(
+        self, rows: Sequence[list[int]], examples: Sequence[Example]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Windows' rows differ widely in length, and each width would cost a compilation."""
+        if any(isinstance(example, Window) for example in examples):
+            return pad_tokens(rows, self.model.max_tokens, usual_tokens(self.model))
+        return pad_tokens(rows, self.model.max_tokens)
 
     def _has_quantized_head(self) -> bool:
         by_path = slots(self.model)
@@ -250,67 +265,84 @@ class SpeechTask(Task):
         return pad_features([self.model.features(audio)], self.model.window)
 
     def collate(
-        self, examples: Sequence[Clip], objective: Objective, augment: np.random.Generator | None
+        self, examples: Sequence[Example], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
         batch = self.inputs(examples)
         if augment is not None:
-            for row, clip in enumerate(examples):
-                frames = (clip.stop - clip.start) // mel.HOP
-                batch["features"][row] = mel.spec_augment(batch["features"][row], frames, augment)
-        if objective.distill < 1 and (objective.user_loss is None or self.model.writes_text):
+            for row, example in enumerate(examples):
+                if frames := example.samples // mel.HOP:
+                    batch["features"][row] = mel.spec_augment(batch["features"][row], frames, augment)
+        if objective.user_loss is not None and self.model.writes_text:
             rows = [self.model.tokenize(clip.text or "", clip.directions) for clip in examples]
-            batch["tokens"], batch["counts"] = pad_tokens(rows, self.model.max_tokens)
+            batch["tokens"], batch["counts"] = self._pad_tokens(rows, examples)
         return batch
 
     def with_teacher(
-        self, batch: Batch, examples: Sequence[Clip], objective: Objective, *, augmented: bool
+        self, batch: Batch, examples: Sequence[Example], objective: Objective, *, augmented: bool
     ) -> Batch:
+        if objective.distill < 1 and objective.user_loss is None:
+            rows = [self.labels.tokens(Window.of(example)) for example in examples]
+            batch["tokens"], batch["counts"] = self._pad_tokens(rows, examples)
         if objective.distill > 0:
             states = {}
             if self._prefetches and not augmented:
-                states = {clip: self._encode_with_teacher(clip) for clip in examples}
-                batch["teacher_states"] = np.concatenate([states[clip] for clip in examples])
+                states = {example: self._encode_with_teacher(example) for example in examples}
+                batch["teacher_states"] = np.concatenate([states[example] for example in examples])
             if self.model.has_head:
-                rows = self._teacher_tokens(examples, states)
-                batch["teacher_tokens"], batch["teacher_counts"] = pad_tokens(rows, self.model.max_tokens)
+                rows = self._teacher_rows(examples, states)
+                batch["teacher_tokens"], batch["teacher_counts"] = self._pad_tokens(rows, examples)
         return batch
 
-    def _encode_with_teacher(self, clip: Clip) -> np.ndarray:
-        """One clip at a time, so that the result does not depend on where a run was resumed."""
-        if clip in self._kept_states:
-            return self._kept_states[clip]
-        states = np.asarray(encode(self.teacher, self.inputs([clip]))[0])
-        # Each epoch visits every clip, so keeping the first ones hits more often than keeping the latest.
+    def _encode_with_teacher(self, example: Example) -> np.ndarray:
+        """One example at a time, so that the result does not depend on where a run was resumed."""
+        if example in self._kept_states:
+            return self._kept_states[example]
+        states = np.asarray(encode(self.teacher, self.inputs([example]))[0])
+        # Each epoch visits every example, so keeping the first ones hits more often than keeping the latest.
         if len(self._kept_states) * states.nbytes < _KEPT_STATE_BYTES:
-            self._kept_states[clip] = states
+            self._kept_states[example] = states
         return states
 
-    def _teacher_tokens(self, clips: Sequence[Clip], states: Mapping[Clip, np.ndarray]) -> list[list[int]]:
-        """The teacher's transcripts, for a head that reads them. `states` has the clips already encoded."""
+    def _teacher_rows(
+        self, examples: Sequence[Example], states: Mapping[Example, np.ndarray]
+    ) -> list[list[int]]:
+        """The teacher's transcripts, for a head that reads them. `states` has those already encoded."""
         if not self.model.head_reads_tokens:
-            return [[] for _ in clips]
-        teacher, heard = self.teacher, {}
-        assert teacher is not None
-        # A clip meets the same shapes in any company, so that a resumed run gets the same tokens.
+            return [[] for _ in examples]
+        own = list(map(Window.of, examples))
+        before = {x: Window(x.previous, x.directions, x.timed) for x in own if x.previous}
+        heard = self._teacher_tokens([*examples, *before.values()], states)
+        return [
+            self._after(x, heard[key], heard[before[x]] if x in before else [])
+            for x, key in zip(own, examples, strict=True)
+        ]
+
+    def _teacher_tokens(
+        self, examples: Sequence[Example], states: Mapping[Example, np.ndarray]
+    ) -> dict[Example, list[int]]:
+        assert self.teacher is not None
+        runner, heard = Runner(self.teacher), {}
+        # An example meets the same shapes in any company, so that a resumed run gets the same tokens.
         by_shape = defaultdict(list)
-        for clip in dict.fromkeys(clip for clip in clips if clip not in self._transcripts):
-            if clip in states:
-                lengths = teacher.encoded_lengths(jnp.array([teacher.window], jnp.int32))
-                heard[clip] = teacher.greedy(jnp.asarray(states[clip]), lengths, [clip.directions])[0]
+        for example in dict.fromkeys(x for x in examples if x not in self._transcripts):
+            window = Window.of(example)
+            if example in states:
+                lengths = self.teacher.encoded_lengths(jnp.array([self.teacher.window], jnp.int32))
+                encoded = jnp.asarray(states[example]), lengths
+                heard[example] = runner.greedy(encoded, [window.directions], [window.timed])[0]
             else:
-                row = self.inputs([clip])
-                by_shape[row["features"].shape].append((clip, row))
+                row = self.inputs([example])
+                by_shape[row["features"].shape, window.timed].append((example, row))
         size = self.batch_size if self._on_accelerator else 1
         for rows in by_shape.values():
             for start in range(0, len(rows), size):
                 named, inputs = zip(*rows[start : start + size], strict=True)
                 filled = itertools.islice(itertools.cycle(inputs), size)
                 batch = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
-                told = [clip.directions for clip in named]
-                heard |= zip(named, _transcribe(teacher, batch, told), strict=False)
-        if len(self._transcripts) < _KEPT_TRANSCRIPTS:
+                heard |= zip(named, _transcribe(runner, batch, list(map(Window.of, named))), strict=False)
+        if len(self._transcripts) < KEPT_TRANSCRIPTS:
             self._transcripts |= heard
-        return [heard[clip] if clip in heard else self._transcripts[clip] for clip in clips]
+        return {x: heard[x] if x in heard else self._transcripts[x] for x in examples}
 
     @staticmethod
     def loss(model: Any, teacher: Any | None, batch: Any, objective: Objective) -> tuple[Array, Array]:
@@ -341,7 +373,7 @@ class SpeechTask(Task):
         return mean * count, count
 
     def example_scores(self, dataset: Dataset) -> Scores:
-        return speech_scores.example_scores(self, dataset)
+        return speech_scores.example_scores(self, dataset, labels=self.labels)
 
     def evaluate(
         self, dataset: Dataset, runtime: Runtime | None = None, transcripts: Path | None = None
@@ -352,14 +384,16 @@ class SpeechTask(Task):
             raise InputError("a bare encoder has no score of its own; give --head-from or --teacher")
         if transcripts is not None and not self.model.writes_text:
             raise InputError("there are no transcripts without a head and a tokenizer; give --head-from")
-        self._warn_about_style(dataset.examples)
-        scores = speech_scores.example_scores(self, dataset, runtime)
+        if not self._knows_style and self.model.writes_text:
+            self._knows_style = True
+            reading.warn_about_style(self.model, [x.text for x in dataset.examples if x.text])
+        scores = speech_scores.example_scores(self, dataset, runtime, self.labels)
         if "wer" not in scores.sums and not self._explained_wer:
             self._explained_wer = True
             _log.warning("There is no WER: %s.", self._why_no_wer(dataset))
         if transcripts is not None:
             speech_scores.write_transcripts(transcripts, dataset.examples, scores.transcripts, self.model)
-        recordings = sum(not clip.continues for clip in dataset.examples)
+        recordings = sum(not clip.continues for x in dataset.examples for clip in Window.of(x).clips)
         return {"recordings": recordings} | {name: scores.mean(name) for name in scores.sums}
 
     def _why_no_wer(self, dataset: Dataset) -> str:
@@ -372,6 +406,6 @@ class SpeechTask(Task):
         return "the data has no transcripts; give a listing with `text`, or a .txt beside each recording"
 
 
-def _transcribe(model: SpeechModel, batch: Batch, directions: Sequence[Directions]) -> list[list[int]]:
-    states, lengths = encode(model, batch)
-    return model.greedy(states, lengths, directions)
+def _transcribe(runner: Runner, batch: Batch, rows: Sequence[Window]) -> list[list[int]]:
+    """`rows` are the first of the batch."""
+    return runner.greedy(runner.encode(batch), [x.directions for x in rows], [x.timed for x in rows])

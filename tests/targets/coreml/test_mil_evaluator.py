@@ -68,6 +68,7 @@ INFERRED = [
     ("split", {"x": X, "split_sizes": [1, 5], "axis": -1}),
     ("squeeze", {"x": X[:1], "axes": [0]}),
     ("tile", {"x": X, "reps": [1, 2, 3]}),
+    ("topk", {"x": X, "k": 3, "axis": -1}),
     ("transpose", {"x": X, "perm": [2, 0, 1]}),
     ("constexpr_lut_to_dense", {"indices": (MASK * 200).astype(np.uint8), "lut": normal(1, 1, 256, 1)}),
     ("constexpr_lut_to_dense", {"indices": (MASK * 200).astype(np.uint8), "lut": normal(2, 3, 256, 1)}),
@@ -109,7 +110,7 @@ def test_ops_equal_coremltools_value_inference(inferred, index):
 
 def test_only_these_ops_lack_that_oracle():
     """The first three are held to PyTorch below, and the others to JAX by the tests of traced packages."""
-    others = {"batch_norm", "conv", "silu", "avg_pool", "gather_nd", "max_pool", "read_state"}
+    others = {"batch_norm", "conv", "silu", "avg_pool", "gather_nd", "max_pool", "read_state", "scatter_nd"}
     assert set(KERNELS) - {kind for kind, _ in INFERRED} == others
 
 

@@ -1,0 +1,1 @@
+"""Choosing each weight's format, within a size."""

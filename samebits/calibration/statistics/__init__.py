@@ -1,0 +1,1 @@
+"""What calibration measures: the Hessians of each matrix's inputs and outputs."""
