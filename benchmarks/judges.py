@@ -12,7 +12,9 @@ from samebits.data.error_rate import normalize, word_error_rate
 from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
 from samebits.storage.sources import as_model
+from samebits.targets.onnx import names
 from samebits.targets.onnx.graph import Graph
+from samebits.targets.onnx.recorded import WhisperSessions
 from samebits.targets.onnx.session import Session
 from samebits.targets.openvino.graph import ENCODER
 from samebits.targets.openvino.runtime import OpenVinoRuntime
@@ -27,8 +29,8 @@ _logits = compiled(lambda model, *arrays: model.logits(*arrays))
 _kl = jax.jit(losses.kl_divergence)
 
 
-def summary(scores: Scores, *names: str) -> dict[str, Any]:
-    return {name: [scores.mean(name), *(scores.interval(name) or ())] for name in names}
+def summary(scores: Scores, *keys: str) -> dict[str, Any]:
+    return {name: [scores.mean(name), *(scores.interval(name) or ())] for name in keys}
 
 
 class SpeechJudge:
@@ -58,6 +60,9 @@ class SpeechJudge:
         elif isinstance(path, Path) and (path / ENCODER).exists():
             runtime = OpenVinoRuntime(path / ENCODER, None, self.teacher, exact=exact)
             run = lambda batch: runtime.encode(**batch)  # noqa: E731
+        elif isinstance(path, Path) and (path / names.ENCODER).exists():
+            session = WhisperSessions([Graph(path / names.ENCODER)], self.teacher)
+            run = lambda batch: session.encode(**batch)  # noqa: E731
         else:
             model = dequantized(as_model(path))
             run = lambda batch: encode(model, batch)[0]  # noqa: E731

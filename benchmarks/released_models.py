@@ -52,7 +52,9 @@ class Row:
     def command(self, name: str, *arguments: Any) -> None:
         def run() -> dict[str, float]:
             start = time.perf_counter()
-            child = subprocess.Popen([sys.executable, "-m", "samebits", name, *map(str, arguments)])
+            child = subprocess.Popen(
+                [sys.executable, "-m", "samebits", name.split()[0], *map(str, arguments)]
+            )
             _, status, usage = os.wait4(child.pid, 0)
             if status:
                 raise SystemExit(f"samebits {name} failed")

@@ -55,7 +55,7 @@ def onnx_runtime(
     logging.getLogger().setLevel(logging.ERROR)
     model = onnx.load(source / "model.onnx")
     if head:
-        _store_transposes(model)
+        store_transposes(model)
     caches = {
         value.name: np.zeros([size.dim_value for size in value.type.tensor_type.shape.dim], np.float32)
         for value in model.graph.input
@@ -78,7 +78,7 @@ def onnx_runtime(
     shutil.copy(source / "config.json", out)
 
 
-def _store_transposes(model: Any) -> None:
+def store_transposes(model: Any) -> None:
     """The quantizer passes by a product whose matrix is a transposed constant, as the tied head's is."""
     from onnx import numpy_helper
 

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from samebits.calibration import activations
 from samebits.calibration.engine import sequence
 from samebits.calibration.engine.results import Results
 from samebits.calibration.engine.saved import fingerprint
@@ -20,7 +21,7 @@ from samebits.calibration.methods import gptq
 from samebits.calibration.statistics.noise import Forward, predict
 from samebits.errors import InputError, some
 from samebits.files import PathLike
-from samebits.layers.slots import Slot, slots
+from samebits.layers.slots import Slot, slots, static_sites
 from samebits.layers.stacks import restack, unstacked
 from samebits.models.base import Model
 from samebits.progress import part
@@ -45,12 +46,20 @@ def calibrate(
     guided: bool = False,
     progress: PathLike | None = None,
     forward: Forward = predict,
+    ranges_only: bool = False,
 ) -> None:
-    """Calibrates the model in place, on batches that `forward` takes. See `samebits.calibrate`."""
+    """Calibrates the model in place, on batches that `forward` takes. See `samebits.calibrate`.
+
+    With `ranges_only`, the static sites are calibrated, and the weights keep plain rounding.
+    """
     batches = list(batches)
     if not batches:
         raise InputError("calibration needs at least one batch")
-    if chosen := roundable(copy := unstacked(model), only):
+    if static := static_sites(model):
+        named = _named(model, only)
+        if chosen_sites := {path: site for path, site in static.items() if path in named}:
+            activations.calibrate(model, chosen_sites, named, batches, forward)
+    if not ranges_only and (chosen := roundable(copy := unstacked(model), only)):
         _round(copy, chosen, batches, guided, progress, forward)
         restack(model, copy)
 
@@ -114,10 +123,15 @@ def _round(
 
 def roundable(model: nnx.Module, only: Collection[str] | None = None) -> dict[str, Slot]:
     """The slots that data can help to round."""
-    by_path = slots(model)
-    named = set(by_path if only is None else [only] if isinstance(only, str) else only)
-    named |= select(sorted(named - by_path.keys()), by_path)
-    return {path: slot for path, slot in by_path.items() if path in named and _can_gain(slot)}
+    named = _named(model, only)
+    return {path: slot for path, slot in slots(model).items() if path in named and _can_gain(slot)}
+
+
+def _named(model: nnx.Module, only: Collection[str] | None) -> set[str]:
+    """The paths of the weights and the static sites that those patterns name, or else of all."""
+    paths = {*slots(model), *static_sites(model)}
+    named = set(paths if only is None else [only] if isinstance(only, str) else only)
+    return named | select(sorted(named - paths), paths)
 
 
 def _can_gain(slot: Slot) -> bool:

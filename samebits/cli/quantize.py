@@ -22,12 +22,14 @@ import samebits
 from samebits import files, output, schema
 from samebits.api.quantize import check_not_rounded_twice
 from samebits.api.verify import checked
+from samebits.calibration import activations
 from samebits.calibration.planning import choice as planning
 from samebits.calibration.sequential import roundable
+from samebits.calibration.statistics.noise import forward_for
 from samebits.errors import InputError
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.placement import sharded_weights
-from samebits.layers.slots import slots
+from samebits.layers.slots import slots, static_sites, uncalibrated
 from samebits.layers.summary import summarize
 from samebits.machine import release_freed_memory
 from samebits.models.base import LanguageModel, Model
@@ -114,7 +116,7 @@ def _exported(
     target, rounded = _checked(model, config, out)
     task = task_for(nnx.clone(model), None, options := schema.select(DataOptions, config))
     dataset = None if config.data is None else task.read(config.data)
-    needs_data = config.size is not None or bool(roundable(rounded))
+    needs_data = config.size is not None or bool(roundable(rounded) or static_sites(rounded))
     config = _settled(dataclasses.replace(config, to=target.name), task, batches, needs_data=needs_data)
     memory.check_calibration(model)
     name = _name_of_request(model, rounded, config, dataset)
@@ -144,6 +146,12 @@ def _exported(
     recipe, task.model = recipe_of(task.model), nnx.clone(task.teacher)
     _free_memory()
     apply_recipe(task.model, recipe, state="keep")
+    if uncalibrated(task.model):
+        activations.take_extremes(
+            task.model,
+            list(task.calibration_inputs(job.data, 4, guided=False)),
+            forward_for(task.model, None),
+        )
     before, score = task.evaluate(scored), "kl" if "kl" in after else "state_error"
     outcome = Outcome(
         request=name,
@@ -177,7 +185,8 @@ def _checked(model: Model, config: TrainConfig, out: Path) -> tuple[Target, Mode
         check_not_rounded_twice(model, config.recipe)
         apply_recipe(rounded, resolve(config.recipe, rounded), state="abstract")
         before = slots(model)
-        if all(slot.format in (None, before[path].format) for path, slot in slots(rounded).items()):
+        is_same = all(slot.format in (None, before[path].format) for path, slot in slots(rounded).items())
+        if is_same and static_sites(rounded).keys() <= static_sites(model).keys():
             raise InputError(f"--recipe {config.recipe} gives no weight a new format; use `samebits export`")
     target = choice.named_by(config.to, out) or choice.choose(rounded, out, None, None)
     target.check_installed(to_run=False)

@@ -13,6 +13,7 @@ do scalars. Sizes, such as a reshape's `shape`, are int64 vectors in the graph.
     top_k(x; count)                      the indices along the last axis, and the first of equal values first
     reduce(x; kind, axes)   argmax(x; axis)   cumsum(x; axis, reverse)   matmul(a, b)
     conv(x, weight; strides, padding, dilations, groups)   pool(x; kind, window, strides, padding)
+    smoothed(x; path)   rounded(x; path)  a static site's factors along the last axis, and its rounding
 """
 
 import ast

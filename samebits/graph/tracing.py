@@ -12,13 +12,15 @@ from jax import Array
 from jax.extend import core, source_info_util
 
 from samebits.errors import InputError, at
+from samebits.graph import rounding
 from samebits.graph.expansions import EXPANSIONS
 from samebits.graph.nodes import Builder, Graph, Value
 from samebits.graph.primitives import RULES
 from samebits.layers import foreign, operations
-from samebits.layers.slots import plain_parameters, sites, slots
+from samebits.layers.slots import plain_parameters, sites, slots, static_sites
 from samebits.layers.stacks import layer_paths
 from samebits.quant.format import are_copies
+from samebits.quant.static import StaticInt
 
 Arrays = Mapping[str, Array]
 
@@ -54,7 +56,8 @@ def trace(
 ) -> Graph:
     """`kernels` names the operations to keep as single nodes, and `substitutes` has other forms of some.
 
-    Activation formats are left out, and what the model computes in bfloat16 is float32.
+    Static sites become nodes, other activation formats are left out, and
+    what the model computes in bfloat16 is float32.
 
     Raises:
         InputError: If the model does something that no graph can, with the line that does it.
@@ -86,7 +89,7 @@ def trace(
     for node in graph.nodes:
         if node.op == "refused":
             raise InputError(f"{node.line}: {node.attributes['reason']}")
-    return graph
+    return rounding.resolved(graph) if static_sites(model) else graph
 
 
 class _Reference(nnx.Module):
@@ -131,8 +134,11 @@ def _with_references(model: nnx.Module, apart: Collection[str]) -> Any:
             slot.weight.head_quantizer = nnx.data(None)
         else:
             slot.weight.head_quantizer = _Reference(path)  # type: ignore[assignment]
-    for site in sites(copy).values():
-        site.set_format(None)
+    for path, site in sites(copy).items():
+        if isinstance(site.format, StaticInt):
+            site.quantizer = rounding.Reference(path, site)
+        else:
+            site.set_format(None)
     return copy
 
 

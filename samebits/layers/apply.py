@@ -4,7 +4,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Collection, Mapping
-from typing import Literal
+from typing import Literal, cast
 
 import jax
 import numpy as np
@@ -12,13 +12,17 @@ from flax import nnx
 
 from samebits.errors import InputError, at, some, suggest
 from samebits.layers import foreign
+from samebits.layers.chains import along_inputs, matrix_of, products
 from samebits.layers.placement import on_one_device, to_host
+from samebits.layers.site import Site
 from samebits.layers.slots import Slot, reseed, sites, slots
+from samebits.layers.weight import Weight
 from samebits.progress import track
 from samebits.quant.format import Encoded, Format
 from samebits.quant.half import Float16, Unrounded
 from samebits.quant.recipe import Recipe, Rule, assign, rule_for, rules_for, select
 from samebits.quant.stacked import Stacked
+from samebits.quant.static import StaticInt
 
 _RECIPE = "_samebits_recipe"
 
@@ -48,7 +52,7 @@ def apply_recipe(
             )
     by_path, site_by_path = slots(model), sites(model)
     weight_rules = assign(recipe.rules, {path: slot.kind for path, slot in by_path.items()})
-    site_rules = assign(recipe.activations, dict.fromkeys(site_by_path))
+    site_rules = _site_rules(recipe, site_by_path)
     frozen = select(recipe.frozen, by_path)
     folds = model.folds() if hasattr(model, "folds") else {}
     for name in recipe.folds:
@@ -68,6 +72,11 @@ def apply_recipe(
         kept = {path: by_path[path].encoded() for path in same}
     for slot in by_path.values():
         slot.weight.reset()
+    smoothed = {
+        site_by_path[path] for path, rule in site_rules.items() if getattr(rule.format, "smooth", False)
+    }
+    for weight in _undo_smoothing(model, unless=smoothed if state == "keep" else ()):
+        kept = {path: encoded for path, encoded in kept.items() if by_path[path].weight is not weight}
     for name in recipe.folds:
         for matrix, scale in folds[name]:
             matrix.absorb(scale)
@@ -93,11 +102,46 @@ def apply_recipe(
     for path in float_heads(recipe, model) if recipe.tied_head == "float" else ():
         by_path[path].set_format(Unrounded(), "fixed", {})
     for path, site in site_by_path.items():
-        site.set_format(site_rules[path].format if path in site_rules else None)
+        _give_format(site, site_rules.get(path, Rule(path, None)), keep=state == "keep")
     foreign.use_sites(model)
     if any(rule.format and rule.format.stochastic for rule in recipe.rules + recipe.activations):
         reseed(model, jax.random.key(0))
     setattr(model, _RECIPE, recipe)
+
+
+def _site_rules(recipe: Recipe, by_path: Mapping[str, Site]) -> dict[str, Rule]:
+    rules = {}
+    for path, rule in assign(recipe.activations, dict.fromkeys(by_path)).items():
+        site, name = by_path[path], path.rstrip(".0123456789").rpartition(".")[2]
+        if not isinstance(rule.format, StaticInt):
+            if site.needs_naming and name not in rule.match:
+                continue
+        elif rule.state not in (None, "fixed", "learned"):
+            raise InputError(f"{path}: a static range is `fixed` or `learned`, and cannot be `{rule.state}`")
+        elif rule.format.smooth and site.channels is None:
+            raise InputError(f"{path}: is not the input of a dense layer, so it cannot be smoothed")
+        rules[path] = rule
+    return rules
+
+
+def _undo_smoothing(model: nnx.Module, unless: Collection[Site]) -> list[Weight]:
+    """Moves the sites' factors back into their layers' weights, and returns those."""
+    changed = []
+    for layer in products(model):
+        if layer.input not in unless and (factors := layer.input.factors) is not None:
+            changed.append(weight := cast(Weight, matrix_of(layer)))
+            Slot("", weight).set_unquantized(weight.unquantized() * along_inputs(factors, weight))
+    return changed
+
+
+def _give_format(site: Site, rule: Rule, *, keep: bool) -> None:
+    """With `keep`, the same static format keeps its range, and any smoothed one keeps the factors."""
+    old, state = site.format, site.state if keep and isinstance(site.format, StaticInt) else {}
+    site.set_format(rule.format, rule.state)
+    if state and rule.format == old:
+        site.update(**state)
+    elif "factors" in state and site.factors is not None:
+        site.update(factors=state["factors"])
 
 
 def float_heads(recipe: Recipe, model: nnx.Module) -> list[str]:
@@ -162,11 +206,17 @@ def _gains_from_adapter(slot: Slot, rank: int) -> bool:
     return rank * (slot.shape[0] + math.prod(slot.shape[1:])) < math.prod(slot.shape)
 
 
-def adopt(model: nnx.Module, tensors: Mapping[str, Encoded], extras: Recipe | None = None) -> None:
+def adopt(
+    model: nnx.Module,
+    tensors: Mapping[str, Encoded],
+    extras: Recipe | None = None,
+    static: Mapping[str, Encoded] | None = None,
+) -> None:
     """Fills a new model from a deployed file, keeping the file's codes and state.
 
     `tensors` has every weight, after its fold; a tied head is there only if it has a format of its own. The
     model's recipe is made of their formats and of the activations, frozen weights and folds in `extras`.
+    `static` has the format and the state of each static site, under its `layer_paths`.
     """
     by_path, extras = slots(model), extras or Recipe()
     if unknown := [path for path in tensors if path not in by_path]:
@@ -175,10 +225,24 @@ def adopt(model: nnx.Module, tensors: Mapping[str, Encoded], extras: Recipe | No
         raise InputError(f"there are no values for {some(missing)}")
     formats = {path: tensors[path].format if path in tensors else None for path in by_path}
     rules = rules_for({path: x.format if isinstance(x, Stacked) else x for path, x in formats.items()})
-    apply_recipe(model, Recipe(rules, extras.activations, extras.frozen, extras.folds), state="abstract")
+    layers = _by_site(model, static or {})
+    ranged = rules_for({path: layers[path][0].format if path in layers else None for path in sites(model)})
+    activations = (*ranged, *(rule for rule in extras.activations if not isinstance(rule.format, StaticInt)))
+    apply_recipe(model, Recipe(rules, activations, extras.frozen, extras.folds), state="abstract")
     for path, slot in by_path.items():
         if path in tensors:
             slot.adopt(tensors[path])
+    for path, site in sites(model).items():
+        if path in layers:
+            site.update(**jax.tree.map(lambda *each: np.stack(each), *(x.state for x in layers[path])))
+
+
+def _by_site(model: nnx.Module, static: Mapping[str, Encoded]) -> dict[str, list[Encoded]]:
+    each = {path: site.layer_paths(path) for path, site in sites(model).items()}
+    found = {path: [static[x] for x in paths] for path, paths in each.items() if static.keys() >= set(paths)}
+    if unknown := sorted(static.keys() - {x for path in found for x in each[path]}):
+        raise InputError(f"the model has no site for {some(unknown)}")
+    return found
 
 
 def check_finite(slot: Slot, values: np.ndarray) -> np.ndarray:

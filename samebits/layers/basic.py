@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from samebits.layers.operations import exporting, operation
 from samebits.layers.products import rough_matmul, rough_products
-from samebits.layers.weight import NORMAL, ONES, ZEROS, Fold, Init, Site, Weight
+from samebits.layers.site import Site
+from samebits.layers.weight import NORMAL, ONES, ZEROS, Fold, Init, Weight
 
 
 def _add_one(w: Array) -> Array:
@@ -83,7 +84,7 @@ class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, *, bias: bool = True, init: Init = NORMAL) -> None:
         self.weight = Weight((outputs, inputs), "linear", init)
         self.bias: Weight | None = nnx.data(Weight((outputs,), init=ZEROS) if bias else None)
-        self.input, self.output = Site(), Site()
+        self.input, self.output = Site(inputs), Site()
 
     def __call__(self, x: Array) -> Array:
         x = self.input(x)
@@ -98,12 +99,14 @@ class Conv1d(nnx.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, *, stride: int = 1, padding: int = 0) -> None:
         self.weight = Weight((outputs, inputs, kernel), "conv")
         self.bias = Weight((outputs,), init=ZEROS)
-        self.input, self.output = Site(), Site()
+        self.input, self.output = Site(inputs), Site()
         self.stride, self.padding = stride, padding
 
     def __call__(self, x: Array) -> Array:
         if exporting():
-            return convolve(x, self.weight(), self.bias(), self.stride, [self.padding])
+            return self.output(
+                convolve(self.input(x), self.weight(), self.bias(), self.stride, [self.padding])
+            )
         outputs, _, kernel = self.weight.shape
         x = jnp.pad(self.input(x), ((0, 0), (self.padding, self.padding), (0, 0)))
         reach = x.shape[1] - kernel + 1

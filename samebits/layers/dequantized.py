@@ -40,7 +40,7 @@ def in_float(model: M) -> M:
     copy = nnx.clone(model)
     substitute(copy, {p: s.weight.unquantized() for p, s in slots(copy).items() if s.quantizer is not None})
     for site in sites(copy).values():
-        site.set_format(None)
+        site.stop_rounding()
     return copy
 
 

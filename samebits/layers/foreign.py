@@ -11,8 +11,9 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.layers.flax_weight import Axes, FlaxWeight
+from samebits.layers.site import Site
 from samebits.layers.variables import dotted, variables
-from samebits.layers.weight import Fold, Site
+from samebits.layers.weight import Fold, Weight
 from samebits.quant.recipe import Kind
 
 _PRODUCTS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose, nnx.Embed)
@@ -76,10 +77,17 @@ def add_slots(model: nnx.Module) -> dict[str, Unreachable]:
         if isinstance(norm, nnx.WeightNorm):
             layer.kernel.weight.fold = _take_over(norm, axes)
         if not hasattr(layer, "input") and not hasattr(layer, "output"):
-            layer.output = Site()
-            if kind != "embedding":
-                layer.input = Site()
+            _add_sites(layer, getattr(layer, name).weight)
     return unreachable
+
+
+def _add_sites(layer: Any, weight: Weight) -> None:
+    layer.output = Site()
+    layer.output.stack = weight.stack
+    if weight.kind != "embedding":
+        is_dense = getattr(layer, "feature_group_count", 1) == 1 and not isinstance(layer, nnx.Einsum)
+        layer.input = Site(weight.shape[len(weight.stack) + 1] if is_dense else None)
+        layer.input.stack = weight.stack
 
 
 def _obstacle(layer: Any, parameter: nnx.Variable[Any], axes: Axes, norm: Any) -> str | None:

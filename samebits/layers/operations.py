@@ -10,7 +10,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.interpreters import batching
+
+from samebits.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +31,17 @@ operation_p.multiple_results = True
 operation_p.def_abstract_eval(
     lambda *_, name, attributes, results: [jax.core.ShapedArray(*result) for result in results]
 )
+
+
+def _batched(arrays: Any, axes: Any, *, name: str, attributes: Any, results: Any) -> Any:
+    """Under `jax.vmap`. A static site treats every example alike, and no other operation can be mapped."""
+    if name not in ("smoothed", "rounded") or axes[1] is not None:
+        raise InputError(f"the operation {name} cannot be exported under a vmap over layers or examples")
+    x = jnp.moveaxis(arrays[0], axes[0], 0)
+    return [bind(name, x, x, arrays[1])], [0]
+
+
+batching.primitive_batchers[operation_p] = _batched
 
 
 def exporting() -> bool:

@@ -51,7 +51,7 @@ class Quantizer(nnx.Module):
     def state(self, w: Array) -> State:
         """The state that the forward pass uses for `w`."""
         return self._keyed(
-            self.format.fit(lax.stop_gradient(w)) if self.mode == "refit" else self._held_state()
+            self.format.fit(lax.stop_gradient(w)) if self.mode == "refit" else self.held_state()
         )
 
     def _keyed(self, state: State) -> State:
@@ -60,7 +60,7 @@ class Quantizer(nnx.Module):
     def _start_state(self) -> State:
         return self._keyed(self.structure.unflatten([buffer[...] for buffer in self.start]))
 
-    def _held_state(self) -> State:
+    def held_state(self) -> State:
         leaves = [buffer[...] for buffer in self.start]
         if len(self.offsets):
             units = self.structure.flatten_up_to(self.format.learning_units(self.structure.unflatten(leaves)))

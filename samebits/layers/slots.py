@@ -15,12 +15,14 @@ from samebits.errors import InputError
 from samebits.layers.flax_weight import FlaxWeight, Layers
 from samebits.layers.placement import place, to_host
 from samebits.layers.quantizer import Quantizer
+from samebits.layers.site import Site
 from samebits.layers.variables import dotted, variables
-from samebits.layers.weight import Site, Weight
+from samebits.layers.weight import Weight
 from samebits.quant.format import Encoded, Format, Shape, State, StateMode, same_bits
 from samebits.quant.half import Unrounded
 from samebits.quant.recipe import Kind
 from samebits.quant.stacked import Stacked
+from samebits.quant.static import StaticInt
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,9 +169,25 @@ def sites(model: nnx.Module) -> dict[str, Site]:
     return {dotted(parts): module for parts, module in nnx.iter_modules(model) if isinstance(module, Site)}
 
 
+def static_sites(model: nnx.Module) -> dict[str, Site]:
+    """Those with a fixed range."""
+    return {path: site for path, site in sites(model).items() if isinstance(site.format, StaticInt)}
+
+
+def site_states(model: nnx.Module) -> dict[str, Encoded]:
+    """The format and the state of each static site, or of each of its layers."""
+    return {k: x for path, site in static_sites(model).items() for k, x in site.layer_states(path).items()}
+
+
+def uncalibrated(model: nnx.Module) -> list[str]:
+    """The static sites that have no range yet."""
+    return [path for path, site in static_sites(model).items() if not site.is_calibrated]
+
+
 def outside_slots(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
-    """The variables that belong to no slot, by path: the biases and norms of Flax's own layers, say."""
-    inside = {id(v) for slot in slots(model).values() for v in variables(slot.weight).values()}
+    """The variables that belong to no slot or site, by path: the biases and norms of Flax's layers, say."""
+    owners = (module for _, module in nnx.iter_modules(model) if isinstance(module, Weight | Site))
+    inside = {id(v) for owner in owners for v in variables(owner).values()}
     return {path: variable for path, variable in variables(model).items() if id(variable) not in inside}
 
 

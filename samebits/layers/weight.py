@@ -1,4 +1,4 @@
-"""The two slots that a recipe fills: `Weight` and `Site`."""
+"""`Weight`: a tensor of a model, and the place where a recipe puts its quantizer."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from samebits.layers.adapter import Adapter
 from samebits.layers.quantizer import Buffer, Quantizer
-from samebits.quant.format import Format, Shape
+from samebits.quant.format import Shape
 from samebits.quant.recipe import Kind
 
 
@@ -172,24 +172,3 @@ class Weight(nnx.Module):
             self.latent.set_value(self.latent[...] * self.column_gains())
         self.gain, self.quantizer, self.head_quantizer = nnx.data(None), nnx.data(None), nnx.data(None)
         self.set_frozen(False)
-
-
-class Site(nnx.Module):
-    """A named identity on an activation. With a format it rounds, fitting the state at each call."""
-
-    def __init__(self) -> None:
-        self.format: Format | None = None
-        self.key: Buffer | None = nnx.data(None)
-
-    def set_format(self, format: Format | None) -> None:
-        self.format = format
-        self.key = nnx.data(Buffer(jnp.zeros(2, jnp.uint32)) if format and format.stochastic else None)
-
-    def __call__(self, x: Array) -> Array:
-        if self.format is None:
-            return x
-        wide = x.astype(jnp.float32)
-        state = self.format.fit(lax.stop_gradient(wide))
-        if self.key is not None:
-            state = {**state, "key": self.key[...]}
-        return self.format.apply(wide, state).astype(x.dtype)

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -12,7 +13,9 @@ from samebits.data import midi
 from samebits.errors import InputError
 from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.rotary import Rotary, rotate
+from samebits.layers.site import NamedSite, Site, residual_sites
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import LanguageModel
@@ -63,6 +66,16 @@ class Block(Layer):
         self.ff_gate_proj = Linear(width, inner, bias=False)
         self.ff_up_proj = Linear(width, inner, bias=False)
         self.ff_down_proj = Linear(inner, width, bias=False)
+        self.query, self.key, self.residual = NamedSite(), NamedSite(), residual_sites(2)
+
+    def chains(self) -> list[Chain]:
+        width = self.config.hidden_size
+        return [
+            after_norm(self.norm1, self.mixed_qkv),
+            between(self.mixed_qkv, self.att_proj_linear, np.arange(2 * width, 3 * width)),
+            after_norm(self.norm2, self.ff_gate_proj, self.ff_up_proj),
+            between(self.ff_up_proj, self.ff_down_proj),
+        ]
 
     def forward(
         self, x: Array, positions: Array, mask: Causal, cache: Cache | None
@@ -71,10 +84,11 @@ class Block(Layer):
         size = self.config.head_dim
         q, k, v = jnp.split(self.mixed_qkv(self.norm1(x)).reshape(*x.shape[:2], -1, size), 3, axis=2)
         q, k = (rotate(part, positions, rotary=self.config.rotary) for part in (q, k))
-        mixed, cache = attend_with_cache(q, k, v, mask, cache)
-        x = x + self.att_proj_linear(mixed.reshape(x.shape))
+        mixed, cache = attend_with_cache(self.query(q), self.key(k), v, mask, cache)
+        x = self.residual[0](x + self.att_proj_linear(mixed.reshape(x.shape)))
         h = self.norm2(x)
-        return x + self.ff_down_proj(jax.nn.silu(self.ff_gate_proj(h)) * self.ff_up_proj(h)), cache
+        fed = self.ff_down_proj(jax.nn.silu(self.ff_gate_proj(h)) * self.ff_up_proj(h))
+        return self.residual[1](x + fed), cache
 
 
 class Aria(LanguageModel):
@@ -99,6 +113,13 @@ class Aria(LanguageModel):
     @property
     def plays_music(self) -> bool:
         return "tokenizer.json" not in self.assets and self.vocab_size >= midi.VOCAB_SIZE
+
+    def chains(self) -> list[Chain]:
+        inner = (chain for layer in self.encode_layers for chain in layer.chains())
+        return [*inner, after_norm(self.out_layer_norm, self.lm_head)]
+
+    def other_operands(self) -> list[Site]:
+        return [site for layer in self.encode_layers for site in (layer.query, layer.key)]
 
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         time = ids.shape[1]

@@ -15,6 +15,8 @@ from samebits.data.transcript_style import unknown_characters
 from samebits.errors import InputError
 from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.basic import matmul
+from samebits.layers.chains import Chain
+from samebits.layers.site import Site
 from samebits.layers.slots import initialize, slots
 from samebits.layers.weight import Weight
 from samebits.models.assets import Assets
@@ -73,6 +75,14 @@ class Model(nnx.Module):
     def folds(self) -> dict[str, list[tuple[Weight, Weight]]]:
         """The folds that a recipe may name, each as pairs of a matrix and the scale that it absorbs."""
         return {}
+
+    def chains(self) -> list[Chain]:
+        """Where equalization can move a layer's input outliers into its weights, with no new operation."""
+        return []
+
+    def other_operands(self) -> list[Site]:
+        """The sites on queries and keys, and on any product's input that is not its layer's `input`."""
+        return []
 
     def ease_rounding(self, paths: Collection[str], batches: Sequence[Any]) -> None:
         """Changes the float weights, but no prediction, so that those at `paths` lose less to rounding."""

@@ -11,8 +11,10 @@ from jax import Array
 
 from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, Linear, RMSNorm
+from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.operations import exporting
 from samebits.layers.rotary import rotate
+from samebits.layers.site import NamedSite, Site, residual_sites
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Normal, Weight
 from samebits.models.base import LanguageModel
@@ -56,6 +58,16 @@ class Attention(nnx.Module):
             queries, width, bias=config.attention_bias, init=matrix_init(config, residual=True)
         )
         self.q_norm, self.k_norm = (nnx.data(head_norm() if head_norm else None) for _ in range(2))
+        self.query, self.key = NamedSite(), NamedSite()
+
+    def chains(self, norm: RMSNorm) -> list[Chain]:
+        config = self.config
+        rows = np.arange(self.v_proj.weight.shape[0]).reshape(config.num_key_value_heads, -1)
+        shared = np.repeat(rows, config.num_attention_heads // len(rows), axis=0).ravel()
+        return [
+            after_norm(norm, self.q_proj, self.k_proj, self.v_proj),
+            between(self.v_proj, self.o_proj, shared),
+        ]
 
     def new_cache(self, batch: int, capacity: int) -> KVCache:
         return KVCache.empty(batch, capacity, self.config.num_key_value_heads, self.config.head_dim)
@@ -72,7 +84,7 @@ class Attention(nnx.Module):
         )
         if cache is not None:
             positions = cache.positions(time)
-        q, k = (rotate(y, positions, rotary=rotary) for y in (q, k))
+        q, k = (site(rotate(y, positions, rotary=rotary)) for site, y in ((self.query, q), (self.key, k)))
         scale = None if rotary.scaling is None else rotary.scaling.gain**2 * size**-0.5
         y, cache = attend_with_cache(q, k, v, Causal(segments), cache, scale=scale)
         y = y.astype(x.dtype) if gate is None else y.astype(x.dtype) * jax.nn.sigmoid(gate)
@@ -99,6 +111,7 @@ class Block(Layer):
         self.self_attn = nnx.data(mixer if isinstance(mixer, Attention) else None)
         self.post_attention_layernorm = norm()
         self.mlp = mlp
+        self.residual = residual_sites(2)
 
     @property
     def mixer(self) -> Any:
@@ -106,8 +119,16 @@ class Block(Layer):
 
     def forward(self, x: Array, segments: Array | None, cache: Any) -> tuple[Array, Any]:
         mixed, after = self.mixer(self.input_layernorm(x), segments, cache)
-        x = x + mixed
-        return x + self.mlp(self.post_attention_layernorm(x)), after
+        x = self.residual[0](x + mixed)
+        return self.residual[1](x + self.mlp(self.post_attention_layernorm(x))), after
+
+    def chains(self) -> list[Chain]:
+        mlp = self.mlp
+        return [
+            *self.mixer.chains(self.input_layernorm),
+            after_norm(self.post_attention_layernorm, mlp.gate_proj, mlp.up_proj),
+            between(mlp.up_proj, mlp.down_proj),
+        ]
 
 
 class Head(nnx.Module):
@@ -133,6 +154,17 @@ class Decoder(LanguageModel):
     @property
     def max_positions(self) -> int:
         return self.config.max_position_embeddings
+
+    def chains(self) -> list[Chain]:
+        head = [] if self.lm_head is None else [after_norm(self.norm, self.lm_head)]
+        return [*(chain for layer in self.layers for chain in layer.chains()), *head]
+
+    def other_operands(self) -> list[Site]:
+        attentions = (layer.self_attn for layer in self.layers if layer.self_attn is not None)
+        return [
+            *(site for attention in attentions for site in (attention.query, attention.key)),
+            self.norm.output,
+        ]
 
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         return self._run(ids, segments, [None] * len(self.layers))[0]

@@ -13,6 +13,7 @@ from jax import Array
 from samebits import schema
 from samebits.errors import InputError
 from samebits.layers.basic import Linear, RMSNorm, l2_norm
+from samebits.layers.chains import Chain, after_norm
 from samebits.layers.delta_rule import causal_convolution, delta_rule
 from samebits.layers.operations import softplus
 from samebits.layers.rotary import Rotary
@@ -160,6 +161,9 @@ class GatedDelta(nnx.Module):
         self.A_log = Weight((heads,), init=_init_a_log, fold=Fold(_negative_exp, _log_of_negative))
         self.norm = RMSNorm(config.linear_value_head_dim, config.rms_norm_eps)
         self.out_proj = Linear(config.value_dim, width, bias=False, init=matrix_init(config, residual=True))
+
+    def chains(self, norm: RMSNorm) -> list[Chain]:
+        return [after_norm(norm, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)]
 
     def new_cache(self, batch: int, capacity: int) -> DeltaCache:
         config = self.config

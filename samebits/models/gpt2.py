@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -14,10 +15,13 @@ from samebits import schema
 from samebits.errors import InputError
 from samebits.layers.attention import Causal, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
+from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.operations import gelu
+from samebits.layers.site import Site
 from samebits.layers.stack import Layer, run_layers
-from samebits.layers.weight import Normal, Site, Weight
+from samebits.layers.weight import Normal, Weight
 from samebits.models.base import LanguageModel
+from samebits.quant.static import StaticInt
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(gelu, approximate=False),
@@ -116,19 +120,32 @@ class Attention(nnx.Module):
         self.scale = config.head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             self.scale /= layer + 1
+        for site in self._inner_sites()[2:]:  # Exports have attention as one operation.
+            site.can_be_exported = False
 
     def __call__(
         self, x: Array, segments: Array | None, cache: KVCache | None
     ) -> tuple[Array, KVCache | None]:
         batch, time, _ = x.shape
         q, k, v = jnp.unstack(self.c_attn(x).reshape(batch, time, 3, self.heads, -1), axis=2)
-        run: Any = self._step_by_step if self._rounds() else attend_with_cache
+        run: Any = self._step_by_step if self._rounds() else self._at_once
         mixed, cache = run(q, k, v, Causal(segments), cache, scale=self.scale)
         return self.resid_dropout(self.c_proj(mixed.astype(x.dtype).reshape(x.shape))), cache
 
+    def _inner_sites(self) -> list[Any]:
+        """The queries' and the keys' come first."""
+        rest = (self.softmax, self.attn_dropout, self.matmul_1)
+        first = self.matmul.input, self.matmul.multiplier, self.matmul.output
+        return [*first, *(site for step in rest for _, site in nnx.iter_children(step))]
+
     def _rounds(self) -> bool:
-        steps = (self.matmul, self.softmax, self.attn_dropout, self.matmul_1)
-        return any(site.format is not None for step in steps for _, site in nnx.iter_children(step))
+        """Whether a site needs upstream's own steps. One range for all queries or keys does not."""
+        inner = self._inner_sites()
+        is_plain = all(isinstance(site.format, StaticInt | None) for site in inner[:2])
+        return not is_plain or any(site.format or site.quantizer is not None for site in inner[2:])
+
+    def _at_once(self, q: Array, k: Array, *rest: Any, scale: float) -> Any:
+        return attend_with_cache(self.matmul.input(q), self.matmul.multiplier(k), *rest, scale=scale)
 
     def _step_by_step(
         self, q: Array, k: Array, v: Array, causal: Causal, cache: KVCache | None, *, scale: float
@@ -213,6 +230,21 @@ class GPT2(LanguageModel):
     @property
     def max_positions(self) -> int:
         return self.config.n_positions
+
+    def chains(self) -> list[Chain]:
+        found, values = [], np.arange(2 * self.config.n_embd, 3 * self.config.n_embd)
+        for block in self.transformer.h:
+            found += [after_norm(block.ln_1, block.attn.c_attn), after_norm(block.ln_2, block.mlp.c_fc)]
+            found.append(between(block.attn.c_attn, block.attn.c_proj, values))
+        head = [] if self.lm_head.weight is None else [between(self.transformer.ln_f, self.lm_head)]
+        return found + head
+
+    def other_operands(self) -> list[Site]:
+        products = (block.attn.matmul for block in self.transformer.h)
+        return [
+            *(site for product in products for site in (product.input, product.multiplier)),
+            self.lm_head.input,
+        ]
 
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         if segments is None:

@@ -21,8 +21,10 @@ from samebits.data.subtitles import Segment
 from samebits.errors import InputError, at
 from samebits.layers.attention import Cache, Causal, KVCache, attend, attend_with_cache
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
+from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.dequantized import dequantized
 from samebits.layers.operations import operation
+from samebits.layers.site import Site, residual_sites
 from samebits.layers.slots import slots
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
@@ -117,11 +119,20 @@ class EncoderLayer(Layer):
         self.self_attn_layer_norm, self.self_attn = LayerNorm(width), Attention(width, heads)
         self.final_layer_norm = LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, hidden), Linear(hidden, width)
+        self.residual = residual_sites(2)
 
     def forward(self, x: Array) -> tuple[Array, None]:
         h = self.self_attn_layer_norm(x)
-        x = x + self.self_attn(h, *self.self_attn.keys_and_values(h))
-        return x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x)))), None
+        x = self.residual[0](x + self.self_attn(h, *self.self_attn.keys_and_values(h)))
+        return self.residual[1](x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x))))), None
+
+    def chains(self) -> list[Chain]:
+        attention = self.self_attn
+        return [
+            after_norm(self.self_attn_layer_norm, attention.q_proj, attention.k_proj, attention.v_proj),
+            between(attention.v_proj, attention.out_proj),
+            after_norm(self.final_layer_norm, self.fc1),
+        ]
 
 
 class DecoderLayer(Layer):
@@ -130,14 +141,15 @@ class DecoderLayer(Layer):
         self.encoder_attn_layer_norm, self.encoder_attn = LayerNorm(width), Attention(width, heads)
         self.final_layer_norm = LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, hidden), Linear(hidden, width)
+        self.residual = residual_sites(3)
 
     def forward(
         self, x: Array, memory: tuple[Array, Array], cache: Cache | None
     ) -> tuple[Array, Cache | None]:
         attended, cache = self.self_attn.causal(self.self_attn_layer_norm(x), cache)
-        x = x + attended
-        x = x + self.encoder_attn(self.encoder_attn_layer_norm(x), *memory)
-        return x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x)))), cache
+        x = self.residual[0](x + attended)
+        x = self.residual[1](x + self.encoder_attn(self.encoder_attn_layer_norm(x), *memory))
+        return self.residual[2](x + self.fc2(_gelu(self.fc1(self.final_layer_norm(x))))), cache
 
 
 class Positions(nnx.Module):
@@ -367,6 +379,13 @@ class Whisper(SpeechModel):
             return super().predict(batch)
         mask = self.scored(batch["tokens"], batch["counts"], language=True)
         return self.decode(self.encode(batch["features"]), batch["tokens"][:, :-1], mask), mask
+
+    def chains(self) -> list[Chain]:
+        return [chain for layer in self.encoder.layers for chain in layer.chains()]
+
+    def other_operands(self) -> list[Site]:
+        attentions = (layer.self_attn for layer in self.encoder.layers)
+        return [layer.output for attention in attentions for layer in (attention.q_proj, attention.k_proj)]
 
     def ease_rounding(self, paths: Collection[str], batches: Sequence[Any]) -> None:
         """Moves what the tokens' rows have in common, most of their energy, into the positions' rows.

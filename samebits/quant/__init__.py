@@ -16,6 +16,7 @@ from samebits.quant.recipe import Recipe, Rule
 from samebits.quant.scalar import FixedPoint, SmallFloat
 from samebits.quant.shorthand import parse_format
 from samebits.quant.sliced import Sliced
+from samebits.quant.static import ChannelInt, StaticInt
 from samebits.quant.tiled import Tiled
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Q8_0",
     "BFloat16",
     "BlockFloat",
+    "ChannelInt",
     "CoreMLInt",
     "FixedPoint",
     "Float16",
@@ -50,6 +52,7 @@ __all__ = [
     "ScaledBlock",
     "Sliced",
     "SmallFloat",
+    "StaticInt",
     "Tiled",
     "divide",
     "parse_format",

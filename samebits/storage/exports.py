@@ -11,7 +11,7 @@ from samebits import files, output, schema
 from samebits.errors import InputError, some
 from samebits.layers import foreign
 from samebits.layers.apply import adopt, recipe_of
-from samebits.layers.slots import slots
+from samebits.layers.slots import site_states, slots
 from samebits.models import carried
 from samebits.models.base import Model, Origin, SpeechModel
 from samebits.progress import bar
@@ -99,7 +99,7 @@ def _decode_unstorable(copy: nnx.Module, target: Target) -> None:
             half = slot.for_whole(Float16())
             tensors[slot.path] = Encoded(half, narrow.view(np.uint16), half.fit(jnp.asarray(values)))
     if odd:
-        adopt(copy, tensors, recipe)
+        adopt(copy, tensors, recipe, site_states(copy))
 
 
 def _as_shipped(model: Model, target: Target, options: ExportOptions) -> tuple[Model, list[str]]:

@@ -7,6 +7,7 @@ from flax import nnx
 
 from samebits.errors import InputError, suggest
 from samebits.layers.apply import recipe_of
+from samebits.quant.static import StaticInt
 from samebits.targets.base import Target
 
 NAMES = ("openvino", "coreml", "onnx", "onnx-genai", "gguf", "whisper-cpp", "mlx", "dmx", "safetensors")
@@ -29,6 +30,8 @@ def target_for(model: nnx.Module) -> Target | None:
     if (recipe := recipe_of(model)).target is not None:
         return target(recipe.target)
     formats = [rule.format for rule in recipe.rules + recipe.activations]
+    if static := [format for format in formats if isinstance(format, StaticInt)]:
+        return target(static[0].runtime)
     storing = [found for found in all_targets() if any(isinstance(x, found.formats) for x in formats)]
     suited = [found for found in storing if getattr(model, "family", None) in found.families]
     return next(iter(suited or storing), None)

@@ -14,7 +14,7 @@ from flax import nnx
 from samebits import models
 from samebits.errors import InputError, require
 from samebits.layers.apply import recipe_of
-from samebits.layers.slots import Slot, slots
+from samebits.layers.slots import Slot, slots, static_sites
 from samebits.layers.variables import variables
 from samebits.models.base import LanguageModel, Model
 from samebits.models.runtime import Runtime
@@ -276,4 +276,6 @@ class Target(abc.ABC):
             if getattr(options, field.name) is not None and field.name not in self.options:
                 flag = "data" if field.name == "batches" else field.name
                 raise InputError(f"the {self.name} target has no use for --{flag}; leave it out")
+        if options.like is not None and static_sites(model):
+            raise InputError("static activations need nodes of their own in a graph; leave out --like")
         self.check_tokenization(model)

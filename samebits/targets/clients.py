@@ -18,7 +18,7 @@ from samebits.errors import InputError
 from samebits.graph.tracing import Program
 from samebits.layers import foreign
 from samebits.layers.compiled import compiled, compiled_by_layer
-from samebits.layers.slots import sites
+from samebits.layers.slots import sites, static_sites
 from samebits.models.base import LanguageModel, Model
 from samebits.models.runtime import SpeechRuntime
 from samebits.models.whisper import Whisper
@@ -26,6 +26,7 @@ from samebits.models.whisper_prompt import Decoded
 from samebits.targets import programs
 from samebits.targets.base import Batch, Check, compare_outputs, relative_l2
 from samebits.targets.record import Argument
+from samebits.targets.static_checks import check_rounded
 
 Run = Callable[[Batch], Batch]
 Decoding = Callable[[np.ndarray], np.ndarray]
@@ -135,6 +136,7 @@ class Reference:
             compiled_by_layer(program.function),
             inputs,
         )
+        self._rounding = model if static_sites(model) else None
         self.least_limit = 0.0
         """Above zero if the model's own code casts to bfloat16, where the export keeps float32."""
         if not isinstance(model, Model) and inputs:
@@ -176,6 +178,21 @@ class Reference:
             checks.append(dataclasses.replace(check, detail=check.detail + why))
         return worst(checks)
 
+    def check_rounded(self, name: str, open_export: Callable[[], Run], limit: float = LIMIT) -> list[Check]:
+        """The export as it is, if the model has static sites."""
+        if self._rounding is None:
+            return []
+        run = open_export()
+        found = [
+            {key: x for key, x in run(inputs).items() if key in expected}
+            for inputs, expected in zip(self.inputs, self.outputs, strict=True)
+        ]
+
+        def compute(model: nnx.Module) -> list[Batch]:
+            return [self._function(model, inputs) for inputs in self.inputs]
+
+        return [check_rounded(name, self._rounding, compute, found, max(limit, self.least_limit))]
+
 
 def check_whisper_decoder(
     name: str, runtime: WhisperRuntime, model: Whisper, states: np.ndarray, limit: float | None
@@ -210,6 +227,21 @@ def check_language(
     ]
 
 
+def check_rounded_language(
+    name: str,
+    open_export: Callable[[], Callable[[], Decoding]],
+    model: LanguageModel,
+    rows: Sequence[np.ndarray],
+    limit: float = LIMIT,
+) -> list[Check]:
+    """The export as it is, on the first two rows of ids, if the model has static sites."""
+    if not static_sites(model):
+        return []
+    start, prompts = open_export(), [row[None] for row in rows[:2]]
+    found = [start()(ids) for ids in prompts]
+    return [check_rounded(name, model, lambda model: [forward(model, x) for x in prompts], found, limit)]
+
+
 def in_steps(extend: Decoding, ids: np.ndarray) -> list[np.ndarray]:
     """The logits of a prefix of `ids: [batch, time]`, and then of a few tokens at a time."""
     cuts = sorted(ids.shape[1] - taken for taken in itertools.accumulate(_STEPS) if taken < ids.shape[1])
@@ -222,7 +254,7 @@ def without_sites(model: Any) -> Any:
     copy.eval()
     foreign.widen(copy)
     for site in sites(copy).values():
-        site.set_format(None)
+        site.stop_rounding()
     return copy
 
 

@@ -6,7 +6,7 @@ With it, reading an export back needs no pattern matching. It is JSON, in the gr
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,10 +20,12 @@ from samebits.layers.apply import adopt
 from samebits.layers.slots import plain_parameters, slots
 from samebits.layers.stacks import layer_paths, unstacked
 from samebits.models.base import Model
-from samebits.quant.format import Encoded, Format
+from samebits.quant.format import Encoded, Format, State
 from samebits.quant.recipe import Recipe
 from samebits.quant.stacked import stacked
+from samebits.quant.static import ChannelInt
 from samebits.targets.sizes import declare
+from samebits.targets.static_import import Roundings
 
 KEY = "samebits"
 
@@ -36,6 +38,12 @@ class Tensor:
     parts: dict[str, str]
     """The names of its constants in the graph, by what they hold."""
     transposed: bool = False
+
+
+def site(path: str, format: Format, state: State, name: str) -> Tensor:
+    """A static site whose constants have that `name`, with `{path}` and `{part}` filled in."""
+    parts = {part: name.format(path=path, part=part) for part in state}
+    return Tensor(path, np.shape(state.get("factors")), format, parts)
 
 
 def floats(tensor: Tensor, stored: np.ndarray) -> Encoded:
@@ -66,9 +74,16 @@ class Record:
     """None for a user's own model."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     tensors: tuple[Tensor, ...] = ()
+    sites: tuple[Tensor, ...] = ()
+    """The static sites. The shape is that of any factors."""
     arguments: tuple[Argument, ...] = ()
     all_slots: bool = False
     """False in the exports of earlier releases, in which some of Flax's layers have plain kernels."""
+
+    @property
+    def is_static(self) -> bool:
+        """Whether samebits wrote the graph for integer kernels."""
+        return bool(self.sites) or any(isinstance(x.format, ChannelInt) for x in self.tensors)
 
     @classmethod
     def of_own(cls, model: nnx.Module, arguments: tuple[Argument, ...]) -> "Record":
@@ -98,7 +113,14 @@ class Contents:
     record: Record
     tensors: Mapping[str, Encoded]
     extras: Recipe = dataclasses.field(default_factory=Recipe)
-    """The formats of any activations that the graph rounds."""
+    """The formats of any activations that the graph rounds at each call."""
+    sites: Mapping[str, Encoded] = dataclasses.field(default_factory=dict)
+    """The format and the state of each static site, or of each of its layers."""
+    roundings: Sequence[Roundings] = ()
+    """Those that another quantizer has added to each graph."""
+
+    def _static(self, model: nnx.Module) -> dict[str, Encoded]:
+        return {**self.sites, **{k: x for found in self.roundings for k, x in found.by_site(model).items()}}
 
     def model(self) -> Model:
         if self.record.family is None:
@@ -107,7 +129,7 @@ class Contents:
             )
         family = models.family(self.record.family)
         model = declare(family, schema.build(family.config_type, self.record.config))
-        adopt(model, self.tensors, self.extras)
+        adopt(model, self.tensors, self.extras, self._static(model))
         return model
 
     def fill(self, model: nnx.Module) -> None:
@@ -127,6 +149,6 @@ class Contents:
             for path, slot in slots(model).items()
             if slot.weight.stack or path in known
         }
-        adopt(model, tensors, self.extras)
+        adopt(model, tensors, self.extras, self._static(model))
         for path in plain.keys() & self.tensors.keys():
             plain[path].set_value(jnp.asarray(self.tensors[path].decode(), plain[path].dtype))

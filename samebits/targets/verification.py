@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 from samebits.errors import some
-from samebits.layers.slots import Slot, plain_parameters, slots
+from samebits.layers.slots import Slot, plain_parameters, site_states, slots
 from samebits.models.base import Model
 from samebits.models.carried import parts_named_in
 from samebits.progress import track
@@ -56,13 +56,26 @@ def check_tensors(stored: nnx.Module, model: nnx.Module, untouched: Sequence[str
         if path not in wanted or not same_bits(x[...], wanted[path][...])
     ]
     faults += [f"{path} is not in the export" for path in absent if path not in left_behind]
+    faults += _site_faults(stored, model) if with_codes else []
     if isinstance(stored, Model) and isinstance(model, Model) and not with_codes:
         faults += _carried_faults(stored, model)
     if faults:
         return Check("tensors", False, some(faults, separator="; "))
     count = sum(not theirs[path].is_alias for path in compared) + len(plain)
     rest = f"; the model's {len(absent)} untrained head tensors were not written" if absent else ""
-    return Check("tensors", True, f"all {count} equal the model's, bit for bit{rest}")
+    ranges = f", and so do the scales and zero points of {n} sites" if (n := len(site_states(stored))) else ""
+    return Check("tensors", True, f"all {count} equal the model's, bit for bit{ranges}{rest}")
+
+
+def _site_faults(stored: nnx.Module, model: nnx.Module) -> list[str]:
+    theirs, ours, faults = site_states(stored), site_states(model), []
+    for path in {**ours, **theirs}:
+        found, wanted = (x[path].format if path in x else "float" for x in (theirs, ours))
+        if found != wanted:
+            faults.append(f"{path} is {found}, not {wanted}")
+        elif not same_bits(theirs[path].state, ours[path].state):
+            faults.append(f"{path} has another scale, zero point or smoothing")
+    return faults
 
 
 def _carried_faults(stored: Model, model: Model) -> list[str]:

@@ -64,7 +64,8 @@ def _in_words(stage: Stage, job: Job) -> str:
         if not stage.batches:
             return "round the weights to the recipe's formats"
         own = f" and {stage.own_batches} of the model's own text" * bool(stage.own_batches)
-        return f"calibrate the rounding on {_from_data(stage, job)} batches of the data{own}"
+        what = "activations' ranges" if stage.ranges_only else "rounding"
+        return f"calibrate the {what} on {_from_data(stage, job)} batches of the data{own}"
     steps, through = stage.stop - stage.start, stage.quantized and is_quantized(job.task.model)
     passes = f"{steps / job.steps_per_pass:.3g}"
     return (

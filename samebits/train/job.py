@@ -16,7 +16,7 @@ from samebits.calibration import sequential
 from samebits.calibration.engine.saved import Saved
 from samebits.calibration.statistics.noise import forward_for
 from samebits.layers.placement import on_one_device
-from samebits.layers.slots import slots
+from samebits.layers.slots import slots, uncalibrated
 from samebits.machine import current_device
 from samebits.storage import saved_model
 from samebits.tasks.base import Batch, Dataset, Objective, Task
@@ -100,13 +100,15 @@ class Job:
             batches = list(self.task.calibration_inputs(self.data, count, guided=stage.guided))
             if stage.own_batches:
                 batches += self._own_batches(model, stage.own_batches, batches[0]["ids"].shape, progress)
+            new = by_path.keys() & self.newly_quantized | set(uncalibrated(model))
             sequential.calibrate(
                 model,
                 batches,
-                only=None if self.config.calibrate else by_path.keys() & self.newly_quantized,
+                only=None if self.config.calibrate else new,
                 guided=stage.guided,
                 progress=progress,
                 forward=forward_for(model, self.objective.user_loss),
+                ranges_only=stage.ranges_only,
             )
 
     def _own_batches(

@@ -17,7 +17,7 @@ from samebits.calibration.sequential import roundable, rounding_error
 from samebits.errors import InputError
 from samebits.layers import foreign
 from samebits.layers.apply import apply_recipe, is_quantized, recipe_of, tune_scales
-from samebits.layers.slots import sites, slots
+from samebits.layers.slots import sites, slots, uncalibrated
 from samebits.layers.variables import variables
 from samebits.machine import current_device
 from samebits.models.base import LanguageModel, Model, SpeechModel
@@ -153,6 +153,7 @@ def _facts(
         newly_quantized=newly_quantized,
         can_calibrate=bool(roundable(model)),
         rounds_activations=any(site.format for site in sites(model).values()),
+        lacks_ranges=bool(uncalibrated(model)),
         rounding_error=math.sqrt(np.dot(sizes, list(map(rounding_error, rounded))) / max(sum(sizes), 1)),
         weight_size=weight_size,
         has_answers=data.has_answers,

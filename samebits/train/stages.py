@@ -41,13 +41,15 @@ class Calibrate:
     """Chooses codes and scales for the weights as they are after `step` steps.
 
     With no `batches` of data it only rounds them plainly. `guided` weighs errors by their effect on the
-    model's predictions. `own_batches` of the batches are text that the model writes itself.
+    model's predictions. `own_batches` of the batches are text that the model writes itself. With
+    `ranges_only`, the batches set the static activations' ranges, and the weights are rounded plainly.
     """
 
     step: int
     batches: int
     guided: bool
     own_batches: int = 0
+    ranges_only: bool = False
 
 
 Stage = Steps | Calibrate
@@ -68,6 +70,8 @@ class Facts:
     """True if the recipe gives a weight or an activation a format that it did not have."""
     can_calibrate: bool = True
     rounds_activations: bool = False
+    lacks_ranges: bool = False
+    """True if a static site has not been calibrated."""
     rounding_error: float = 0.0
     """The relative error of the quantized matrices under plain rounding."""
     weight_size: float | None = None
@@ -201,6 +205,10 @@ def _stages(config: TrainConfig, facts: Facts, steps: int, own_batches: int) -> 
     if calibrates:
         batches = config.calibration_batches
         stages.append(Calibrate(step=in_float, batches=batches, guided=guided, own_batches=own_batches))
+    elif facts.lacks_ranges:
+        stages.append(
+            Calibrate(step=in_float, batches=config.calibration_batches, guided=False, ranges_only=True)
+        )
     elif in_float:
         stages.append(Calibrate(step=in_float, batches=0, guided=False))
     return ending_at(stages, steps)

@@ -223,7 +223,7 @@ class Step:
             for slot in slots(model).values():
                 slot.weight.quantizer = slot.weight.head_quantizer = nnx.data(None)
             for site in sites(model).values():
-                site.set_format(None)
+                site.stop_rounding()
         return model
 
     def _configure(self, model: nnx.Module, recompute: bool) -> None:

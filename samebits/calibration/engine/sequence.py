@@ -52,7 +52,7 @@ class Engine:
         original, executables = nnx.clone(model), Executables()
         rounds_activations = any(site.format for site in sites(original).values())
         for site in sites(original).values():
-            site.set_format(None)
+            site.stop_rounding()
         self._in_float = trace(original, batches, forward, executables)
         self._quantized = (
             trace(model, batches, forward, executables) if rounds_activations else self._in_float

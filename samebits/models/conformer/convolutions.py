@@ -13,7 +13,8 @@ from jax import Array, lax
 
 from samebits.layers.basic import convolve, matmul
 from samebits.layers.operations import exporting
-from samebits.layers.weight import ONES, ZEROS, Normal, Site, Weight
+from samebits.layers.site import Site
+from samebits.layers.weight import ONES, ZEROS, Normal, Weight
 from samebits.quant.format import Shape
 
 EPSILON = 1e-5
@@ -43,13 +44,14 @@ class Conv(nnx.Module):
         init = Normal(gain / math.sqrt(inputs * math.prod(kernel)))
         self.weight = Weight((outputs, inputs, *kernel), "conv", init)
         self.bias: Weight | None = nnx.data(Weight((outputs,), init=ZEROS) if bias else None)
-        self.input, self.output = Site(), Site()
+        self.input, self.output = Site(inputs if inputs > 1 else None), Site()
         self.stride = stride
 
     def __call__(self, x: Array) -> Array:
         if exporting() and (math.prod(kernel := self.weight.shape[2:]) > 1 or self.is_depthwise):
             bias = None if self.bias is None else self.bias()
-            return convolve(x, self.weight(), bias, self.stride, [size // 2 for size in kernel])
+            padding = [size // 2 for size in kernel]
+            return self.output(convolve(self.input(x), self.weight(), bias, self.stride, padding))
         y = self.mix(self.input(x))
         return self.output(y if self.bias is None else y + self.bias().astype(y.dtype))
 

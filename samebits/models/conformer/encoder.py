@@ -13,8 +13,10 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.layers.basic import LayerNorm, Linear
+from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.operations import exporting, softmax
 from samebits.layers.products import wide_einsum
+from samebits.layers.site import NamedSite, residual_sites
 from samebits.layers.slots import slots
 from samebits.layers.stack import Layer, run_layers, traced_once
 from samebits.layers.weight import Normal, Weight
@@ -94,6 +96,7 @@ class Attention(nnx.Module):
         )
         self.relative_k_proj = linear(width, width, bias=False)
         self.bias_u, self.bias_v = (Weight((config.num_attention_heads, config.head_dim)) for _ in range(2))
+        self.query = NamedSite()
 
     def __call__(self, x: Array, positions: Array, mask: Array) -> Array:
         heads, size = self.bias_u.shape
@@ -102,7 +105,7 @@ class Attention(nnx.Module):
             return y.reshape(*y.shape[:-1], heads, size).swapaxes(-2, -3)
 
         q, k, v = (by_head(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
-        q_u, q_v = (q + bias()[:, None].astype(q.dtype) for bias in (self.bias_u, self.bias_v))
+        q_u, q_v = (self.query(q + bias()[:, None].astype(q.dtype)) for bias in (self.bias_u, self.bias_v))
         p = by_head(self.relative_k_proj(positions))
         attend = _attend if exporting() or x.shape[1] <= 2 * _QUERIES_AT_ONCE else _attend_in_blocks
         return self.o_proj(attend(q_u, q_v, mask, k, v, p, mask).swapaxes(1, 2).reshape(x.shape))
@@ -171,13 +174,24 @@ class Block(Layer):
             self.norm_feed_forward2,
             self.norm_out,
         ) = (LayerNorm(config.hidden_size, EPSILON) for _ in range(5))
+        self.residual = residual_sites(4)
+
+    def chains(self) -> list[Chain]:
+        attention = self.self_attn
+        return [
+            after_norm(self.norm_feed_forward1, self.feed_forward1.linear1),
+            after_norm(self.norm_self_att, attention.q_proj, attention.k_proj, attention.v_proj),
+            between(attention.v_proj, attention.o_proj),
+            after_norm(self.norm_conv, self.conv.pointwise_conv1),
+            after_norm(self.norm_feed_forward2, self.feed_forward2.linear1),
+        ]
 
     def forward(self, x: Array, positions: Array, mask: Array) -> tuple[Array, Statistics | None]:
-        x += self.feed_forward1(self.norm_feed_forward1(x)) / 2
-        x += self.self_attn(self.norm_self_att(x), positions, mask)
+        x = self.residual[0](x + self.feed_forward1(self.norm_feed_forward1(x)) / 2)
+        x = self.residual[1](x + self.self_attn(self.norm_self_att(x), positions, mask))
         convolved, statistics = self.conv(self.norm_conv(x), mask)
-        x += convolved
-        x += self.feed_forward2(self.norm_feed_forward2(x)) / 2
+        x = self.residual[2](x + convolved)
+        x = self.residual[3](x + self.feed_forward2(self.norm_feed_forward2(x)) / 2)
         return self.norm_out(x), statistics
 
 

@@ -17,6 +17,8 @@ from tokenizers import Tokenizer
 from samebits.data.entries import Directions
 from samebits.data.mel import HOP, SAMPLE_RATE
 from samebits.errors import InputError, at
+from samebits.layers.chains import Chain
+from samebits.layers.site import Site
 from samebits.models.assets import Assets
 from samebits.models.base import SpeechModel
 from samebits.models.conformer.config import HEAD_FIELDS, ConformerConfig
@@ -99,6 +101,13 @@ class Conformer(SpeechModel):
         if (size := self.padded_to) is not None:
             return lengths // size * self.config.subsampled(size) + self.config.subsampled(lengths % size)
         return self.config.subsampled(lengths if self.window is None else lengths.clip(self.window))
+
+    def chains(self) -> list[Chain]:
+        return [chain for layer in self.encoder.layers for chain in layer.chains()]
+
+    def other_operands(self) -> list[Site]:
+        attentions = (layer.self_attn for layer in self.encoder.layers)
+        return [site for x in attentions for site in (x.query, x.k_proj.output, x.relative_k_proj.output)]
 
     def unknown_characters(self, text: str) -> list[str]:
         return super().unknown_characters(self._reading(text))

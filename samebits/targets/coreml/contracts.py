@@ -1,4 +1,4 @@
-"""The functions of a traced package: a language model's, whisper.cpp's encoder, or a user's own model."""
+"""The functions of a traced package: a language model's, or the encoder that whisper.cpp or FluidAudio calls."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,20 +6,26 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from samebits.graph.tracing import Arrays, Input, Program
 from samebits.layers.attention import attend_to_cache
-from samebits.layers.operations import log_softmax
+from samebits.layers.basic import LayerNorm
+from samebits.layers.operations import exporting, log_softmax
+from samebits.layers.site import Site
 from samebits.models.base import LanguageModel
+from samebits.models.conformer import Conformer
 from samebits.models.whisper import Whisper
 from samebits.targets import programs
+from samebits.targets.coreml.conformer.matching import HEADROOM
 from samebits.targets.coreml.substitutes import CHUNK
 
 CANDIDATES = 3
 """The rows that a scoring function takes."""
 PREFILL, DECODE = "prefill", "decode"
 FEATURES, STATES = "logmel_data", "output"
+MEL, MEL_LENGTH, ENCODED = "mel", "mel_length", "encoder"
 
 
 def whisper_encoder(model: Whisper) -> Program:
@@ -27,6 +33,44 @@ def whisper_encoder(model: Whisper) -> Program:
         return {STATES: model.encode(inputs[FEATURES].swapaxes(1, 2))}
 
     return Program(function, {FEATURES: Input((1, model.config.num_mel_bins, model.window))})
+
+
+def conformer_encoder(model: Conformer, window: int) -> Program:
+    def function(model: Conformer, inputs: Arrays) -> Arrays:
+        model.hear_padding(None)  # A program gets a copy of the model, and this one masks by the length.
+        if model.config.scale_input and exporting():
+            _make_headroom(model)
+        return {
+            ENCODED: model.encode(inputs[MEL].swapaxes(1, 2), inputs[MEL_LENGTH]).swapaxes(1, 2),
+            "encoder_length": model.encoded_lengths(inputs[MEL_LENGTH]),
+        }
+
+    return Program(
+        function, {MEL: Input((1, model.config.num_mel_bins, window)), MEL_LENGTH: Input([1], np.int32)}
+    )
+
+
+def _make_headroom(model: Conformer) -> None:
+    """Divides all that is added to the first layer's residual stream, and adjusts the norms that read it."""
+    first: Any = model.encoder.layers[0]
+    branches = (
+        first.feed_forward1.linear2,
+        first.self_attn.o_proj,
+        first.conv.pointwise_conv2,
+        first.feed_forward2.linear2,
+    )
+    for layer in (model.encoder.subsampling.linear, *branches):
+        layer.output = nnx.Sequential(layer.output, lambda x: x * (1 / HEADROOM))
+    first.residual = nnx.List(
+        [site if site.quantizer is None else _at_full_size(site) for site in first.residual]
+    )
+    for _, norm in nnx.iter_children(first):
+        if isinstance(norm, LayerNorm):
+            norm.eps /= HEADROOM**2
+
+
+def _at_full_size(site: Site) -> nnx.Module:
+    return nnx.Sequential(lambda x: x * HEADROOM, site, lambda x: x * (1 / HEADROOM))
 
 
 def language_model(model: LanguageModel, lengths: Sequence[int], capacity: int) -> dict[str, Program]:

@@ -21,11 +21,13 @@ class Evaluator:
     """Each op computes in float32. With `fp16`, each result that the program declares as fp16 is rounded.
 
     It sees edits that have not been saved. Weights are decoded when an op needs them, up to 0.5 GB of them
-    is kept for later runs, and a value is freed after its last use.
+    is kept for later runs, and a value is freed after its last use. With `float_inputs`, `quantize` and
+    `dequantize` change nothing.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, float_inputs: bool = False) -> None:
         self.program = program
+        self._skipped = ("quantize", "dequantize") if float_inputs else ()
         self._kept: dict[object, tuple[object, np.ndarray]] = {}
         self._sparse: dict[Op, tuple[list[Any], SparseKernel]] = {}
         self._room = _KEPT_BYTES
@@ -122,7 +124,7 @@ class Evaluator:
             arrays = [self._value(function, argument, values) for argument in op.inputs[key]]
             arguments[key] = arrays if key == "values" else arrays[0]
         try:
-            result = KERNELS[op.kind](**arguments)
+            result = arguments["input"] if op.kind in self._skipped else KERNELS[op.kind](**arguments)
         except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
             raise InputError(f"{place}: cannot be evaluated ({error})") from None
         results = [np.asarray(r) for r in (result if isinstance(result, list) else [result])]

@@ -250,6 +250,18 @@ def _sparse_to_dense(mask: Array, nonzero_data: Array) -> Array:
     return dense.reshape(mask.shape)
 
 
+def _quantize(input: Array, scale: Array, output_dtype: Any, zero_point: Any = 0) -> Array:
+    """With one scale. It divides in float16 under either precision, since that decides the code."""
+    limits, steps = np.iinfo(str(output_dtype)), input.astype(np.float16) / scale.astype(np.float16).item()
+    return np.clip(np.round(steps).astype(np.float32) + int(zero_point), limits.min, limits.max).astype(
+        limits.dtype
+    )
+
+
+def _dequantize(input: Array, scale: Array, zero_point: Any = 0) -> Array:
+    return ((input.astype(np.float32) - int(zero_point)) * scale.item()).astype(np.float16).astype(np.float32)
+
+
 MOVES: dict[str, Callable[..., Any]] = {
     "concat": _concat,
     "constexpr_blockwise_shift_scale": _shift_scale,
@@ -291,6 +303,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "cast": _cast,
     "conv": _conv,
     "cumsum": _cumsum,
+    "dequantize": _dequantize,
     "erf": lambda x: special.erf(x),
     "floor_div": lambda x, y: x // y,
     "gelu": _gelu,
@@ -301,6 +314,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "max_pool": functools.partial(_pool, np.max, -np.inf),
     "mul": lambda x, y: x * y,
     "pow": lambda x, y: x * x if y.shape == () and y == 2 else x**y,
+    "quantize": _quantize,
     "real_div": lambda x, y: x / y,
     "reduce_argmax": _argmax,
     "reduce_max": functools.partial(_reduce, np.max),

@@ -41,6 +41,7 @@ class Package:
 
     def __init__(self, weights: Weights) -> None:
         self.weights, self.tensors = weights, dict[str, record.Tensor]()
+        self.sites: dict[str, record.Tensor] = {}
         self.encoded = functools.cache(weights.__getitem__)
 
     def function(self, graph: Graph, states: Mapping[str, str]) -> tuple[list[Var], Body]:
@@ -178,6 +179,23 @@ class _Function:
         if matrix.path is None or not 1 < len(x.shape) < 4:
             return self._summed(matrix, lambda w: self.mb.matmul(x=self[x], y=w, transpose_y=True))
         return self._summed(matrix, lambda w: self.mb.linear(x=self[x], weight=w, bias=zeros))
+
+    def _site(self, path: str, part: str) -> Any:
+        """One of a static site's constants."""
+        format, state = self.package.weights.site(path)
+        self.package.sites[path] = described = record.site(
+            path, format, state, path.replace(".", "_") + "_{part}"
+        )
+        dtype = format.code_dtype if part == "zero_point" else np.float16
+        return self._const(described.parts[part], np.asarray(state[part]).astype(dtype)[()])
+
+    def _smoothed(self, _: Value, x: Value, *, path: str) -> Any:
+        return self.mb.mul(x=self[x], y=self._site(path, "factors"))
+
+    def _rounded(self, _: Value, x: Value, *, path: str) -> Any:
+        grid = {part: self._site(path, part) for part in ("scale", "zero_point")}
+        dtype = self.package.weights.site(path)[0].code_dtype.name
+        return self.mb.dequantize(input=self.mb.quantize(input=self[x], output_dtype=dtype, **grid), **grid)
 
     def _embed(self, _: Value, table: Value, ids: Value) -> Any:
         return self._summed(table, lambda w: self.mb.gather(x=w, indices=self[ids], axis=0))

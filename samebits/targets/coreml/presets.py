@@ -10,10 +10,12 @@ from samebits.models.base import LanguageModel, Model
 from samebits.models.conformer import Conformer
 from samebits.quant import CoreMLInt, Float16, Format, Palette, Recipe, Rule
 from samebits.quant.recipe import ALL_KINDS, rules_for
+from samebits.targets import static
 from samebits.targets.coreml.conformer import recipes as conformer
 
 _WIDTHS = (8, 6, 4, 3, 2)
 _ROWS_FOR_A_TABLE, _BLOCK = 16, 32
+_INT8 = CoreMLInt(bits=8, block_size=None)
 
 
 def _recipe(preset: str, model: nnx.Module) -> Recipe:
@@ -69,4 +71,8 @@ def choices(model: Model) -> dict[str, list[Format | None]]:
 PRESETS = {
     name: functools.partial(_recipe, name)
     for name in ("coreml-fp16", *(f"coreml-palette{bits}" for bits in _WIDTHS), "coreml-int4", "coreml-int8")
+} | {
+    "coreml-w8a8": functools.partial(
+        static.recipe, runtime="coreml", matrices=_INT8, others=_INT8, vectors=Float16()
+    )
 }

@@ -17,16 +17,16 @@ from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.protobuf import coremltools
 from samebits.targets.coreml.ranges import RangeWatch
 
-_CORE_ML_LIMIT = 5e-2
+CORE_ML_LIMIT = 5e-2
 """The relative L2 error allowed to Core ML, which computes in fp16 in an order of its own."""
 
 
 class Runner:
     """Core ML itself where it can open the model, and else the evaluator in float32."""
 
-    def __init__(self, container: Container, *, use_core_ml: bool = True) -> None:
+    def __init__(self, container: Container, *, use_core_ml: bool = True, float_inputs: bool = False) -> None:
         container.require_weights()
-        self.container, self.evaluator = container, Evaluator(container.program)
+        self.container, self.evaluator = container, Evaluator(container.program, float_inputs=float_inputs)
         self._loaded: dict[str, Any] = {}
         self.obstacle = _obstacle(container)
         self.is_core_ml = use_core_ml and self.obstacle is None
@@ -98,9 +98,11 @@ Judge = Callable[[str, np.ndarray, np.ndarray], Check]
 def check_cases(container: Container, cases: Sequence[Case], judge: Judge, remedy: str = "") -> list[Check]:
     """Judges each function in float32, reports the error under fp16 rounding, and names ops out of range.
 
-    `remedy` ends the message about such ops. On macOS, Core ML runs every case as well.
+    `remedy` ends the message about such ops. On macOS, Core ML runs every case as well. The evaluator leaves
+    out any static rounding, and Core ML cannot, so its error is then only reported.
     """
-    runner, watch = Runner(container), RangeWatch()
+    runner, watch = Runner(container, float_inputs=True), RangeWatch()
+    rounds = any(op.kind == "quantize" for x in container.program.functions.values() for op in x.ops)
     ran = "Core ML, and samebits' evaluator for float32 and ranges"
     if not runner.is_core_ml:
         ran = f"samebits' op-by-op evaluator; Core ML did not run ({runner.obstacle})"
@@ -128,5 +130,7 @@ def check_cases(container: Container, cases: Sequence[Case], judge: Judge, remed
         checks.append(compare_outputs(f"{name}, fp16 rounding", rounded, expected, None))
         if runner.is_core_ml:
             found = np.concatenate([result(case, None) for case in own])
-            checks.append(compare_outputs(f"{name}, Core ML", found, expected, _CORE_ML_LIMIT))
+            checks.append(
+                compare_outputs(f"{name}, Core ML", found, expected, None if rounds else CORE_ML_LIMIT)
+            )
     return [*checks, watch.check(remedy)]

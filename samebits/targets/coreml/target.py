@@ -4,6 +4,7 @@ Two deployed programs have code of their own, which reads, fills and builds thei
 Conformer's, and the float16 hybrid's. Every other package is traced from the model.
 """
 
+import functools
 import importlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, Protocol, cast
 from flax import nnx
 
 from samebits.errors import InputError, at
-from samebits.layers.slots import Slot, slots
+from samebits.layers.slots import Slot, slots, static_sites
 from samebits.models.assets import Assets
 from samebits.models.base import Model
 from samebits.models.conformer import Conformer
@@ -22,6 +23,7 @@ from samebits.models.whisper import Whisper
 from samebits.quant import BFloat16, CoreMLInt, Float16, Outliers, Palette, Sliced
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
+from samebits.targets import static
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.coreml import conformer, presets, traced
 from samebits.targets.coreml import container as containers
@@ -69,6 +71,8 @@ def _matched(container: Container) -> Family:
 
 
 def _has_own_builder(model: nnx.Module, options: ExportOptions) -> bool:
+    if static_sites(model):
+        return False
     if isinstance(model, DeltaNet) and options.window is None:
         return all(isinstance(slot.format, Float16 | None) for slot in slots(model).values())
     return isinstance(model, Conformer)
@@ -87,11 +91,16 @@ class CoreMLTarget(Target):
 
     def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
         head = set(model.head_paths()) if isinstance(model, Model) else set()
-        refused = (BFloat16, CoreMLInt) if isinstance(model, Conformer) else BFloat16
+        refused = (
+            (BFloat16, CoreMLInt) if isinstance(model, Conformer) and not static_sites(model) else BFloat16
+        )
         for slot in weights:
             held = isinstance(slot.format, (*self.formats, Float16)) and not isinstance(slot.format, refused)
             if not held and slot.path not in head:
                 yield slot
+
+    def check_activations(self, model: nnx.Module) -> None:
+        static.check_sites(model, "coreml")
 
     def leaves_head(self, model: Model) -> bool:
         return isinstance(model, Whisper)
@@ -113,7 +122,8 @@ class CoreMLTarget(Target):
                 raise InputError(f"--{name} is for a new program, and --like keeps its own; leave one out")
 
     def padded_to(self, model: nnx.Module, options: ExportOptions) -> int | None:
-        return conformer.padded_to(model, options) if isinstance(model, Conformer) else None
+        is_own = isinstance(model, Conformer) and not static_sites(model)
+        return conformer.padded_to(cast(Conformer, model), options) if is_own else None
 
     def contents(self, path: Path) -> Contents | None:
         described = traced.record_of(container := Container(path))
@@ -130,7 +140,7 @@ class CoreMLTarget(Target):
 
     def _read(self, container: Container, *, for_runtime: bool) -> Model:
         if (described := traced.record_of(container)) is not None:
-            read: Any = lambda container: traced.contents(container, described).model()  # noqa: E731
+            read: Any = functools.partial(traced.read, described=described)
         else:
             read = _matched(container).read_for_runtime if for_runtime else _matched(container).read
         container.require_weights()

@@ -10,22 +10,28 @@ import jax
 import numpy as np
 from flax import nnx
 
+from samebits import schema
 from samebits.errors import InputError, at
 from samebits.graph.tracing import Program, trace
 from samebits.graph.weights import Weights
+from samebits.layers.apply import adopt
 from samebits.layers.compiled import compiled
 from samebits.layers.slots import slots
 from samebits.models.base import LanguageModel, Model
+from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.runtime import LanguageRuntime, Runtime, SpeechRuntime
 from samebits.models.whisper import Whisper
 from samebits.quant.format import Encoded
+from samebits.quant.recipe import Recipe
 from samebits.targets import clients, programs, record
 from samebits.targets.base import Batch, Check, ExportOptions, Written, compare_outputs
 from samebits.targets.coreml import compressed, contracts, lowering
 from samebits.targets.coreml.building import built
+from samebits.targets.coreml.conformer import heads
+from samebits.targets.coreml.conformer.family import WINDOWS
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.deltanet.calls import checked_lengths, windows
-from samebits.targets.coreml.running import Case, Runner, check_cases
+from samebits.targets.coreml.running import CORE_ML_LIMIT, Case, Runner, check_cases
 from samebits.targets.coreml.substitutes import substitutes
 
 _CAPACITY = 1024
@@ -47,10 +53,27 @@ def write(model: nnx.Module, out: Path, options: ExportOptions) -> Written:
     }
 
     def metadata() -> dict[str, str]:
-        return {record.KEY: dataclasses.replace(described, tensors=tuple(package.tensors.values())).dump()}
+        tensors, sites = tuple(package.tensors.values()), tuple(package.sites.values())
+        return {record.KEY: dataclasses.replace(described, tensors=tensors, sites=sites).dump()}
 
     with built(bodies, metadata) as container:
-        return Written(notes=container.save(out))
+        notes = container.save(out)
+    if isinstance(model, Conformer):
+        notes += heads.write(model, out, _window(model, options))
+    return Written(notes=notes)
+
+
+def _window(model: Conformer, options: ExportOptions) -> int:
+    if options.contract == "unmasked" or (model.window and options.window not in (None, model.window)):
+        raise InputError(
+            "with static activations, a Conformer has FluidAudio's contract, and any window that it was trained with; leave out --contract and --window"
+        )
+    window = model.window or (WINDOWS["fluidaudio"] if options.window is None else options.window)
+    if window < 1 or model.config.subsampled(window) < 2:
+        raise InputError(
+            f"--window is {window}; it must be more than {model.config.subsampling_factor} feature frames"
+        )
+    return window
 
 
 def _functions(model: nnx.Module, options: ExportOptions) -> tuple[Mapping[str, Program], record.Record, int]:
@@ -67,6 +90,9 @@ def _functions(model: nnx.Module, options: ExportOptions) -> tuple[Mapping[str, 
             record.Record.of(model),
             max(capacity, *lengths),
         )
+    if isinstance(model, Conformer):
+        program = contracts.conformer_encoder(model, _window(model, options))
+        return {"main": program}, record.Record.of(model, head=None), 0
     if options.window is not None or options.lengths is not None:
         raise InputError("this model's sizes are fixed; leave out --window and --lengths")
     if isinstance(model, Whisper):
@@ -100,18 +126,48 @@ def contents(container: Container, described: record.Record) -> record.Contents:
             tensors[tensor.path] = _read(
                 tensor, {part: found.get(name, []) for part, name in tensor.parts.items()}
             )
-    return record.Contents(described, tensors)
+    sites = {}
+    for site in described.sites:
+        with at(f"{container.path}: {site.path}"):
+            sites[site.path] = _read_site(container, site, found)
+    return record.Contents(described, tensors, sites=sites)
+
+
+def read(container: Container, described: record.Record) -> Model:
+    found = contents(container, described)
+    if described.family != Conformer.family:
+        return found.model()
+    model, head = heads.read(container, schema.build(ConformerConfig, described.config))
+    adopt(model, {**found.tensors, **head}, Recipe(frozen=model.head_modules()), found.sites)
+    return model
+
+
+def _read_site(container: Container, site: record.Tensor, constants: Mapping[str, Sequence[Any]]) -> Encoded:
+    ops = (op for function in container.program.functions.values() for op in function.ops)
+    users = {
+        op.kind
+        for op in ops
+        if all([*op.inputs.get(x, ())] == [site.parts[x]] for x in ("scale", "zero_point"))
+    }
+    if users != {"quantize", "dequantize"} or not all(name in constants for name in site.parts.values()):
+        raise InputError("is not rounded in the program; give the package as samebits wrote it")
+    state = {part: _one_array(constants[name]).values.astype(np.float32) for part, name in site.parts.items()}
+    return Encoded(site.format, None, state)
+
+
+def _one_array(constants: Sequence[Any]) -> compressed.Array:
+    if not constants:
+        raise InputError("is not in the program; give the package as samebits wrote it")
+    first, *others = constants
+    values = first.array()
+    apart = (other for other in others if first.offset is None or other.offset != first.offset)
+    if any(other.array().tobytes() != values.tobytes() for other in apart):
+        raise InputError("differs between the functions; they have to be one model")
+    return compressed.Array(first.dtype, values)
 
 
 def _read(tensor: record.Tensor, parts: Mapping[str, Sequence[Any]]) -> Encoded:
-    arrays = {}
-    for part, (first, *others) in ((part, constants or [None]) for part, constants in parts.items()):
-        if first is None:
-            raise InputError("is not in the program; give the package as samebits wrote it")
-        arrays[part] = compressed.Array(first.dtype, values := first.array())
-        apart = (other for other in others if first.offset is None or other.offset != first.offset)
-        if any(other.array().tobytes() != values.tobytes() for other in apart):
-            raise InputError("differs between the functions; they have to be one model")
+    arrays = {part: _one_array(constants) for part, constants in parts.items()}
     if "codes" in arrays:
         return record.floats(tensor, arrays["codes"].values)
     return compressed.encoded_of(arrays, tensor.shape)
@@ -125,6 +181,23 @@ class _Encoder(SpeechRuntime):
         return np.concatenate(
             [self.runner.run("main", {contracts.FEATURES: row.T[None]}) for row in features]
         )
+
+
+class _MaskedEncoder(SpeechRuntime):
+    def __init__(self, runner: Runner, model: Conformer) -> None:
+        self.runner, self.name, self.config = runner, runner.name, model.config
+        self.window: int = runner.container.program.functions["main"].inputs[0].shape[-1]
+
+    def inputs(self, features: np.ndarray) -> Batch:
+        padded = np.pad(features, ((0, self.window - len(features)), (0, 0)))
+        return {contracts.MEL: padded.T[None], contracts.MEL_LENGTH: np.array([len(features)], np.int32)}
+
+    def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if features.shape[1] > self.window:
+            raise InputError(f"features has {features.shape[1]} frames, and the program takes {self.window}")
+        rows = (self.inputs(row[:length]) for row, length in zip(features, lengths, strict=True))
+        states = np.concatenate([self.runner.run("main", x, output=contracts.ENCODED) for x in rows]).mT
+        return states[:, : self.config.subsampled(features.shape[1])]
 
 
 class _Decoder(LanguageRuntime):
@@ -155,36 +228,57 @@ class _Decoder(LanguageRuntime):
 
 
 def runtime(container: Container, model: Model) -> Runtime:
+    if isinstance(model, Conformer):
+        return _MaskedEncoder(Runner(container), model)
     return (_Decoder if isinstance(model, LanguageModel) else _Encoder)(Runner(container))
 
 
 def check(
     container: Container, described: record.Record, model: nnx.Module, batches: Sequence[Batch]
 ) -> list[Check]:
-    limit = _LIMIT
+    runner = Runner(container)
+    rounded_limit = CORE_ML_LIMIT if runner.is_core_ml else _LIMIT
     if isinstance(model, LanguageModel):
-        cases = _language_cases(container, model, [batch["ids"] for batch in batches])
-    else:
-        if isinstance(model, Whisper):
-            program = contracts.whisper_encoder(model)
-            inputs: Any = [
-                {contracts.FEATURES: row.T[None]} for batch in batches for row in batch["features"]
-            ]
-        else:
-            program, inputs = (
-                programs.own_model(described.arguments),
-                clients.own_inputs(described.arguments, batches),
-            )
-        reference = clients.Reference(model, program, inputs)
-        pairs, limit = zip(inputs, reference.outputs, strict=True), max(limit, reference.least_limit)
-        cases = [
-            Case(
-                "main", {k: np.atleast_1d(x) for k, x in given.items()}, np.ravel(expected), np.ravel, output
-            )
-            for given, outputs in pairs
-            for output, expected in outputs.items()
-        ]
-    return check_cases(container, cases, functools.partial(compare_outputs, limit=limit))
+        ids, decoder = [batch["ids"] for batch in batches], _Decoder(runner)
+        cases = _language_cases(container, clients.without_sites(model), ids)
+        rows = windows(
+            ids, min(decoder.chunk + 2, decoder.max_length or 0, model.max_positions), model.vocab_size
+        )
+        return check_cases(
+            container, cases, functools.partial(compare_outputs, limit=_LIMIT)
+        ) + clients.check_rounded_language(
+            "prompt", lambda: lambda: decoder.logits, model, list(rows[:1].astype(np.int32)), rounded_limit
+        )
+    program, inputs = _program_and_inputs(runner, described, model, batches)
+    reference = clients.Reference(model, program, inputs)
+    cases = [
+        Case("main", _with_axes(given), np.ravel(expected), np.ravel, output)
+        for given, outputs in zip(inputs, reference.outputs, strict=True)
+        for output, expected in outputs.items()
+    ]
+
+    def run(given: Batch) -> Batch:
+        return {name: runner.run("main", _with_axes(given), output=name) for name in reference.outputs[0]}
+
+    judge = functools.partial(compare_outputs, limit=max(_LIMIT, reference.least_limit))
+    return check_cases(container, cases, judge) + reference.check_rounded("main", lambda: run, rounded_limit)
+
+
+def _with_axes(inputs: Batch) -> Batch:
+    return {name: np.atleast_1d(x) for name, x in inputs.items()}
+
+
+def _program_and_inputs(
+    runner: Runner, described: record.Record, model: nnx.Module, batches: Sequence[Batch]
+) -> tuple[Program, Sequence[Batch]]:
+    if isinstance(model, Whisper):
+        rows = (row for batch in batches for row in batch["features"])
+        return contracts.whisper_encoder(model), [{contracts.FEATURES: row.T[None]} for row in rows]
+    if isinstance(model, Conformer):
+        encoder = _MaskedEncoder(runner, model)
+        clips = (batch["features"][0, : min(batch["lengths"][0], encoder.window)] for batch in batches)
+        return contracts.conformer_encoder(model, encoder.window), list(map(encoder.inputs, clips))
+    return programs.own_model(described.arguments), clients.own_inputs(described.arguments, batches)
 
 
 def _language_cases(container: Container, model: LanguageModel, batches: Sequence[np.ndarray]) -> list[Case]:

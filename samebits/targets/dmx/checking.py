@@ -28,8 +28,8 @@ from samebits import files
 from samebits.errors import InputError, some
 from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
+from samebits.layers.site import Site
 from samebits.layers.slots import sites, slots
-from samebits.layers.weight import Site
 from samebits.models.base import LanguageModel
 from samebits.quant.cast import Cast, recast
 from samebits.targets.base import Batch, Check, relative_l2

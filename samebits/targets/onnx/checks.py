@@ -1,6 +1,7 @@
 """ONNX Runtime's logits against the training forward pass, and the settings that its clients read."""
 
 import dataclasses
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,18 @@ from samebits.layers.slots import sites
 from samebits.models.base import LanguageModel
 from samebits.models.conformer import Conformer
 from samebits.models.whisper import Whisper
-from samebits.targets import clients
+from samebits.quant.ort import ORTActivations
+from samebits.targets import clients, static_checks
 from samebits.targets.base import Batch, Check
-from samebits.targets.onnx import contracts, existing, language, recorded
+from samebits.targets.onnx import contracts, existing, language, qdq, recorded
 from samebits.targets.onnx.graph import Graph, attribute
 from samebits.targets.onnx.names import GENAI_CONFIG
 from samebits.targets.onnx.presets import is_float16
-from samebits.targets.onnx.session import Session
+from samebits.targets.onnx.session import Loaded, Session
 from samebits.targets.onnx.survey import survey, token_input
 from samebits.targets.record import KEY
 
+_INTEGER_PRODUCTS = ("MatMulIntegerToFloat", "QLinearMatMul", "QGemm")
 _LIMIT = 1e-5
 _HALF_LIMIT = 5e-3
 """For a float16 model, where each result is off by up to 5e-4."""
@@ -33,8 +36,9 @@ _HALF_LIMIT = 5e-3
 def check(graph: Graph, model: LanguageModel, batches: Sequence[Batch]) -> list[Check]:
     """Int8 activations turn the last bit of a float into a whole step, so they are off for what is judged."""
     rounds = any(attribute(node, "accuracy_level") == 4 for node in graph.nodes)
-    max_length = min(model.max_positions, survey(graph).config.get("max_seq_len", model.max_positions))
-    session = Session(graph, max_length, float_inputs=rounds)
+    stated = {} if qdq.has_pairs(graph) else survey(graph).config
+    max_length = min(model.max_positions, stated.get("max_seq_len", model.max_positions))
+    session = Session(graph, max_length, float_inputs=True)
     rows = [row[: session.max_length] for batch in batches for row in np.asarray(batch["ids"])]
     limit = _HALF_LIMIT if is_float16(model) and _narrows(graph) else _LIMIT
     plain = clients.without_sites(model)
@@ -42,7 +46,21 @@ def check(graph: Graph, model: LanguageModel, batches: Sequence[Batch]) -> list[
     if rounds:
         rounded = clients.check_language(Session(graph, max_length).decoding, model, rows, None, cached=False)
         checks.append(dataclasses.replace(rounded[0], name="prompt with int8 activations"))
+    checks += clients.check_rounded_language(
+        "prompt", lambda: Session(graph, max_length).decoding, model, rows
+    )
     return [dataclasses.replace(c, detail=f"{c.detail}, in {session.name}") if c.error else c for c in checks]
+
+
+def check_fusion(graphs: Sequence[Graph]) -> list[Check]:
+    """Counts the integer kernels in what the runtime makes of the graphs that have static activations."""
+    counts, name = [], ""
+    for graph in filter(qdq.has_pairs, graphs):
+        with tempfile.TemporaryDirectory() as folder:
+            name = Loaded(graph, optimized=(path := Path(folder) / "optimized.onnx")).name
+            fused = sum(node.op_type in _INTEGER_PRODUCTS for node in Graph(path).all_nodes)
+        counts.append((fused, *qdq.count_products(graph)))
+    return [static_checks.check_fusion(name, *map(sum, zip(*counts, strict=True)))] if counts else []
 
 
 def _narrows(graph: Graph) -> bool:
@@ -54,10 +72,10 @@ def _narrows(graph: Graph) -> bool:
 def check_settings(path: Path, graphs: Sequence[Graph], model: nnx.Module) -> list[Check]:
     """A failed check for what changes a client's results, and cannot show in the outputs that are judged."""
     faults = list(_client_faults(path, graphs[0], model)) if path.is_dir() else []
-    if isinstance(model, LanguageModel):
+    if isinstance(model, LanguageModel) and not qdq.has_pairs(graphs[0]):
         alike = existing.rounds_alike(survey(graphs[0]), model)
     else:
-        ours = {place for place, site in sites(model).items() if site.format}
+        ours = {place for place, site in sites(model).items() if isinstance(site.format, ORTActivations)}
         alike = ours == {rule.match for rule in recorded.activation_rules(graphs)}
     faults += ["its accuracy levels round other activations than the model does"] * (not alike)
     return [Check("settings", False, some(faults, separator="; "))] if faults else []

@@ -22,6 +22,7 @@ from samebits.targets.onnx.datafile import rewrite
 from samebits.targets.onnx.graph import Constant, Graph
 from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH
 from samebits.targets.onnx.presets import input_site
+from samebits.targets.onnx.qdq_import import Quantized
 from samebits.targets.onnx.survey import HEAD, Survey, survey
 from samebits.targets.record import KEY, Record
 from samebits.targets.safetensors.reading import config_from
@@ -42,12 +43,14 @@ _NOT_IN_THE_NODES = (
 
 
 def read(graph: Graph) -> Model:
+    graph = (quantized := Quantized(graph)).plain
     found, assets = survey(graph), Assets.read(graph.path.parent)
     with at(graph.path.parent):
         fields = assets.json("config.json") | found.config
     if not {"num_attention_heads", "n_head"} & fields.keys():
         raise InputError(f"{graph.path}: does not show its number of heads; put its config.json beside it")
     tensors = {path: weight.read(graph) for path, weight in found.weights.items()}
+    roundings = quantized.restore(tensors, {path: x.parts["codes"].name for path, x in found.weights.items()})
     if hasattr(models.family(found.family).config_type, "tie_word_embeddings"):
         tied = fields.get("tie_word_embeddings", True) and _tie(tensors, found.table)
         fields["tie_word_embeddings"] = tied
@@ -64,7 +67,7 @@ def read(graph: Graph) -> Model:
                 raise InputError(
                     f"{path} has shape {list(found.weights[path].shape)}, not {list(slot.shape)}"
                 )
-        adopt(model, tensors, Recipe(activations=_activation_rules(found, model)))
+        adopt(model, tensors, Recipe(activations=_activation_rules(found, model)), roundings.by_site(model))
     model.assets = assets
     return model
 

@@ -75,15 +75,10 @@ def byte_size(tensor: TensorProto) -> int:
 class Graph:
     """Opening one reads no external data, and checks that all of it is said to lie in the graph's folder."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, edited: onnx.ModelProto | None = None) -> None:
+        """`edited` takes the place of what the file holds."""
         self.path = files.check_file(path)
-        self.proto = onnx.ModelProto()
-        if path.stat().st_size > _MAX_GRAPH_BYTES:
-            raise InputError(f"{path}: is larger than any ONNX graph; give the graph, not its weight file")
-        try:
-            self.proto.ParseFromString(path.read_bytes())
-        except DecodeError:
-            raise InputError(f"{path}: is truncated or is not an ONNX model") from None
+        self.proto = _parsed(path) if edited is None else edited
         body, values = self.proto.graph, list(_values(self.proto))
         if not body.node or not body.output:
             raise InputError(f"{path}: is truncated or is not an ONNX model")
@@ -188,6 +183,15 @@ class Graph:
             return numpy_helper.to_array(tensor)
         except ValueError:
             raise InputError(f"{self.path}: {name} does not fill its shape; it is damaged") from None
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size > _MAX_GRAPH_BYTES:
+        raise InputError(f"{path}: is larger than any ONNX graph; give the graph, not its weight file")
+    try:
+        return onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        raise InputError(f"{path}: is truncated or is not an ONNX model") from None
 
 
 def nodes_at_any_depth(proto: onnx.ModelProto) -> list[NodeProto]:

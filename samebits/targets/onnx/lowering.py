@@ -14,12 +14,15 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from samebits.errors import InputError
 from samebits.graph.nodes import Graph, Node, Value, is_free
+from samebits.graph.rounding import next_to_uses
 from samebits.graph.tracing import Program, trace
 from samebits.graph.weights import Weights
+from samebits.layers.site import Site
 from samebits.layers.slots import sites
-from samebits.quant.ort import ORTGatherInt, ORTInt
+from samebits.quant.ort import ORTActivations, ORTGatherInt, ORTInt
+from samebits.quant.static import ChannelInt
 from samebits.targets import record
-from samebits.targets.onnx import nbits, passes
+from samebits.targets.onnx import nbits, passes, qdq
 from samebits.targets.onnx.datafile import DataFile
 from samebits.targets.onnx.kernels import MICROSOFT, RULES, element_type
 from samebits.targets.onnx.presets import input_site
@@ -38,15 +41,18 @@ def write(
     path: Path,
     decoder: passes.Decoder | None = None,
 ) -> None:
-    """A language model, which has a `decoder`, lists no tensors: the runtime's quantizer may replace them."""
+    """A language model, which has a `decoder`, lists no tensors, since the runtime's quantizer may replace
+    them. One with static integers does."""
     graph = traced(model, program, decoder)
     with lowering(model, [graph], path) as g:
         body, inputs = g.body(graph, path.stem), [declare(name, x) for name, x in graph.inputs.items()]
-        g.save(body, inputs, described if decoder else g.with_tensors(described), path)
+        g.save(
+            body, inputs, described if decoder and not qdq.is_used(model) else g.with_tensors(described), path
+        )
 
 
 def traced(model: nnx.Module, program: Program, decoder: passes.Decoder | None = None) -> Graph:
-    return passes.fuse(trace(model, program, {*RULES, "rope"}), decoder)
+    return next_to_uses(passes.fuse(trace(model, program, {*RULES, "rope"}), decoder))
 
 
 @contextlib.contextmanager
@@ -63,6 +69,7 @@ class Lowering:
         self.weights, self.sites, self.data = Weights(model), sites(model), data
         self.initializers: list[TensorProto] = []
         self.tensors: dict[str, record.Tensor] = {}
+        self.static: dict[str, record.Tensor] = {}
         self.opset = _OPSET
         self._nodes: list[NodeProto] = []
         self._names: dict[Value, str] = {}
@@ -131,6 +138,30 @@ class Lowering:
             )
         return self._constants[key]
 
+    def site(self, path: str) -> Mapping[str, str]:
+        """The names of a static site's constants, by what they hold."""
+        if path not in self.static:
+            format, state = self.weights.site(path)
+            self.static[path] = record.site(path, format, state, "{path}_{part}")
+            for part, array in qdq.site_arrays(format, state).items():
+                self.initializers.append(numpy_helper.from_array(array, self.static[path].parts[part]))
+        return self.static[path].parts
+
+    def rounded(self, x: Value, path: str) -> str:
+        grid = [self.site(path)[part] for part in ("scale", "zero_point")]
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid, name=path), *grid, name=path)
+
+    def _as_stored(self, x: Value) -> tuple[record.Tensor, str]:
+        """The float32 values of a weight that is not packed in blocks, in the file's own shape."""
+        tensor, (codes, *scales) = self._stored(x)
+        if not scales:
+            return tensor, codes
+        # The runtime has integer kernels for 8 bits and none for 4, so it widens those as it loads.
+        wide = self.op("Cast", codes, to=TensorProto.INT8) if tensor.format == ChannelInt(bits=4) else codes
+        zeros = self.constant(np.zeros(tensor.shape[0]), np.int8)
+        axis = int(tensor.transposed)
+        return tensor, self.op("DequantizeLinear", wide, *scales, zeros, axis=axis, name=tensor.path)
+
     def _stored(self, x: Value) -> tuple[record.Tensor, list[str]]:
         """A weight's record and its parts. The runtime widens 16-bit ones once, as it loads."""
         path = str(x.path)
@@ -145,6 +176,10 @@ class Lowering:
                 is_table = isinstance(format, ORTGatherInt) and ("linear", 1) not in uses
                 arrays = nbits.to_arrays(matrix, four_bit_types=is_table)
                 parts = {part: f"{path}_{f'Q{format.bits}' if part == 'codes' else part}" for part in arrays}
+            elif isinstance(format, ChannelInt):
+                transposed &= x.shape == encoded.codes.shape[:2]
+                arrays = qdq.weight_arrays(encoded, transposed=transposed)
+                parts = {"codes": f"{path}_quantized", "scale": f"{path}_scale"}
             else:
                 values = encoded.codes.view(HALF_TYPES.get(format, np.float32)).reshape(x.shape)
                 arrays, parts = {"codes": values.T if transposed else values}, {"codes": path}
@@ -166,9 +201,9 @@ class Lowering:
 
     def dense(self, x: Value) -> str:
         """A weight's float32 values."""
-        tensor, parts = self._stored(x)
-        if isinstance(tensor.format, ORTInt):
-            if (site := self.sites.get(input_site(tensor.path))) is not None and site.format is not None:
+        if self._has(x, ORTInt):
+            tensor, parts = self._stored(x)
+            if (site := self.sites.get(input_site(tensor.path))) is not None and _is_level4(site):
                 raise InputError(
                     f"{tensor.path}: is not used in one plain matrix product, so ONNX Runtime cannot round "
                     "its inputs; leave that site out of the recipe"
@@ -178,13 +213,16 @@ class Lowering:
                 tensor.shape[:2],
             )
         else:
-            values = self.op("Transpose", parts[0]) if tensor.transposed else parts[0]
-            shape = tuple(self._initializer(tensor.path).dims)[:: -1 if tensor.transposed else 1]
+            tensor, values = self._as_stored(x)
+            values = self.op("Transpose", values) if tensor.transposed else values
+            shape = tuple(self._initializer(tensor.parts["codes"]).dims)[:: -1 if tensor.transposed else 1]
         return values if shape == x.shape else self.op("Reshape", values, self.constant(x.shape))
 
-    def _is_packed(self, matrix: Value) -> bool:
-        slot = self.weights.slots.get(str(matrix.path))
-        return slot is not None and isinstance(slot.format, ORTInt) and slot.shape[:2] == matrix.shape
+    def _has(self, x: Value, kind: type) -> bool:
+        return x.path in self.weights.slots and isinstance(self.weights.slots[str(x.path)].format, kind)
+
+    def _is_packed(self, matrix: Value, kind: type = ORTInt) -> bool:
+        return self._has(matrix, kind) and self.weights.slots[str(matrix.path)].shape[:2] == matrix.shape
 
     def product(self, x: Value, matrix: Value) -> str:
         """`x @ matrix.T`."""
@@ -192,18 +230,30 @@ class Lowering:
             tensor, parts = self._stored(matrix)
             options = _operator(tensor) | {"N": matrix.shape[0], "K": matrix.shape[1]}
             site = self.sites.get(input_site(self.weights.slots[tensor.path].weight.tied_as or tensor.path))
-            if site is not None and site.format is not None:
+            if site is not None and _is_level4(site):
                 options["accuracy_level"] = 4
             return self.op("MatMulNBits", x, *parts, **options)
-        if matrix.path is not None and self._uses[matrix.path] == {("linear", 1)}:
-            tensor, parts = self._stored(matrix)
-            if tensor.transposed and tuple(self._initializer(tensor.path).dims) == matrix.shape[::-1]:
-                return self.op("MatMul", x, parts[0], name=matrix.path)
+        if (
+            matrix.path is not None
+            and self._uses[matrix.path] == {("linear", 1)}
+            and not self._has(matrix, ORTInt)
+        ):
+            tensor, values = self._as_stored(matrix)
+            if (
+                tensor.transposed
+                and tuple(self._initializer(tensor.parts["codes"]).dims) == matrix.shape[::-1]
+            ):
+                return self.op("MatMul", x, values, name=matrix.path)
         return self.op("MatMul", x, self.op("Transpose", matrix, perm=[1, 0]), name=matrix.path or "")
 
     def rows(self, table: Value, ids: Value) -> str:
         if self._is_packed(table):
             return self._gather(*self._stored(table), ids)
+        if self._is_packed(table, ChannelInt):  # Decoding the whole table at each call would be slow.
+            _, (codes, scales) = self._stored(table)
+            rows = self.op("Gather", self.op("Cast", codes, to=TensorProto.INT8), ids, name=table.path)
+            column = self.op("Unsqueeze", self.op("Gather", scales, ids), self.constant([-1]))
+            return self.op("Mul", self.op("Cast", rows, to=TensorProto.FLOAT), column)
         return self.op("Gather", table, ids, name=table.path or "")
 
     def _gather(self, tensor: record.Tensor, parts: Sequence[str], ids: Value | str) -> str:
@@ -218,7 +268,9 @@ class Lowering:
         return rows
 
     def with_tensors(self, described: record.Record) -> record.Record:
-        return dataclasses.replace(described, tensors=tuple(self.tensors.values()))
+        return dataclasses.replace(
+            described, tensors=tuple(self.tensors.values()), sites=tuple(self.static.values())
+        )
 
     def save(
         self, body: GraphProto, inputs: Sequence[ValueInfoProto], described: record.Record, path: Path
@@ -241,6 +293,10 @@ class Lowering:
 def declare(name: str, x: Value, *, named_sizes: bool = True) -> ValueInfoProto:
     sizes = [(str(n) if named_sizes else None) if is_free(n) else n for n in x.shape]
     return helper.make_tensor_value_info(name, element_type(x.dtype), sizes)
+
+
+def _is_level4(site: Site) -> bool:
+    return isinstance(site.format, ORTActivations)
 
 
 def _operator(tensor: record.Tensor) -> dict[str, Any]:

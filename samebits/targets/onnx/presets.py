@@ -10,6 +10,8 @@ from samebits.quant.format import Format
 from samebits.quant.half import Float16
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe, Rule, rules_for
+from samebits.quant.static import ChannelInt
+from samebits.targets import static
 from samebits.targets.onnx.names import ADAPTER_PATH
 
 
@@ -59,4 +61,6 @@ PRESETS = {
     "onnx-int8": functools.partial(_recipe, format=ORTInt(bits=8)),
     "onnx-int4-fp16": functools.partial(_recipe, format=ORTInt(bits=4, scale_dtype="float16")),
     "onnx-int4-level4": functools.partial(_recipe, format=ORTInt(bits=4), level4=True),
+    "onnx-w8a8": functools.partial(static.recipe, runtime="onnx", matrices=static.INT8),
+    "onnx-w4a8": functools.partial(static.recipe, runtime="onnx", matrices=ChannelInt(bits=4)),
 }

@@ -14,17 +14,20 @@ from samebits.models.whisper import Whisper
 from samebits.quant.format import Encoded
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe, Rule
+from samebits.quant.static import ChannelInt
 from samebits.targets import clients, programs, record
 from samebits.targets.base import Batch, Check
-from samebits.targets.onnx import contracts, nbits
+from samebits.targets.onnx import contracts, nbits, qdq
 from samebits.targets.onnx.graph import Graph, attribute
 from samebits.targets.onnx.presets import input_site
+from samebits.targets.onnx.qdq_import import Quantized
 from samebits.targets.onnx.session import Loaded
 from samebits.targets.onnx.stored import HALF_TYPES
+from samebits.targets.static_import import channel_weight
 
 
 def record_of(graph: Graph) -> record.Record | None:
-    """None for another writer's graph, and for a language model's, which is read by its nodes."""
+    """None for another writer's graph, and for a language model's that is read by its nodes."""
     text = {entry.key: entry.value for entry in graph.proto.metadata_props}.get(record.KEY, "")
     if '"tensors"' not in text:
         return None
@@ -36,12 +39,22 @@ def contents(graphs: Sequence[Graph]) -> record.Contents | None:
     records = [found for graph in graphs if (found := record_of(graph))]
     if len(records) < len(graphs):
         return None
-    tensors = {}
+    tensors, static, roundings = {}, {}, []
     for graph, described in zip(graphs, records, strict=True):
+        quantized = None if described.is_static else Quantized(graph)
         for tensor in described.tensors:
             with at(f"{graph.path}: {tensor.path}"):
-                tensors[tensor.path] = _read(graph, tensor)
-    return record.Contents(records[-1], tensors, Recipe(activations=activation_rules(graphs)))
+                tensors[tensor.path] = _read(graph if quantized is None else quantized.plain, tensor)
+        for site in described.sites:
+            with at(f"{graph.path}: {site.path}"):
+                static[site.path] = _read_site(graph, site)
+        if quantized is not None:
+            roundings.append(
+                quantized.restore(tensors, {x.path: x.parts["codes"] for x in described.tensors})
+            )
+    return record.Contents(
+        records[-1], tensors, Recipe(activations=activation_rules(graphs)), static, roundings
+    )
 
 
 def activation_rules(graphs: Sequence[Graph]) -> list[Rule]:
@@ -57,14 +70,27 @@ def activation_rules(graphs: Sequence[Graph]) -> list[Rule]:
     return list(dict.fromkeys(rules))
 
 
-def _read(graph: Graph, tensor: record.Tensor) -> Encoded:
+def _arrays(graph: Graph, tensor: record.Tensor) -> Any:
     if missing := [name for name in tensor.parts.values() if name not in graph.constants]:
         raise InputError(f"has lost its tensor {missing[0]}; give the graph as samebits wrote it")
-    arrays: Any = {part: graph.values(graph.constants[name], name) for part, name in tensor.parts.items()}
+    return {part: graph.values(graph.constants[name], name) for part, name in tensor.parts.items()}
+
+
+def _read_site(graph: Graph, site: record.Tensor) -> Encoded:
+    found = qdq.site_from(_arrays(graph, site))
+    if found.format != site.format or not qdq.rounds_with(graph, site.parts):
+        raise InputError(f"is not rounded as {site.format}; give the graph as samebits wrote it")
+    return found
+
+
+def _read(graph: Graph, tensor: record.Tensor) -> Encoded:
+    arrays = _arrays(graph, tensor)
     if isinstance(tensor.format, ORTInt):
         matrix = nbits.from_arrays(arrays, tensor.format, tensor.shape[:2])
         return Encoded(tensor.format, matrix.codes.reshape(tensor.shape), matrix.state)
     values = arrays["codes"].T if tensor.transposed else arrays["codes"]
+    if isinstance(tensor.format, ChannelInt):
+        return channel_weight(values, arrays["scale"], tensor.shape, tensor.format)
     if values.dtype != HALF_TYPES.get(tensor.format, np.float32):
         raise InputError(
             f"is {values.dtype}, not {tensor.format or 'float32'}; give the graph as samebits wrote it"
@@ -103,13 +129,14 @@ def runtime(graphs: Sequence[Graph], model: nnx.Module) -> SpeechRuntime:
 
 
 def check(graphs: Sequence[Graph], model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
-    """Int8 activations turn the last bit of a float into a whole step, so they are off."""
+    """Int8 activations turn the last bit of a float into a whole step, so the strict checks have them off."""
     if isinstance(model, Whisper):
         whisper = WhisperSessions(graphs, model, float_inputs=True)
         reference = clients.Reference(
             model, programs.whisper_encoder(model), list(map(clients.whisper_inputs, batches))
         )
         checks = [reference.check(f"encoder in {whisper.name}", whisper.run)]
+        checks += reference.check_rounded(f"encoder in {whisper.name}", lambda: Loaded(graphs[0]))
         if whisper.has_decoder and model.has_head:
             states = reference.outputs[0][programs.STATES]
             checks.append(
@@ -122,15 +149,16 @@ def check(graphs: Sequence[Graph], model: nnx.Module, batches: Sequence[Batch]) 
     if not isinstance(model, Conformer):
         arguments = (record_of(graphs[0]) or record.Record()).arguments
         inputs = clients.own_inputs(arguments, batches)
-        return [
-            clients.Reference(model, programs.own_model(arguments), inputs).check(
-                f"outputs in {run.name}", run
-            )
-        ]
+        reference, name = (
+            clients.Reference(model, programs.own_model(arguments), inputs),
+            f"outputs in {run.name}",
+        )
+        return [reference.check(name, run), *reference.check_rounded(name, lambda: Loaded(graphs[0]))]
     reference = clients.Reference(
         model, programs.nemo_encoder(model), list(map(clients.nemo_inputs, batches))
     )
     checks = [reference.check(f"encoder in {run.name}", run)]
+    checks += reference.check_rounded(f"encoder in {run.name}", lambda: Loaded(graphs[0]))
     if len(graphs) > 1 and model.head_reads_tokens:
         step = clients.Reference(
             model, contracts.decoder_joint(model), [_one_step(model, reference.outputs[0]["outputs"])]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from samebits.models.runtime import LanguageRuntime
 from samebits.targets.clients import Decoding
 from samebits.targets.onnx.graph import Graph, attribute, nodes_at_any_depth
 from samebits.targets.onnx.names import LAST_INDEX, TOTAL_LENGTH
+from samebits.targets.onnx.qdq import QUANTIZE, remove_pairs
 from samebits.targets.onnx.survey import token_input
 
 _ERRORS_ONLY = 3
@@ -27,9 +29,12 @@ class Cache:
 
 
 class Loaded:
-    """A graph on the CPU. With `float_inputs`, products at accuracy level 4 leave their inputs unrounded."""
+    """A graph on the CPU. With `float_inputs`, it rounds no activation.
 
-    def __init__(self, graph: Graph, *, float_inputs: bool = False) -> None:
+    The graph that the runtime makes of it is saved to `optimized`, if that is given.
+    """
+
+    def __init__(self, graph: Graph, *, float_inputs: bool = False, optimized: Path | None = None) -> None:
         onnxruntime = require("onnxruntime", "onnx")
         for tensor in graph.external:
             graph.check_data(tensor)
@@ -40,9 +45,18 @@ class Loaded:
         options.log_severity_level = _ERRORS_ONLY
         # Idle threads would spin, and take the cores from JAX between two calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # By default it would round a float input of integer weights to 8 bits, which the graph does not say.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        if optimized is not None:
+            options.optimized_model_filepath = str(optimized)
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "data"
+            )
         source: str | bytes = str(graph.path)
-        if float_inputs and any(attribute(node, "accuracy_level") for node in graph.all_nodes):
-            source = _without_accuracy_levels(graph.proto)
+        if float_inputs and any(
+            attribute(x, "accuracy_level") or x.op_type == QUANTIZE for x in graph.all_nodes
+        ):
+            source = _without_rounding(graph.proto)
             folder_key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(folder_key, str(graph.path.parent.absolute()))
         try:
@@ -136,9 +150,10 @@ def _dtype(value: ValueInfoProto) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
 
 
-def _without_accuracy_levels(proto: onnx.ModelProto) -> bytes:
+def _without_rounding(proto: onnx.ModelProto) -> bytes:
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
+    remove_pairs(copy)
     for node in nodes_at_any_depth(copy):
         for entry in node.attribute:
             if entry.name == "accuracy_level":

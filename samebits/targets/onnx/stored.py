@@ -14,6 +14,7 @@ from samebits.layers.slots import Slot
 from samebits.quant.format import Encoded, Format, Shape
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTGatherInt, ORTInt
+from samebits.quant.static import ChannelInt
 from samebits.targets.onnx import nbits
 from samebits.targets.onnx.graph import FOUR_BIT_TYPES, Constant, Graph, attribute
 
@@ -33,10 +34,10 @@ def shipped(slot: Slot) -> Encoded:
 
 
 def check_format(path: str, format: Format | None) -> None:
-    if not isinstance(format, ORTInt | None) and format not in HALF_TYPES:
+    if not isinstance(format, ORTInt | ChannelInt | None) and format not in HALF_TYPES:
         raise InputError(
             f"{path}: ONNX Runtime does not have the format {format}; use the recipe "
-            "onnx-int4 or onnx-int8, or rules with ORTInt, ORTGatherInt or Float16, or give --decoded"
+            "onnx-int4 or onnx-int8, or rules with ORTInt, ORTGatherInt, ChannelInt or Float16, or give --decoded"
         )
 
 

@@ -21,6 +21,8 @@ from samebits.quant.format import Format
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe
+from samebits.quant.static import ChannelInt, StaticInt
+from samebits.targets import static
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.onnx import text
 from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, GENAI_CONFIG, graph_file, graph_files
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 
 class OnnxTarget(Target):
     name = "onnx"
-    formats: ClassVar[tuple[type[Format], ...]] = (ORTInt,)
+    formats: ClassVar[tuple[type[Format], ...]] = (ORTInt, ChannelInt)
     options: ClassVar[tuple[str, ...]] = ("like", "contract", "example")
     presets = PRESETS
     weight_file = "*.data"
@@ -46,20 +48,24 @@ class OnnxTarget(Target):
 
     def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
         floats = None, Float16(), BFloat16()
-        return (x for x in weights if not isinstance(x.format, ORTInt) and x.format not in floats)
+        return (
+            x for x in weights if not isinstance(x.format, ORTInt | ChannelInt) and x.format not in floats
+        )
 
     def check_activations(self, model: nnx.Module) -> None:
-        """A graph can round activations only where MatMulNBits does."""
+        """A graph has static sites anywhere, and others only where MatMulNBits rounds."""
         possible = {}
         for path, slot in slots(model).items():
             format = Slot(path, slot.weight).format if slot.is_alias else slot.format
             if isinstance(format, ORTInt) and slot.kind != "embedding":
                 possible[input_site(path)] = ORTActivations(block_size=format.block_size)
         for path, site in sites(model).items():
-            if site.format not in (None, possible.get(path)):
+            if isinstance(site.format, StaticInt):
+                static.check_site(path, site, "onnx")
+            elif site.format not in (None, possible.get(path)):
                 raise InputError(
-                    f"{path}: ONNX Runtime cannot round this activation to {site.format}. It rounds only the "
-                    "inputs of ORTInt matrices, as ORTActivations with their block size; change the rule"
+                    f"{path}: ONNX Runtime cannot round this activation to {site.format}. It has StaticInt, and "
+                    "for the inputs of ORTInt matrices ORTActivations with their block size; change the rule"
                 )
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
@@ -146,7 +152,8 @@ class OnnxTarget(Target):
         from samebits.targets.onnx import checks, recorded
 
         run = checks.check(graphs[0], model, batches) if isinstance(model, LanguageModel) else None
-        return (run or recorded.check(graphs, model, batches)) + checks.check_settings(path, graphs, model)
+        run = run or recorded.check(graphs, model, batches)
+        return run + checks.check_fusion(graphs) + checks.check_settings(path, graphs, model)
 
     def runtime(self, path: Path, model: Model) -> Runtime:
         graphs = _open_all(path)

@@ -7,7 +7,7 @@ module's path: `__module.layers.0.fc1/aten::linear/MatMul`.
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +16,9 @@ from samebits.errors import InputError, some
 from samebits.quant.format import Encoded, Format, Shape
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.nncf import NNCFInt
+from samebits.quant.static import ChannelInt
 from samebits.targets.openvino.ir import Blob, Ir, Layer, dtype_of
+from samebits.targets.static_import import channel_weight
 
 Part = Literal["encoder", "decoder"]
 
@@ -40,10 +42,19 @@ class Binding:
         return [layer for layer in (self.values, self.scale, self.zero_point) if layer is not None]
 
     @property
+    def is_for_integer_kernels(self) -> bool:
+        """Such codes are signed, and are decoded in float32. Those that only save room use float16."""
+        is_wide = any(x.data.get("destination_type") == "f32" for x, _ in self.values.consumers)
+        is_signed = self.values.element_type in ("i4", "i8") and self.zero_point is None
+        return is_wide and is_signed and self.scale is not None and self.scale.size in (1, self.shape[0])
+
+    @property
     def format(self) -> Format | None:
         kind, scale = self.values.element_type, self.scale
         if scale is None and kind in FLOATS:
             return FLOATS[kind]
+        if self.is_for_integer_kernels:
+            return ChannelInt(bits=_INTEGERS[kind][0])
         if scale is not None and kind in _INTEGERS and scale.element_type == "f16":
             bits, symmetric = _INTEGERS[kind]
             grouped = len(self.values.shape) > len(self.shape)
@@ -63,8 +74,12 @@ class Binding:
             "export with --weight-format int4, int8, fp16 or fp32"
         )
 
-    def read(self, ir: Ir) -> Encoded:
+    def read(self, ir: Ir, stated: Format | None = None) -> Encoded:
+        """`stated` is the format that the graph's record gives it."""
         format, values = self.format, ir.array(self.values).reshape(self.shape)
+        if isinstance(format, ChannelInt) and self.scale is not None:
+            known = stated if isinstance(stated, ChannelInt) else None
+            return channel_weight(values, ir.array(self.scale), self.shape, known, format.bits)
         if self.scale is not None:
             state = {"scale": ir.array(self.scale).astype(np.float32).reshape(len(values), -1)}
             if self.zero_point is not None:
@@ -104,14 +119,14 @@ class Binding:
         return len({(f.bits, f.symmetric, f.inputs_per_group(self.shape)) for f in (format, own)}) == 1
 
 
-def bind(ir: Ir, part: Part) -> dict[str, Binding]:
-    """The graph's weights by the model's paths. A tensor that belongs to none is an error."""
+def bind(ir: Ir, part: Part, known: Collection[Layer] = ()) -> dict[str, Binding]:
+    """The graph's weights by the model's paths. Any other tensor that is not `known` is an error."""
     bindings = {f"{part}.{path}": binding for layer in ir.layers for path, binding in _weights_of(layer)}
     if not any(path.endswith("self_attn.q_proj.weight") for path in bindings):
         raise InputError(f"is not a Whisper {part} from optimum-intel or samebits")
     if part == "decoder":
         _check_tied(bindings)
-    bound = {constant for binding in bindings.values() for constant in binding.constants}
+    bound = {constant for binding in bindings.values() for constant in binding.constants} | {*known}
     unknown = [
         c.name
         for c in ir.constants
@@ -137,7 +152,7 @@ def _check_tied(bindings: dict[str, Binding]) -> None:
 def _weights_of(layer: Layer) -> Iterator[tuple[str, Binding]]:
     if (
         layer.type == "Add"
-        and (table := _weight(layer.inputs.get(1)))
+        and (table := weight_behind(layer.inputs.get(1)))
         and len(table.shape) == 3
         and min(table.shape[1:]) > 1
     ):
@@ -146,7 +161,7 @@ def _weights_of(layer: Layer) -> Iterator[tuple[str, Binding]]:
     if named is None:
         return
     module = named[1]
-    if layer.type in ("MatMul", "Convolution") and (matrix := _weight(layer.inputs.get(1))):
+    if layer.type in ("MatMul", "Convolution") and (matrix := weight_behind(layer.inputs.get(1))):
         if layer.type == "MatMul" and layer.data.get("transpose_b") != "true":
             raise InputError(
                 f"{layer.name}: takes its weight as [in, out], which optimum-intel does not write"
@@ -154,7 +169,7 @@ def _weights_of(layer: Layer) -> Iterator[tuple[str, Binding]]:
         module = "proj_out" if module == "embed_tokens" else module  # As samebits names a tied head.
         yield f"{module}.weight", matrix
         yield from _bias_after(layer, module)
-    elif layer.type == "Gather" and (table := _weight(layer.inputs.get(0))) and len(table.shape) == 2:
+    elif layer.type == "Gather" and (table := weight_behind(layer.inputs.get(0))) and len(table.shape) == 2:
         yield f"{module}.weight", table
     elif layer.type == "MVN" and (gain := _vector_after(layer, "Multiply")):
         yield f"{module}.weight", gain[1]
@@ -176,13 +191,13 @@ def _bias_after(layer: Layer, module: str) -> Iterator[tuple[str, Binding]]:
 def _vector_after(layer: Layer, kind: str) -> tuple[Layer, Binding] | None:
     """The layer's only consumer, if that applies a constant vector to it, and the vector."""
     if len(layer.consumers) == 1 and (consumer := layer.consumers[0][0]).type == kind:
-        vector = _weight(consumer.inputs.get(1 - layer.consumers[0][1]))
+        vector = weight_behind(consumer.inputs.get(1 - layer.consumers[0][1]))
         if vector is not None and vector.values.size == max(vector.shape, default=1):
             return consumer, dataclasses.replace(vector, shape=(vector.values.size,))
     return None
 
 
-def _weight(output: Layer | None) -> Binding | None:
+def weight_behind(output: Layer | None) -> Binding | None:
     """Follows `Const, Convert, Subtract, Multiply, Reshape, Convert`, or any part of that, backwards."""
     layer, parts = output, {}
     for kind in ("Convert", "Convert", "Reshape", "Multiply", "Subtract", "Convert"):
@@ -195,6 +210,10 @@ def _weight(output: Layer | None) -> Binding | None:
     if layer.element_type in ("i32", "i64", "boolean"):
         return None
     return Binding(layer, output.shape, parts.get("Multiply"), parts.get("Subtract"))
+
+
+def is_weight(layer: Layer) -> bool:
+    return weight_behind(layer) is not None
 
 
 def constant_behind(layer: Layer | None) -> Layer | None:

@@ -9,10 +9,11 @@ from samebits.layers.apply import check_finite
 from samebits.layers.slots import slots
 from samebits.models.whisper import Whisper
 from samebits.quant.format import Encoded
-from samebits.targets.openvino import bindings
+from samebits.targets.openvino import bindings, fake_quantize
 from samebits.targets.openvino.bindings import Part
 from samebits.targets.openvino.ir import Blob, Ir, Layer, dtype_of
 from samebits.targets.openvino.structure import structural_blobs
+from samebits.targets.static_import import Roundings
 
 ENCODER, DECODER = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
 MODEL = "openvino_model.xml"
@@ -31,12 +32,20 @@ class Graph:
     def __init__(self, xml: Path, part: Part) -> None:
         self.ir, self.part = Ir(xml), part
         with at(xml):
-            self.bindings = bindings.bind(self.ir, part)
+            self.bindings = bindings.bind(self.ir, part, fake_quantize.smoothing_factors(self.ir))
             self.sizes = bindings.sizes(self.ir, part, self.bindings)
             self.formats = {path: binding.format for path, binding in self.bindings.items()}
 
     def tensors(self) -> dict[str, Encoded]:
         return {path: binding.read(self.ir) for path, binding in self.bindings.items()}
+
+    def roundings(self) -> Roundings:
+        paths = {x.values: path for path, x in self.bindings.items()}
+        products = (x for x in self.ir.layers if x.type in fake_quantize.PRODUCTS)
+        weights = {x.name: weight for x in products if (weight := bindings.weight_behind(x.inputs.get(1)))}
+        return fake_quantize.roundings(
+            self.ir, {k: paths[x.values] for k, x in weights.items() if x.values in paths}
+        )
 
     def check_fits(self, model: Whisper) -> None:
         with at(self.ir.xml):
@@ -60,6 +69,8 @@ class Graph:
     def write(self, model: Whisper, xml: Path) -> None:
         """Writes this graph with the model's weights."""
         self.check_fits(model)
+        if any(layer.type == fake_quantize.KIND for layer in self.ir.layers):
+            raise InputError(f"{self.ir.xml}: has activations' ranges for its own weights; leave out --like")
         by_path = slots(model)
         blobs: dict[Layer, Blob] = {}
         for path, binding in self.bindings.items():

@@ -40,9 +40,8 @@ def _conv(
     if groups == 1:
         return g.named_by(node.inputs[1], ops.convolution(x, weight, *settings))
     outputs, *rest = node.inputs[1].shape
-    return ops.group_convolution(
-        x, ops.reshape(weight, integers([groups, outputs // groups, *rest]), False), *settings
-    )
+    grouped = ops.reshape(weight, integers([groups, outputs // groups, *rest]), False)
+    return g.named_by(node.inputs[1], ops.group_convolution(x, grouped, *settings))
 
 
 def _pool(_: "Lowering", node: Node, x: Any, *, kind: str, window: Any, strides: Any, padding: Any) -> Any:
@@ -146,8 +145,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "remember": lambda g, node, x, *, state: g.remember(state, x, node.outputs[0]),
     "reshape": lambda g, _, x, shape: ops.reshape(x, shape, True),
     "rms_norm": _rms_norm,
+    "rounded": lambda g, _, x, *, path: g.rounded(x, path),
     "scatter": _scatter,
     "slice": lambda g, _, *inputs, axes, steps: ops.slice(*inputs, integers(steps), integers(axes)),
+    "smoothed": lambda g, _, x, *, path: ops.multiply(x, g.site(path)["factors"]),
     "softmax": lambda g, _, x: ops.softmax(x, -1),
     "take": lambda g, _, x, indices, *, axis: ops.gather(x, indices, integers(axis)),
     "top_k": lambda g, _, x, *, count: ops.topk(x, count, -1, "max", "value", "i32", stable=True).output(1),

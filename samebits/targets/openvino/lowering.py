@@ -18,7 +18,8 @@ from samebits.graph.tracing import Program, trace
 from samebits.graph.weights import Weights
 from samebits.quant.format import Encoded, Shape
 from samebits.quant.nncf import NNCFInt
-from samebits.targets import record
+from samebits.targets import record, static
+from samebits.targets.openvino import fake_quantize
 from samebits.targets.openvino.bindings import FLOATS
 from samebits.targets.openvino.integers import exact
 from samebits.targets.openvino.ir import Blob
@@ -53,7 +54,10 @@ def write(model: nnx.Module, program: Program, described: record.Record, xml: Pa
         result.output(0).set_names({name})
     built = ov.Model(results, g.sinks, list(g.parameters.values()), xml.stem)
     g.name_the_rest(built)
-    built.set_rt_info(dataclasses.replace(described, tensors=tuple(g.tensors.values())).dump(), record.KEY)
+    described = dataclasses.replace(
+        described, tensors=tuple(g.tensors.values()), sites=tuple(g.sites.values())
+    )
+    built.set_rt_info(described.dump(), record.KEY)
     save(built, xml)
 
 
@@ -64,6 +68,7 @@ class Lowering:
         self.variables: dict[str, Any] = {}
         self.sinks: list[Any] = []
         self.tensors: dict[str, record.Tensor] = {}
+        self.sites: dict[str, record.Tensor] = {}
         self._values: dict[str, Any] = {}
         self._names: dict[str, str] = {}
 
@@ -115,14 +120,32 @@ class Lowering:
     def weight(self, path: str, shape: Shape) -> Any:
         if path not in self._values:
             encoded = self.weights[path]
-            integer = isinstance(encoded.format, NNCFInt)
+            store = self._decompressed if isinstance(encoded.format, NNCFInt) else self._floats
+            store = self._for_integer_kernels if encoded.format in static.INT8_FORMATS else store
             parts: dict[str, str] = {}
-            self._values[path] = (self._decompressed if integer else self._floats)(
-                path, encoded, shape, parts
-            )
+            self._values[path] = store(path, encoded, shape, parts)
             self.tensors[path] = record.Tensor(path, encoded.codes.shape, encoded.format, parts)
         found = self._values[path]
         return found if tuple(found.shape) == shape else ops.reshape(found, integers(shape), False)
+
+    def site(self, path: str) -> Mapping[str, Any]:
+        """A static site's constants, by what they hold."""
+        if path not in self.sites:
+            (format, state), parts = self.weights.site(path), dict[str, str]()
+            arrays = fake_quantize.site_arrays(format, state)
+            self._values[path] = {k: self._constant(path, k, x, "f32", parts) for k, x in arrays.items()}
+            self.sites[path] = record.Tensor(path, np.shape(state.get("factors")), format, parts)
+        return self._values[path]
+
+    def rounded(self, x: Any, path: str) -> Any:
+        ends = self.site(path)["low"], self.site(path)["high"]
+        return ops.fake_quantize(x, *ends, *ends, 2 ** self.weights.site(path)[0].bits)
+
+    def _for_integer_kernels(self, path: str, encoded: Encoded, shape: Shape, parts: dict[str, str]) -> Any:
+        codes = encoded.codes.reshape(shape if shape[:1] == encoded.codes.shape[:1] else encoded.codes.shape)
+        scale = encoded.state["scale"].reshape(-1, *[1] * (codes.ndim - 1))
+        wide = ops.convert(self._constant(path, "codes", codes, "i8", parts), "f32")
+        return ops.multiply(wide, self._constant(path, "scale", scale, "f32", parts))
 
     def _constant(self, path: str, part: str, values: np.ndarray, kind: str, parts: dict[str, str]) -> Any:
         tensor = ov.Tensor(getattr(ov.Type, kind), ov.Shape(values.shape))

@@ -12,6 +12,7 @@ from samebits.quant.format import Format, Shape
 from samebits.quant.half import Float16
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.recipe import Kind, Recipe, Rule, assign, rules_for
+from samebits.targets import static
 
 _INT4 = NNCFInt(bits=4, symmetric=True, group_size=128)
 _INT8 = NNCFInt(bits=8, symmetric=False)
@@ -65,4 +66,5 @@ PRESETS = {
     "openvino-int4": functools.partial(_preset, matrices=_INT4, with_head=False),
     "openvino-int8": functools.partial(_preset, matrices=_INT8, with_head=False),
     "openvino-int4-full": functools.partial(_preset, matrices=_INT4, with_head=True),
+    "openvino-w8a8": functools.partial(static.recipe, runtime="openvino", matrices=static.INT8),
 }

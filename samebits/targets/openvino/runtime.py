@@ -18,17 +18,27 @@ EXACT_SETTINGS = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
     "KV_CACHE_PRECISION": "f32",
 }
+_PRODUCTS = ("FullyConnected", "Convolution", "MatMul")
 
 
 class Compiled:
-    """One graph. Calling it runs it once, on those of the arrays that it has inputs for."""
+    """One graph. Calling it runs it once, on those of the arrays that it has inputs for.
 
-    def __init__(self, xml: Path, *, exact: bool = True) -> None:
+    With `float_inputs`, its `FakeQuantize` layers are taken out.
+    """
+
+    def __init__(self, xml: Path, *, exact: bool = True, float_inputs: bool = False) -> None:
         ov, self.xml = require("openvino", "openvino"), xml
         self.name = f"OpenVINO {ov.__version__.partition('-')[0]}"
         self.label = f"{self.name}, {'exact' if exact else 'default'} settings"
         try:
-            self.model = ov.Core().compile_model(str(xml), "CPU", EXACT_SETTINGS if exact else {})
+            graph = (core := ov.Core()).read_model(str(xml))
+            for node in graph.get_ops() if float_inputs else ():
+                if node.get_type_name() == "FakeQuantize":
+                    for reader in node.output(0).get_target_inputs():
+                        reader.replace_source_output(node.input_value(0))
+                    node.input_value(0).get_tensor().add_names(node.output(0).get_names())
+            self.model = core.compile_model(graph, "CPU", EXACT_SETTINGS if exact else {})
         except RuntimeError as error:
             raise InputError(f"{xml}: OpenVINO cannot load it: {_last_line(error)}") from None
 
@@ -40,6 +50,14 @@ class Compiled:
         except RuntimeError as error:
             raise RunError(f"{self.xml}: {self.name} failed: {_last_line(error)}") from None
         return {name: x for port, x in found.items() for name in port.get_names()}
+
+    def integer_products(self) -> int:
+        """How many layers with weights the plugin runs on 8-bit integers."""
+        layers = (
+            {key: x.astype(str) for key, x in node.get_rt_info().items()}
+            for node in self.model.get_runtime_model().get_ops()
+        )
+        return sum(x["layerType"] in _PRODUCTS and x["runtimePrecision"] in ("u8", "i8") for x in layers)
 
     def decoding(self, **constant: np.ndarray) -> Decoding:
         """`constant` has the inputs that never change. A graph without state gets all the ids."""
@@ -75,9 +93,9 @@ def _last_line(error: Exception) -> str:
 
 
 class OpenVinoRuntime(WhisperRuntime):
-    def __init__(self, encoder: Path, decoder: Path | None, model: Whisper, *, exact: bool = True) -> None:
-        self.encoder = Compiled(encoder, exact=exact)
-        self._decoder = functools.cache(lambda: Compiled(Path(str(decoder)), exact=exact))
+    def __init__(self, encoder: Path, decoder: Path | None, model: Whisper, **settings: bool) -> None:
+        self.encoder = Compiled(encoder, **settings)
+        self._decoder = functools.cache(lambda: Compiled(Path(str(decoder)), **settings))
         super().__init__(self.encoder.name, self.encoder, model, has_decoder=decoder is not None)
 
     def decoding(self, states: np.ndarray) -> Decoding:

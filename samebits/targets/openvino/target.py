@@ -1,14 +1,12 @@
 """The `openvino` target: new graphs for any model, and optimum-intel's Whisper graphs to read and to fill."""
 
 import contextlib
-import dataclasses
 import json
 import shlex
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
 from flax import nnx
 
 from samebits import files, output, schema
@@ -26,15 +24,16 @@ from samebits.models.whisper_prompt import prompt_tokens
 from samebits.quant.format import Format
 from samebits.quant.nncf import NNCFInt
 from samebits.quant.recipe import Recipe, rules_for
-from samebits.targets import clients, programs, text_probes
+from samebits.targets import clients, static, text_probes
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.openvino import contracts, recorded, text
 from samebits.targets.openvino.bindings import FLOATS
+from samebits.targets.openvino.checks import check_fusion, check_outputs
 from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL, Graph, graph_files
 from samebits.targets.openvino.ir import Ir
 from samebits.targets.openvino.presets import PRESETS, choices
 from samebits.targets.openvino.runtime import Compiled, LanguageRequests, OpenVinoRuntime
-from samebits.targets.record import Contents, Record
+from samebits.targets.record import Contents
 from samebits.targets.safetensors.target import checkpoint
 from samebits.targets.sizes import declare
 
@@ -62,7 +61,11 @@ class OpenVinoTarget(Target):
         return contracts.write_first_graph(model, out).with_suffix(".bin").stat().st_size
 
     def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
-        return (x for x in weights if not isinstance(x.format, NNCFInt) and x.format not in FLOATS.values())
+        plain = *FLOATS.values(), *static.INT8_FORMATS
+        return (x for x in weights if not isinstance(x.format, NNCFInt) and x.format not in plain)
+
+    def check_activations(self, model: nnx.Module) -> None:
+        static.check_sites(model, "openvino")
 
     def leaves_head(self, model: Model) -> bool:
         return isinstance(model, Conformer) and model.head_reads_tokens
@@ -175,59 +178,10 @@ class OpenVinoTarget(Target):
         # The exact settings override a graph's own, so its outputs would not show them.
         if is_ours and any("runtime_options" in Ir(xml).metadata for xml in graph_files(path) if xml):
             return [Check("graph settings", False, "has runtime_options, which change its results")]
-        checks = self._check_outputs(path, model, batches)
+        checks = check_outputs(path, model, batches) + check_fusion(path)
         has_graph = path.is_dir() and (is_ours or (path / text.DETOKENIZER).exists())
         if isinstance(model, Whisper) and model.writes_text and has_graph and graph_files(path)[1]:
             checks += _check_detokenizer(path, model)
-        return checks
-
-    def _check_outputs(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
-        """Only the exact settings are judged. The default ones are reported."""
-        xml, checks = graph_files(path)[0], []
-        if isinstance(model, Whisper):
-            return self._check_whisper(path, model, batches)
-        if isinstance(model, LanguageModel):
-            rows = [row for batch in batches for row in np.asarray(batch["ids"])]
-            for limit in (clients.LIMIT, None):
-                graph = Compiled(xml, exact=limit is not None)
-                found = clients.check_language(graph.decoding, model, rows if limit else rows[:1], limit)
-                checks += [
-                    dataclasses.replace(check, name=f"{check.name} in {graph.label}") for check in found
-                ]
-            return checks
-        if isinstance(model, Conformer):
-            part, program, inputs = (
-                "encoder",
-                programs.nemo_encoder(model),
-                list(map(clients.nemo_inputs, batches)),
-            )
-        else:
-            arguments = (recorded.record_of(Ir(xml)) or Record()).arguments
-            part, program, inputs = (
-                "outputs",
-                programs.own_model(arguments),
-                clients.own_inputs(arguments, batches),
-            )
-        reference = clients.Reference(model, program, inputs)
-        for exact in (True, False):
-            graph = Compiled(xml, exact=exact)
-            checks.append(reference.check(f"{part} in {graph.label}", graph, judged=exact))
-        return checks
-
-    def _check_whisper(self, path: Path, model: Whisper, batches: Sequence[Batch]) -> list[Check]:
-        (encoder, decoder), checks = graph_files(path), []
-        inputs = list(map(clients.whisper_inputs, batches))
-        reference = clients.Reference(model, programs.whisper_encoder(model), inputs)
-        states = np.concatenate([outputs[programs.STATES] for outputs in reference.outputs])
-        with_decoder = decoder is not None and model.has_head and _holds_decoder(decoder, model)
-        for limit in (clients.LIMIT, None):
-            runtime = OpenVinoRuntime(encoder, decoder, model, exact=limit is not None)
-            label = runtime.encoder.label
-            checks.append(reference.check(f"encoder in {label}", runtime.run, judged=limit is not None))
-            if with_decoder:
-                checks.append(
-                    clients.check_whisper_decoder(f"decoder in {label}", runtime, model, states, limit)
-                )
         return checks
 
 
@@ -250,17 +204,8 @@ def _read_whisper(path: Path, settings: dict[str, str]) -> Whisper:
         graph.check_fits(model)
     tensors = {name: tensor for graph in graphs for name, tensor in graph.tensors().items()}
     with at(path):
-        adopt(model, tensors)
+        adopt(model, tensors, static={k: x for g in graphs for k, x in g.roundings().by_site(model).items()})
     return model
-
-
-def _holds_decoder(xml: Path, model: Whisper) -> bool:
-    """False where the decoder was left as --like had it. If it should be the model's, its tensors fail."""
-    by_path, contents = slots(model), recorded.contents([xml])
-    tensors = Graph(xml, "decoder").tensors() if contents is None else contents.tensors
-    return all(
-        path in by_path and np.array_equal(t.decode(), by_path[path].value()) for path, t in tensors.items()
-    )
 
 
 def _write_decoder(model: Whisper, graph: Graph, out: Path, quantized_head: bool) -> Written:

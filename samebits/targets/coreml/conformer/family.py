@@ -26,7 +26,7 @@ from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.running import Case, Runner, check_cases
 
-_WINDOWS = {"fluidaudio": 1501, "unmasked": 404}
+WINDOWS = {"fluidaudio": 1501, "unmasked": 404}
 """The default window of each contract."""
 _LIMIT = 1e-3
 """The program rounds the attention scale to float16, which moves scores by up to 5e-4."""
@@ -57,8 +57,8 @@ def read_for_runtime(container: Container) -> Conformer:
 def check_options(options: ExportOptions) -> None:
     if options.lengths is not None:
         raise InputError("--lengths means nothing for a conformer model; its size is --window")
-    if options.contract not in (None, *_WINDOWS):
-        raise InputError(f"--contract is {options.contract!r}; a Conformer has {' and '.join(_WINDOWS)}")
+    if options.contract not in (None, *WINDOWS):
+        raise InputError(f"--contract is {options.contract!r}; a Conformer has {' and '.join(WINDOWS)}")
 
 
 def _new_program(model: Conformer, options: ExportOptions) -> tuple[int, bool]:
@@ -66,7 +66,7 @@ def _new_program(model: Conformer, options: ExportOptions) -> tuple[int, bool]:
     heard = model.window or model.padded_to
     contract = options.contract or ("unmasked" if heard else "fluidaudio")
     masked = contract != "unmasked"
-    usual = _WINDOWS[contract] if masked else heard or _WINDOWS[contract]
+    usual = WINDOWS[contract] if masked else heard or WINDOWS[contract]
     return usual if options.window is None else options.window, masked
 
 

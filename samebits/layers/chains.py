@@ -1,0 +1,54 @@
+"""Chains: where a channel can be scaled down, and the weights that read it scaled up, for the same function."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from samebits.layers.flax_weight import FlaxWeight
+from samebits.layers.site import Site
+from samebits.layers.weight import Weight
+
+
+class Chain(NamedTuple):
+    """`source` makes the channels that `site` rounds, and that `layers` multiply.
+
+    A source is a norm or a linear layer, with a row of its `weight` and any `bias` for each channel. Without
+    one, the site is smoothed, and scales the channels itself.
+    """
+
+    site: Site
+    layers: Sequence[Any]
+    source: Any = None
+    rows: np.ndarray | None = None
+    """For each channel, the source's row, if that is not the channel's own number."""
+
+
+def after_norm(norm: Any, *layers: Any) -> Chain:
+    """One site serves all the layers, so that a runtime rounds their input once."""
+    return Chain(norm.output, layers, norm)
+
+
+def between(source: Any, layer: Any, rows: np.ndarray | None = None) -> Chain:
+    return Chain(layer.input, [layer], source, rows)
+
+
+def matrix_of(layer: Any) -> Weight | None:
+    """The weight that a linear layer or a convolution multiplies its `input` by, be it ours or Flax's."""
+    if isinstance(kernel := getattr(layer, "kernel", None), FlaxWeight):
+        return kernel.weight
+    weight = getattr(layer, "weight", None)
+    return weight if isinstance(weight, Weight) and weight.kind in ("linear", "conv") else None
+
+
+def products(model: nnx.Module) -> list[Any]:
+    """The linear layers and convolutions that have a site on their input."""
+    modules = (module for _, module in nnx.iter_modules(model))
+    return [x for x in modules if isinstance(getattr(x, "input", None), Site) and matrix_of(x) is not None]
+
+
+def along_inputs(factors: Any, weight: Weight) -> Any:
+    """`[*stack, in]`, in the shape in which it multiplies the weight's columns."""
+    window = len(weight.shape) - len(weight.stack) - 2
+    return factors.reshape(*weight.stack, 1, -1, *[1] * window)
