@@ -1,4 +1,7 @@
-"""ONNX Runtime's and NNCF's static quantizers, applied to a float export, for `static_activations.py`."""
+"""ONNX Runtime's and NNCF's static quantizers, applied to a float export, for `static_activations.py`.
+
+Weights of 7 `bits` are each tool's remedy for processors without VNNI.
+"""
 
 import logging
 import shutil
@@ -56,14 +59,15 @@ def nncf(graph: Path, out: Path, feeds: Feeds, *, bits: int, alpha: float) -> No
 
     settings = nncf.AdvancedQuantizationParameters(
         smooth_quant_alphas=advanced.AdvancedSmoothQuantParameters(matmul=alpha),
-        weights_quantization_params=advanced.QuantizationParameters(num_bits=bits),
-        overflow_fix=nncf.OverflowFix.DISABLE,
+        weights_quantization_params=advanced.QuantizationParameters(num_bits=4) if bits == 4 else None,
+        overflow_fix=nncf.OverflowFix.ENABLE if bits == 7 else nncf.OverflowFix.DISABLE,
     )
     quantized = nncf.quantize(
         openvino.Core().read_model(graph),
         nncf.Dataset(feeds),
         subset_size=len(feeds),
         model_type=nncf.ModelType.TRANSFORMER,
+        target_device=nncf.TargetDevice.NPU if bits == 4 else nncf.TargetDevice.ANY,
         advanced_parameters=settings,
     )
     openvino.save_model(quantized, out / graph.name, compress_to_fp16=False)

@@ -35,3 +35,10 @@ def test_two_recipes_are_compared_on_distilgpt2(tmp_path):
     assert small < 0.6 * large
     assert wide[1] < wide[0]
     assert narrow[1] < narrow[0]
+
+
+def test_a_vision_transformer_trains_for_an_npu_and_runs_in_onnx_runtime(tmp_path):
+    text = printed("vision_transformer.py", tmp_path)
+    accuracies = re.findall(r"(\S+)% after the steps", text)
+    assert len(accuracies) == 2 and min(map(float, accuracies)) > 88
+    assert int(re.search(r"same prediction for (\d+) of 597", text)[1]) >= 595  # A code may flip at a tie.

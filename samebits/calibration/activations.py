@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from samebits.calibration.methods import activation_range, equalize
 from samebits.calibration.statistics import activations
 from samebits.calibration.statistics.noise import Forward
-from samebits.layers.chains import Chain, along_inputs, matrix_of, products
+from samebits.layers.chains import Chain, along_inputs, products
 from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import in_float
 from samebits.layers.placement import on_one_device
@@ -38,97 +39,116 @@ def calibrate(
     batches: Sequence[Any],
     forward: Forward,
 ) -> None:
-    """Sets the ranges of the chosen sites, in place. Of the weights with codes, the `free` ones may change."""
-    if chains := _chains(model, chosen, free):
+    """Sets the chosen sites' ranges, in place. Of the weights with codes, the `free` ones may change."""
+    chains, reaches = _chains(model, chosen), dict[activations.Place, float]()
+    if movable := _movable(model, chains, free):
         before = None if isinstance(model, Model) else nnx.clone(model)
-        seen = activations.channels(model, chains, batches, forward)
-        _equalize({path: chain for path, chain in chains.items() if (path, 0) in seen}, seen)
+        seen = activations.channels(model, movable, batches, forward)
+        reaches = _equalize({path: chain for path, chain in movable.items() if (path, 0) in seen}, seen)
         if before is not None and not _compute_alike(before, model, batches[0], forward):
             _log.warning("The model also reads a kernel outside of its layer, so it is not equalized.")
             assign(variables(model), values_of(variables(before)))
-    _set_ranges(model, chosen, batches, forward, activation_range.best)
+            reaches = {}
+    costs = {path: _costs(chains[path]) if path in chains else None for path in chosen}
+    found = activations.histograms(model, costs, batches, forward)
+    formats: Any = {path: site.format for path, site in chosen.items()}
+    _set_ranges(
+        chosen, {at: activation_range.best(formats[at[0]], x, reaches.get(at, 0)) for at, x in found.items()}
+    )
 
 
 def take_extremes(model: nnx.Module, batches: Sequence[Any], forward: Forward) -> None:
     """The plain way, to compare with: each site covers all its values, and nothing is equalized."""
-    _set_ranges(model, static_sites(model), batches, forward, lambda _, x: activation_range.extremes(x))
+    found = activations.histograms(model, dict.fromkeys(chosen := static_sites(model)), batches, forward)
+    _set_ranges(chosen, {place: activation_range.extremes(x) for place, x in found.items()})
 
 
-def _set_ranges(
-    model: nnx.Module,
-    chosen: Mapping[str, Site],
-    batches: Sequence[Any],
-    forward: Forward,
-    choose: Callable[[StaticInt, activations.Histogram], tuple[float, float]],
-) -> None:
-    found = activations.histograms(model, chosen, batches, forward)
+def _set_ranges(chosen: Mapping[str, Site], ends: Mapping[activations.Place, tuple[float, float]]) -> None:
     for path, site in chosen.items():
-        if all((path, layer) in found for layer in range(math.prod(site.stack))):
-            format: Any = site.format
-            ends = [choose(format, found[path, n]) for n in range(math.prod(site.stack))]
-            site.update(**format.covering(*np.array(ends, np.float32).T))
+        places = [(path, layer) for layer in range(math.prod(site.stack))]
+        if isinstance(site.format, StaticInt) and ends.keys() >= set(places):
+            site.update(**site.format.covering(*np.array([ends[x] for x in places], np.float32).T))
 
 
-def _weights(chain: Chain) -> tuple[list[Weight], list[Weight]]:
-    """Those whose rows make the channels, and those whose columns read them."""
-    made = (getattr(chain.source, name, None) for name in ("weight", "bias"))
-    return [x for x in made if x is not None], [x for x in map(matrix_of, chain.layers) if x is not None]
-
-
-def _chains(model: nnx.Module, chosen: Mapping[str, Site], free: Collection[str]) -> dict[str, Chain]:
-    """By its site's path, each that can be equalized without touching codes that have to stay."""
+def _chains(model: nnx.Module, chosen: Mapping[str, Site]) -> dict[str, Chain]:
+    """By its site's path, each whose site is narrow. A layer's own input counts as one, with no source."""
     paths = {site: path for path, site in chosen.items() if site.format.bits < 16}  # type: ignore[union-attr]
-    smoothed = [Chain(layer.input, [layer]) for layer in products(model) if layer.input.factors is not None]
-    listed = model.chains() if isinstance(model, Model) else []
+    alone = [Chain(layer.input, [layer]) for layer in products(model) if layer.input.channels]
+    listed = [x for x in model.chains() if x.site.factors is None] if isinstance(model, Model) else []
+    return {paths[chain.site]: chain for chain in (*alone, *listed) if chain.site in paths}
+
+
+def _movable(model: nnx.Module, chains: Mapping[str, Chain], free: Collection[str]) -> dict[str, Chain]:
+    """Those that have a place for their factors, and that touch no codes which have to stay."""
     held = {
         slot.weight
         for path, slot in slots(model).items()
         if path not in free and not isinstance(slot.format, Float16 | None)
     }
     return {
-        paths[chain.site]: chain
-        for chain in (*listed, *smoothed)
-        if chain.site in paths and held.isdisjoint(x for part in _weights(chain) for x in part)
+        path: chain
+        for path, chain in chains.items()
+        if all(site.factors is not None for site in _smoothed(chain))
+        and held.isdisjoint(chain.sources() + chain.matrices())
     }
 
 
-def _equalize(chains: Mapping[str, Chain], seen: Mapping[activations.Place, activations.Channels]) -> None:
+def _smoothed(chain: Chain) -> list[Site]:
+    """The site that has to divide the channels, if any does."""
+    return [chain.table.output] if chain.table is not None else [chain.site] * (chain.source is None)
+
+
+def _costs(chain: Chain) -> Array:
+    """`[*stack, channels]`: how much an error in each channel changes the layers' outputs."""
+    energy = jnp.square(_joined(chain, Weight.unquantized)).sum((1, 3))
+    return jnp.maximum(energy, 1e-6 * energy.max() + 1e-30).reshape(*chain.site.stack, -1)
+
+
+def _joined(chain: Chain, values: Callable[[Weight], Array]) -> Array:
+    """All the chain's matrices as one `[layers, out, channels, taps]`."""
+    stack = chain.site.stack
+    parts = (on_one_device(values(weight)) for weight in chain.matrices())
+    return jnp.concatenate([x.reshape(math.prod(stack), *x.shape[len(stack) :][:2], -1) for x in parts], 1)
+
+
+def _equalize(
+    chains: Mapping[str, Chain], seen: Mapping[activations.Place, activations.Channels]
+) -> dict[activations.Place, float]:
+    """Returns the magnitude that each site's range has to reach."""
     found = {path: _factors(chain, path, seen) for path, chain in chains.items()}
     changed: dict[Weight, None] = {}
-    for chain, by in zip(chains.values(), found.values(), strict=True):
-        sources, matrices = _weights(chain)
-        if not sources:
-            before = np.asarray(chain.site.factors)
-            chain.site.update(factors=before / by)
-            by = before / np.asarray(chain.site.factors)  # The format may have rounded them.
-        for weight in sources:
-            each = np.ones(weight.shape[0], np.float32)
-            each[slice(None) if chain.rows is None else chain.rows] = by
-            Slot("", weight).set_unquantized(
-                weight.unquantized() / each.reshape(-1, *[1] * (len(weight.shape) - 1))
-            )
-        for weight in matrices:
+    for chain, (by, _) in zip(chains.values(), found.values(), strict=True):
+        for site in _smoothed(chain):
+            before = np.asarray(site.factors)
+            site.update(factors=before / by)
+            by = before / np.asarray(site.factors)  # The format may have rounded them.
+        for weight in chain.sources():
+            each = np.ones((weight.shape[0], *[1] * (len(weight.shape) - 1)), np.float32)
+            each.flat[slice(None) if chain.rows is None else chain.rows] = by
+            Slot("", weight).set_unquantized(weight.unquantized() / each)
+        for weight in chain.matrices():
             Slot("", weight).set_unquantized(weight.unquantized() * along_inputs(by, weight))
-        changed |= dict.fromkeys(sources + matrices)
+        changed |= dict.fromkeys(chain.sources() + chain.matrices())
     for weight in changed:
-        if (quantizer := weight.quantizer) is not None:
+        for quantizer in (x for x in (weight.quantizer, weight.head_quantizer) if x is not None):
             quantizer.restart(quantizer.format.fit(on_one_device(weight.unquantized())))
+    return {(path, n): float(x) for path, (_, reaches) in found.items() for n, x in enumerate(reaches)}
 
 
-def _factors(chain: Chain, path: str, seen: Mapping[activations.Place, activations.Channels]) -> np.ndarray:
-    """`[*stack, channels]`."""
-    stack, ws, noises = chain.site.stack, [], []
-    for weight in _weights(chain)[1]:
-        shape = math.prod(stack), *weight.shape[len(stack) :][:2], -1
-        w = weight.unquantized()
-        rounded = w if weight.quantizer is None else weight.quantizer.decoded(w)
-        ws.append(on_one_device(w).reshape(shape))
-        noises.append(jax.vmap(equalize.weight_noise)(ws[-1], on_one_device(rounded).reshape(shape)))
-    w, noise = jnp.concatenate(ws, 1), jnp.concatenate(noises, 1)
+def _factors(
+    chain: Chain, path: str, seen: Mapping[activations.Place, activations.Channels]
+) -> tuple[np.ndarray, Sequence[Array]]:
+    """`[*stack, channels]`, and each layer's reach."""
+    w = _joined(chain, Weight.unquantized)
+    rounded = _joined(
+        chain, lambda x: x.unquantized() if x.quantizer is None else x.quantizer.decoded(x.unquantized())
+    )
+    noise = jax.vmap(equalize.weight_noise)(w, rounded)
     groups = np.arange(w.shape[2]) if chain.rows is None else np.unique(chain.rows, return_inverse=True)[1]
     steps = np.float32(2**chain.site.format.bits)  # type: ignore[union-attr]
-    each = [equalize.factors(w[n], noise[n], seen[path, n], steps, groups) for n in range(len(w))]
-    return np.reshape(each, (*stack, -1))
+    each = (equalize.factors(w[n], noise[n], seen[path, n], steps, groups) for n in range(len(w)))
+    by, reaches = zip(*each, strict=True)
+    return np.reshape(by, (*chain.site.stack, -1)), reaches
 
 
 def _compute_alike(a: nnx.Module, b: nnx.Module, batch: Any, forward: Forward) -> bool:

@@ -12,7 +12,7 @@ from flax import nnx
 
 from samebits.errors import InputError, at, some, suggest
 from samebits.layers import foreign
-from samebits.layers.chains import along_inputs, matrix_of, products
+from samebits.layers.chains import Chain, along_inputs, matrix_of, products
 from samebits.layers.placement import on_one_device, to_host
 from samebits.layers.site import Site
 from samebits.layers.slots import Slot, reseed, sites, slots
@@ -131,7 +131,18 @@ def _undo_smoothing(model: nnx.Module, unless: Collection[Site]) -> list[Weight]
         if layer.input not in unless and (factors := layer.input.factors) is not None:
             changed.append(weight := cast(Weight, matrix_of(layer)))
             Slot("", weight).set_unquantized(weight.unquantized() * along_inputs(factors, weight))
+    for chain in _tied_chains(model):
+        if chain.table.output not in unless and (factors := chain.table.output.factors) is not None:
+            for weight in (table := chain.table.weight, *chain.sources()):
+                by = factors if weight is table else 1 / factors
+                Slot("", weight).set_unquantized(weight.unquantized() * by)
+                changed.append(weight)
     return changed
+
+
+def _tied_chains(model: nnx.Module) -> list[Chain]:
+    chains = model.chains() if hasattr(model, "other_operands") else []  # type: ignore[attr-defined]
+    return [chain for chain in chains if chain.table is not None]
 
 
 def _give_format(site: Site, rule: Rule, *, keep: bool) -> None:

@@ -129,7 +129,7 @@ class Embedding(nnx.Module):
         trainable: bool = True,
     ) -> None:
         self.weight = Weight((entries, width), "embedding", init, tied_as=tied_as, trainable=trainable)
-        self.output = Site()
+        self.output = Site(width if tied_as else None)
 
     def __call__(self, ids: Array) -> Array:
         return self.output(embed(self.weight(), ids))

@@ -1,4 +1,4 @@
-"""Chains: where a channel can be scaled down, and the weights that read it scaled up, for the same function."""
+"""Chains: where a channel can be scaled down and its weights scaled up, for the same function."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,6 +23,17 @@ class Chain(NamedTuple):
     source: Any = None
     rows: np.ndarray | None = None
     """For each channel, the source's row, if that is not the channel's own number."""
+    table: Any = None
+    """An embedding that is also the head which reads the site. Its smoothed `output` scales the rows back."""
+
+    def sources(self) -> list[Weight]:
+        """The weights whose rows make the channels."""
+        return [x for name in ("weight", "bias") if (x := getattr(self.source, name, None)) is not None]
+
+    def matrices(self) -> list[Weight]:
+        """The weights whose columns read them."""
+        tied = [] if self.table is None else [self.table.weight]
+        return [x for x in map(matrix_of, self.layers) if x is not None] + tied
 
 
 def after_norm(norm: Any, *layers: Any) -> Chain:

@@ -156,15 +156,13 @@ class Decoder(LanguageModel):
         return self.config.max_position_embeddings
 
     def chains(self) -> list[Chain]:
-        head = [] if self.lm_head is None else [after_norm(self.norm, self.lm_head)]
-        return [*(chain for layer in self.layers for chain in layer.chains()), *head]
+        tied = Chain(self.norm.output, [], self.norm, table=self.embed_tokens)
+        head = tied if self.lm_head is None else after_norm(self.norm, self.lm_head)
+        return [*(chain for layer in self.layers for chain in layer.chains()), head]
 
     def other_operands(self) -> list[Site]:
         attentions = (layer.self_attn for layer in self.layers if layer.self_attn is not None)
-        return [
-            *(site for attention in attentions for site in (attention.query, attention.key)),
-            self.norm.output,
-        ]
+        return [site for attention in attentions for site in (attention.query, attention.key)]
 
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         return self._run(ids, segments, [None] * len(self.layers))[0]

@@ -236,15 +236,13 @@ class GPT2(LanguageModel):
         for block in self.transformer.h:
             found += [after_norm(block.ln_1, block.attn.c_attn), after_norm(block.ln_2, block.mlp.c_fc)]
             found.append(between(block.attn.c_attn, block.attn.c_proj, values))
-        head = [] if self.lm_head.weight is None else [between(self.transformer.ln_f, self.lm_head)]
-        return found + head
+        norm, head = self.transformer.ln_f, self.lm_head
+        tied = Chain(head.input, [], norm, table=self.transformer.wte)
+        return [*found, tied if head.weight is None else between(norm, head)]
 
     def other_operands(self) -> list[Site]:
         products = (block.attn.matmul for block in self.transformer.h)
-        return [
-            *(site for product in products for site in (product.input, product.multiplier)),
-            self.lm_head.input,
-        ]
+        return [site for product in products for site in (product.input, product.multiplier)]
 
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         if segments is None:

@@ -25,14 +25,16 @@ _PACE = 8.0
 class StaticInt(Format):
     """An activation's integers, with one scale `s` and one zero point `z` for the whole tensor.
 
-    The value is `(q - z) * s`. Codes are unsigned; `symmetric` ones are signed, with `z = 0`. Calibration sets
-    `s` and `z`, and steps learn them. Until then, each call takes them from its own extremes.
+    The value is `(q - z) * s`. Codes are unsigned; `symmetric` ones are signed, with `z = 0`. Calibration
+    sets `s` and `z`, and steps learn them. Until then, each call takes them from its own extremes.
 
     `runtime` says whose arithmetic gives the code. All round ties to even, and clip.
 
     - `onnx`, as `QuantizeLinear`: `round(x / s) + z`.
     - `openvino`, as `FakeQuantize` on a CPU: `round(x * r - low * r)` steps above the range's `low` end, with
-      `r = 1 / s`, in float32. The scale keeps `24 - bits` bits, so that the ends, which the file holds, are exact.
+      `r = 1 / s`. The scale has 8 significant bits, so that the plugin finds `s` and `z` exactly from the
+      range's ends. A `fine_scale`, which an imported 8-bit site has, keeps 16. The codes are then still the
+      plugin's, and their values may differ in the last place.
     - `coreml`, as `quantize`: `round(x / s) + z`, with `x`, `s`, the quotient and the value in float16.
 
     With `smooth`, which is for the input of a layer, each channel is first multiplied by a factor of its own.
@@ -45,6 +47,7 @@ class StaticInt(Format):
     symmetric: bool = False
     runtime: Runtime = "onnx"
     smooth: bool = False
+    fine_scale: bool = False
 
     def __post_init__(self) -> None:
         if self.runtime not in _WIDTHS:
@@ -88,7 +91,9 @@ class StaticInt(Format):
     def _stored_scale(self, scale: Array) -> Array:
         scale = jnp.maximum(scale, _SMALLEST_SCALE)
         if self.runtime == "openvino":
-            return lax.optimization_barrier(lax.reduce_precision(scale, 8, 23 - self.bits))
+            return lax.optimization_barrier(
+                lax.reduce_precision(scale, 8, 23 - self.bits if self.fine_scale else 7)
+            )
         return round_fp16(scale) if self.runtime == "coreml" else scale
 
     def stored(self, state: State) -> State:

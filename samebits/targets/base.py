@@ -234,6 +234,11 @@ class Target(abc.ABC):
                 f"the recipe quantizes activations, which the {self.name} target cannot store; "
                 "leave those rules out"
             )
+        for path in (path for path, site in static_sites(model).items() if site.factors is not None):
+            raise InputError(
+                f"{path}: scales its channels for weights that expect it, and a checkpoint has no place for "
+                "that; give --recipe none, for the float weights"
+            )
 
     def check_recipe(self, model: nnx.Module) -> None:
         """Raises, before any training, what the recipe shows that `write` would refuse afterwards."""

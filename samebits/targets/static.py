@@ -56,6 +56,9 @@ def _operands(model: nnx.Module, format: StaticInt) -> dict[Site, StaticInt]:
             layers = (module.query, module.key)
             others += [x.output for x in layers if isinstance(getattr(x, "output", None), Site)]
     found = dict.fromkeys([*(chain.site for chain in chains), *others], format)
+    if format.runtime != "coreml":  # It has no 16 bits.
+        wide = dataclasses.replace(format, bits=16, smooth=True)
+        found |= {chain.table.output: wide for chain in chains if chain.table is not None}
     chained = {layer for chain in chains for layer in chain.layers}
     uses = collections.Counter(map(matrix_of, products(model)))
     for layer in products(model):

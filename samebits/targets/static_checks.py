@@ -23,8 +23,8 @@ _NUDGES = {"onnx": 2.0**-13, "openvino": 2.0**-13, "coreml": 2.0**-9}
 """A relative change of each site's input, well above the runtime's own error, and well below a step."""
 _TIMES_NUDGED = 2
 _SATURATION = (
-    "; its int8 weights have the full range, whose sums saturate on an x86 processor without VNNI, "
-    "and the presets' ChannelInt(reduce_range=True) does not"
+    "; on an x86 processor without VNNI, sums saturate unless int8 weights have `reduce_range`, as the "
+    "presets' do"
 )
 
 
@@ -58,6 +58,6 @@ def _joined(outputs: Any) -> np.ndarray:
 
 def check_fusion(runtime: str, fused: int, possible: int, others: int) -> Check:
     """`possible` products have two 8-bit operands. For the `others`, this runtime has no integer kernel."""
-    detail = f"{runtime} runs {fused} products in integers, of {possible} that it can"
+    detail = f"{runtime} runs {fused} layers in integers, and has kernels for {possible}"
     detail += f"; {others} more run in float on their rounded values" * bool(others)
     return Check("integer kernels", fused >= possible if possible else None, detail)

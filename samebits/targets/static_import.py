@@ -18,25 +18,26 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Roundings:
-    """A graph's static roundings, by the path of the weight whose layer has them."""
+    """A graph's static roundings."""
 
-    inputs: Mapping[str, Encoded]
-    outputs: Mapping[str, Encoded]
+    found: Mapping[str, Encoded]
+    """By the path that a site would have, such as a layer's `input`."""
     others: int
     """How many more the graph has."""
 
     def by_site(self, model: nnx.Module) -> dict[str, Encoded]:
         """Layers that read one norm through the same rounding share its site, as they do in the presets."""
-        by_path = sites(model)
-        found = {
-            f"{weight.removesuffix('.weight')}.{side}": rounding
-            for side, roundings in (("input", self.inputs), ("output", self.outputs))
-            for weight, rounding in roundings.items()
-        }
+        by_path, found = sites(model), dict(self.found)
         paths = {site: path for path, site in by_path.items()}
         for chain in model.chains() if isinstance(model, Model) else []:
             own = [paths[layer.input] for layer in chain.layers]
-            first = found.get(own[0])
+            if chain.table is not None:  # A tied head goes by its own name, or by its table's.
+                names = (
+                    beside(chain.table.weight.tied_as, "input"),
+                    beside(paths[chain.table.output], "input"),
+                )
+                own = [name for name in names if name in found]
+            first = found.get(own[0]) if own else None
             if first and "factors" not in first.state and all(_alike(first, found.get(x)) for x in own):
                 found = {path: x for path, x in found.items() if path not in own} | {paths[chain.site]: first}
         for path in found.keys() - by_path.keys():
@@ -44,11 +45,16 @@ class Roundings:
                 raise InputError(f"{path}: is smoothed, and the model has no such site; leave that layer out")
         if left := self.others + len(found.keys() - by_path.keys()):
             _log.warning(
-                "The graph also rounds %d tensors that are not a layer's input or output. "
+                "The graph also rounds %d tensors for which the model has no site. "
                 "The model leaves those in float, and so will its exports.",
                 left,
             )
         return {path: x for path, x in found.items() if path in by_path}
+
+
+def beside(path: str, name: str) -> str:
+    """The path of another part of the same module."""
+    return f"{path.rpartition('.')[0]}.{name}".lstrip(".")
 
 
 def _alike(a: Encoded, b: Encoded | None) -> bool:

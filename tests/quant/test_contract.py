@@ -19,6 +19,8 @@ FORMATS = [
     quant.ORTInt(bits=4, block_size=32, symmetric=False),
     quant.ORTGatherInt(block_size=32),
     quant.CoreMLInt(block_size=16),
+    quant.ChannelInt(bits=4),
+    quant.ChannelInt(reduce_range=True),
     quant.Palette(bits=4),
     quant.Outliers(quant.Palette(bits=6, group_size=4), fraction=0.05),
     quant.Sliced(quant.Outliers(quant.Palette(bits=3), fraction=0.01), parts=2),
@@ -42,7 +44,10 @@ ROWS = np.array([9, 3, 0, 11, 2, 5])
 def test_the_contract_covers_every_format():
     public = {getattr(quant, name) for name in quant.__all__}
     formats = {kind for kind in public if isinstance(kind, type) and issubclass(kind, Format)}
-    assert formats - set(map(type, FORMATS)) == {Format}
+    assert formats - set(map(type, FORMATS)) == {
+        Format,
+        quant.StaticInt,
+    }  # That is for activations: test_static.py.
 
 
 def width_for(format):

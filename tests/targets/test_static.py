@@ -7,8 +7,8 @@ import shutil
 import jax
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from flax import nnx
 from onnx import numpy_helper
 
 import samebits
@@ -20,11 +20,13 @@ from samebits.layers.slots import site_states, slots, static_sites
 from samebits.layers.variables import variables
 from samebits.models.base import Origin
 from samebits.quant import ChannelInt, StaticInt
+from samebits.targets.onnx import names
 from samebits.targets.onnx.graph import Graph
-from samebits.targets.onnx.session import Loaded, Session
+from samebits.targets.onnx.session import Session
 from samebits.tasks.setup import sample_inputs
 from tests import flax_models
 from tests.targets.test_pairs import MODELS
+from tests.whispers import tiny_whisper
 
 pytestmark = pytest.mark.slow
 
@@ -123,39 +125,39 @@ def test_a_conformers_large_first_layer_stays_within_float16(tmp_path):
     assert verified(exported(model, tmp_path / "a"), model)["fp16 range"].passed
 
 
-def edited(out, change):
-    proto = onnx.load(path := out / "model.onnx", load_external_data=False)
-    change(proto.graph)
-    path.write_bytes(proto.SerializeToString())
-    return {x.name.partition(" in ")[0] + "*" * ("rounded" in x.name) for x in failures(out)}
-
-
-def failures(out, model=None):
-    return [x for x in samebits.verify(out, against=model or failures.model).checks if x.passed is False]
-
-
-def test_verify_sees_another_scale_and_a_pair_that_is_gone_or_cannot_fuse(tmp_path):
-    failures.model = model = calibrated("attention", "onnx-w8a8")
+def test_verify_sees_another_scale_and_a_pair_that_is_gone_or_cannot_fuse(tmp_path, monkeypatch):
+    model = calibrated("attention", "onnx-w8a8")
     out = exported(model, tmp_path / "a")
+
+    def failures(change):
+        path = shutil.copytree(out, tmp_path / change.__name__) / "model.onnx"
+        change((proto := onnx.load(path, load_external_data=False)).graph)
+        path.write_bytes(proto.SerializeToString())
+        return [x.name for x in samebits.verify(path.parent, against=model).checks[1:] if x.passed is False]
 
     def other_scale(graph):
         scale = next(x for x in graph.initializer if x.name == "head.input_scale")
-        scale.CopyFrom(numpy_helper.from_array(np.nextafter(numpy_helper.to_array(scale), np.float32(9)), scale.name))
+        larger = np.nextafter(numpy_helper.to_array(scale), np.float32(9))
+        scale.CopyFrom(numpy_helper.from_array(larger, scale.name))
 
     def bypassed(graph):
         makers = {node.output[0]: node for node in graph.node}
-        for node in (x for x in graph.node if x.op_type == "MatMul" and makers[x.input[0]].op_type == "DequantizeLinear"):
-            node.input[0] = makers[makers[node.input[0]].input[0]].input[0]
+        for node in graph.node:
+            if node.op_type == "MatMul" and makers[node.input[0]].op_type == "DequantizeLinear":
+                node.input[0] = makers[makers[node.input[0]].input[0]].input[0]
 
-    def shared_weight(graph):
-        product = [node for node in graph.node if node.op_type == "MatMul"][-1]
-        graph.node.append(onnx.helper.make_node("Neg", [product.input[1]], ["spare"]))
-        graph.node.append(onnx.helper.make_node("Neg", [product.input[0]], ["also"]))
-        graph.output.append(onnx.helper.make_empty_tensor_value_info(product.input[0]))
+    assert failures(other_scale) == ["tensors"]
+    assert [name.endswith("with rounded activations") for name in failures(bypassed)] == [True]
+    options = onnxruntime.SessionOptions
 
-    assert edited(shutil.copytree(out, tmp_path / "b"), other_scale) == {"files", "tensors"}
-    assert edited(shutil.copytree(out, tmp_path / "c"), bypassed) == {"files", "outputs*"}
-    assert "integer kernels" in edited(shutil.copytree(out, tmp_path / "d"), shared_weight)
+    def without_fusions():
+        (found := options()).graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return found
+
+    monkeypatch.setattr(onnxruntime, "SessionOptions", without_fusions)
+    assert [x.name for x in samebits.verify(out, against=model).checks if x.passed is False] == [
+        "integer kernels"
+    ]
 
 
 def test_what_cannot_ship_is_refused(tmp_path):
@@ -166,7 +168,9 @@ def test_what_cannot_ship_is_refused(tmp_path):
     with pytest.raises(InputError, match="is rounded as onnx does it"):
         samebits.export(model, tmp_path / "a", "openvino")
     with pytest.raises(InputError, match="leave out --like"):
-        samebits.export(model, tmp_path / "a", like=samebits.export(in_float("whisper"), tmp_path / "b", "onnx"))
+        samebits.export(
+            model, tmp_path / "a", like=samebits.export(in_float("whisper"), tmp_path / "b", "onnx")
+        )
     assert not (tmp_path / "a").exists()
 
 
@@ -175,30 +179,37 @@ def feeds_for(model, graph):
     if model.family == "whisper":
         return [{"input_features": x.swapaxes(1, 2).copy()} for x in batches]
     if model.family == "conformer":
-        return [{"audio_signal": x.swapaxes(1, 2).copy(), "length": np.full(len(x), x.shape[1])} for x in batches]
+        return [
+            {"audio_signal": x.swapaxes(1, 2).copy(), "length": np.full(len(x), x.shape[1])} for x in batches
+        ]
     ids = [x[:1].astype(np.int64) for x in batches]
     if graph.suffix == ".xml":
         rest = {"position_ids": np.arange(ids[0].shape[1])[None], "beam_idx": np.zeros(1, np.int32)}
         return [{"input_ids": x, "attention_mask": np.ones_like(x), **rest} for x in ids]
-    session, length = Session(Graph(graph), 24), ids[0].shape[1]
-    rest = {"seqlens_k": np.int32([length - 1]), "total_sequence_length": np.array(length, np.int32)}
-    return [{session.tokens: x, **dict(zip(names_of_lengths(), rest.values(), strict=True)), **session.new_cache().states} for x in ids]
-
-
-def names_of_lengths():
-    from samebits.targets.onnx import names
-
-    return names.LAST_INDEX, names.TOTAL_LENGTH
+    length, empty = ids[0].shape[1], Session(Graph(graph), 24).new_cache().states
+    rest = {names.LAST_INDEX: np.int32([length - 1]), names.TOTAL_LENGTH: np.array(length, np.int32)}
+    return [{names.TOKENS: x, **rest, **empty} for x in ids]
 
 
 def quantized_by_vendor(name, to, folder, **settings):
     model = in_float(name)
     source = samebits.export(model, folder / "float", to)
-    graph = next(path for path in sorted(source.iterdir()) if path.suffix in (".onnx", ".xml") and "dec" not in path.name)
+    graph = next(
+        path
+        for path in sorted(source.iterdir())
+        if path.suffix in (".onnx", ".xml") and "dec" not in path.name
+    )
     shutil.copytree(source, out := folder / "vendor")
     for path in out.glob(f"{graph.stem}.*"):
         path.unlink()
     (out / "samebits.json").unlink()
+    if name == "gpt2":  # The quantizer passes by any tensor whose type it cannot infer.
+        proto = onnx.load(graph)
+        norms = (x.output[0] for x in proto.graph.node if x.op_type in ("SkipLayerNormalization", "Gelu"))
+        proto.graph.value_info.extend(
+            onnx.helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in norms
+        )
+        onnx.save(proto, graph)
     quantizer = static_peers.onnx_runtime if to == "onnx" else static_peers.nncf
     quantizer(graph, out, feeds_for(model, graph), **settings)
     return out
@@ -206,7 +217,15 @@ def quantized_by_vendor(name, to, folder, **settings):
 
 @pytest.mark.parametrize(
     ("name", "to"),
-    [("whisper", "onnx"), ("ctc", "onnx"), ("gpt2", "onnx"), ("llama", "onnx"), ("whisper", "openvino"), ("ctc", "openvino"), ("llama", "openvino")],
+    [
+        ("whisper", "onnx"),
+        ("ctc", "onnx"),
+        ("gpt2", "onnx"),
+        ("llama", "onnx"),
+        ("whisper", "openvino"),
+        ("ctc", "openvino"),
+        ("llama", "openvino"),
+    ],
 )
 def test_a_vendors_static_model_loads_with_its_scales(name, to, tmp_path, caplog):
     settings = {"method": "MinMax"} if to == "onnx" else {"alpha": 0.5}
@@ -215,7 +234,42 @@ def test_a_vendors_static_model_loads_with_its_scales(name, to, tmp_path, caplog
         model = samebits.load(out)
     assert len(static_sites(model)) >= 4
     assert sum(isinstance(slot.format, ChannelInt) for slot in slots(model).values()) >= 4
-    checks = {check.name: check for check in samebits.verify(out).checks}
-    print(caplog.text, *checks.values(), sep="\n")
-    assert all(check.passed is not False for check in checks.values())
+    # Both tools round more of a Conformer's attention than the model has sites for.
+    assert ("has no site" in caplog.text) == (name == "ctc"), caplog.text
+    if name != "ctc":
+        verified(out, None)
     verified(exported(model, tmp_path / "ours"), model)
+
+
+def test_a_run_goes_on_from_a_vendors_scales(tmp_path, speech):
+    out = quantized_by_vendor("whisper", "onnx", tmp_path, bits=7, method="MinMax")
+    before = site_states(model := samebits.load(out))
+    theirs = Graph(out / names.ENCODER)
+    product = next(
+        node
+        for node in theirs.nodes
+        if node.name.startswith("encoder.layers.0.fc2.weight") and node.op_type == "MatMul"
+    )
+    scale = numpy_helper.to_array(theirs.constants[theirs.producers[product.input[0]].input[1]])
+    assert before["encoder.layers.0.fc2.input"].state["scale"] == scale
+    teacher = in_float("whisper")
+    teacher.assets = model.assets = tiny_whisper().assets
+    trained = samebits.finetune(model=model, teacher=teacher, data=speech, out=tmp_path / "run", steps=3)
+    ratios = [x.state["scale"] / before[path].state["scale"] for path, x in site_states(trained).items()]
+    assert 0 < np.abs(np.log(ratios)).max() < 0.02
+    verified(samebits.export(tmp_path / "run", tmp_path / "ours"), trained)
+
+
+def test_quantize_takes_a_static_preset(cli, whisper_checkpoint, speech, tmp_path):
+    status, printed, errors = cli(
+        "quantize",
+        whisper_checkpoint,
+        "--recipe",
+        "openvino-w8a8",
+        "--data",
+        speech,
+        "--out",
+        tmp_path / "ir",
+    )
+    assert status == 0, errors
+    assert "integer kernels" in printed

@@ -14,8 +14,15 @@ def extremes(histogram: Histogram) -> tuple[float, float]:
     return histogram.outer.min(initial=0), histogram.outer.max(initial=0)
 
 
-def best(format: StaticInt, histogram: Histogram) -> tuple[float, float]:
-    """Its low and its high end. Each is searched in turn, from the values' extreme inward."""
+def best(format: StaticInt, histogram: Histogram, reach: float = 0) -> tuple[float, float]:
+    """Its low and its high end. Both are stretched, if neither is as far from zero as `reach`."""
+    low, high = _searched(format, histogram)
+    stretch = max(reach / max(-low, high), 1) if low < high else 1
+    return stretch * low, stretch * high
+
+
+def _searched(format: StaticInt, histogram: Histogram) -> tuple[float, float]:
+    """Each end in turn, from the values' extreme inward."""
     low, high = extremes(histogram)
     if format.symmetric:
         low, high = -max(-low, high), max(-low, high)
@@ -32,7 +39,7 @@ def best(format: StaticInt, histogram: Histogram) -> tuple[float, float]:
 
 
 def _errors(format: StaticInt, histogram: Histogram, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """For ends of `[candidates, 1]`. Values in a bin that is not much narrower than a step count as spread."""
+    """For ends of `[candidates, 1]`. A bin over a quarter of a step wide has the error of a whole step."""
     (least, most), (inner, outer, counts) = format.code_range, histogram
     step = (high if format.symmetric else high - low) / most
     zero_point, x = 0 if format.symmetric else np.round(-low / step), (inner + outer) / 2

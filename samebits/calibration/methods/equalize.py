@@ -1,7 +1,8 @@
 """Equalization: by how much to divide each channel of an activation, and multiply the weights that read it.
 
 One range for a whole tensor wastes its codes on a few large channels. Dividing those narrows the range, and
-widens the weights' rows (SmoothQuant; Xiao et al., 2023). The factors here have the least estimated error of both.
+widens the weights' rows (SmoothQuant; Xiao et al., 2023). The factors here have the least estimated error of
+the two together.
 """
 
 import itertools
@@ -13,21 +14,28 @@ from jax import Array
 
 from samebits.calibration.statistics.activations import Channels
 
-_STRENGTHS = (0.25, 0.5, 0.65, 0.8, 0.9)
-_FLOORS = (0.1, 0.5, 0.9)
+_STRENGTHS = (0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 1)
+_FLOORS = (0.1, 0.5, 0.75, 0.9, 0.97)
 """Quantiles of the channels' peaks. Channels below one are treated alike, since their peaks may be luck."""
 _CANDIDATES = np.array([(0, 0.5), *itertools.product(_STRENGTHS, _FLOORS)], np.float32)
+_REACHES = np.geomspace(1, 1 / 16, 33, dtype=np.float32)[:, None]
 _LEFT_BY_ROUNDING = 0.25
 """The share of the weights' error that remains when rounding makes up for it."""
+_NEAR_PEAK = 3
+"""How many values a channel's peak stands for, where it is clipped."""
 
 
 @jax.jit
-def factors(w: Array, weight_noise: Array, seen: Channels, steps: Array, groups: Array) -> Array:
-    """One for each channel of `w: [out, channels, taps]`, with a geometric mean of 1.
+def factors(
+    w: Array, weight_noise: Array, seen: Channels, steps: Array, groups: Array
+) -> tuple[Array, Array]:
+    """One for each channel of `w: [out, channels, taps]`, and the magnitude that the range then has to reach.
 
-    `weight_noise: [out]` is each row's mean squared rounding error over its largest square. `steps` counts those
-    of the site's range. Channels with the same number in `groups` get the same factor. A candidate is made from
-    one half of the batches and judged on the other half too, which shows one that fits only its data.
+    `weight_noise: [out]` is each row's mean squared rounding error over its largest square. `steps` counts
+    those of the site's range. Channels with the same number in `groups` get the same factor.
+
+    Factors that fit the peaks which the data had leave no room for others. So each candidate is made from
+    one half of the batches and judged on the other, and the reach is the one that was best there.
     """
 
     def pooled(peaks: Array) -> Array:
@@ -35,20 +43,27 @@ def factors(w: Array, weight_noise: Array, seen: Channels, steps: Array, groups:
 
     def candidate(peaks: Array, strength: Array, floor: Array) -> Array:
         least = jnp.maximum(jnp.quantile(peaks, floor), 1e-4 * peaks.max() + 1e-30)
-        logs = strength * jnp.log(jnp.maximum(peaks, least))
-        return jnp.exp(logs - logs.mean())
+        return jnp.maximum(peaks / least, 1) ** strength
 
-    peaks, largest, energy = pooled(seen.peaks.max(0)), jnp.square(w).max(2), jnp.square(w).sum((0, 2))
+    largest, energy = jnp.square(w).max(2), jnp.square(w).sum((0, 2))
+    peaks = seen.peaks.max(0)
+    halves = jnp.where(seen.peaks.any(1, keepdims=True), seen.peaks, peaks)
 
-    def error(settings: Array) -> Array:
-        by = candidate(pooled(seen.peaks[0]), *settings)
-        of_inputs = jnp.square(2 * (peaks / by).max() / steps) / 12 * (energy * by**2).sum()
+    def judged(settings: Array) -> tuple[Array, Array]:
+        by = jnp.stack([candidate(pooled(half), *settings) for half in halves])
+        reach = _REACHES * (peaks / by).max()
+        rounded = jnp.square(2 * reach[:, 0] / steps) / 12 * (energy * by**2).sum(1).mean()
+        beyond = jnp.maximum(halves[::-1] - reach[..., None] * by, 0)
+        of_inputs = rounded + _NEAR_PEAK * (energy * beyond**2).sum((1, 2)) / seen.rows
+        by = candidate(pooled(peaks), *settings)
         of_weights = (
             (weight_noise * (largest * by**2).max(1)).sum() * w.shape[2] * (seen.energy / by**2).sum()
         )
-        return of_inputs + _LEFT_BY_ROUNDING * of_weights
+        return of_inputs.min() + _LEFT_BY_ROUNDING * of_weights, reach[of_inputs.argmin(), 0]
 
-    return candidate(peaks, *jnp.asarray(_CANDIDATES)[jax.lax.map(error, _CANDIDATES).argmin()])
+    errors, reaches = jax.lax.map(judged, _CANDIDATES)
+    by = candidate(pooled(peaks), *jnp.asarray(_CANDIDATES)[errors.argmin()])
+    return by, reaches[errors.argmin()]
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from samebits.errors import InputError, at
 from samebits.quant.format import Encoded
 from samebits.targets.onnx import qdq
 from samebits.targets.onnx.graph import Graph, attribute
-from samebits.targets.static_import import Roundings, channel_weight
+from samebits.targets.static_import import Roundings, beside, channel_weight
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 _OPERATOR_FORM = ("QLinearMatMul", "QLinearConv", "QGemm", "MatMulInteger", "ConvInteger")
@@ -106,14 +106,14 @@ class Quantized:
             if name in self._weights and path in tensors:
                 with at(f"{self._graph.path}: {name}"):
                     tensors[path] = self._with_codes(tensors[path], self._weights[name], product)
-            inputs |= {path: pair} if (pair := self._pairs.get(product.input[0])) else {}
-            has_bias = f"{path.removesuffix('.weight')}.bias" in names
-            outputs |= {path: pair} if (pair := self._pair_after(product, has_bias)) else {}
+            inputs |= {beside(path, "input"): pair} if (pair := self._pairs.get(product.input[0])) else {}
+            has_bias = beside(path, "bias") in names
+            outputs |= {beside(path, "output"): pair} if (pair := self._pair_after(product, has_bias)) else {}
         taken = {pair.input[0] for pair in inputs.values()}
         outputs = {path: pair for path, pair in outputs.items() if pair.input[0] not in taken}
         taken |= {pair.input[0] for pair in outputs.values()}
         return Roundings(
-            *({path: self._rounding(pair) for path, pair in found.items()} for found in (inputs, outputs)),
+            {path: self._rounding(pair) for path, pair in (inputs | outputs).items()},
             others=len({pair.input[0] for pair in self._pairs.values()} - taken),
         )
 

@@ -75,6 +75,8 @@ def _by_name(graph: Graph, name: str, config: dict[str, Any]) -> Iterator[tuple[
     owners = {slot.weight: path for path, slot in by_path.items() if not slot.is_head}
     for path, slot in by_path.items():
         nodes = users[path] or users[owners[slot.weight]]
+        if slot.is_head and "logits" in graph.producers:  # An optimizer may have given it a copy.
+            nodes = [*nodes, graph.producers["logits"]]
         if slot.kind == "embedding":
             found = (stored.table(graph, node, slot.shape[1]) for node in nodes)
         else:
@@ -103,8 +105,8 @@ def _by_flow(graph: Graph) -> Survey:
             return _gpt2(graph, (tokens[0], positions), norms, matrices, biases)
     raise InputError(
         f"with {len(tables)} embeddings, {len(norms)} layer norms and {len(matrices)} matrix products, this "
-        "is not Aria or GPT-2, nor a hybrid that samebits wrote. Weights have to be float or in MatMulNBits "
-        "nodes (QOperator, not QDQ), and outside If nodes"
+        "is not Aria or GPT-2, nor a hybrid that samebits wrote. Weights have to be float, in MatMulNBits "
+        "nodes or in QDQ pairs, and outside If nodes"
     )
 
 

@@ -1,17 +1,17 @@
 """`FakeQuantize` layers as static sites, in samebits' graphs and in those that NNCF has quantized."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
-from samebits.errors import InputError
 from samebits.quant.format import Encoded, State
 from samebits.quant.static import StaticInt
 from samebits.targets.openvino.bindings import constant_behind, is_weight
 from samebits.targets.openvino.ir import Ir, Layer
-from samebits.targets.static_import import Roundings
+from samebits.targets.static_import import Roundings, beside
 
 KIND = "FakeQuantize"
 PRODUCTS = ("MatMul", "Convolution", "GroupConvolution")
@@ -37,17 +37,17 @@ def site_of(ir: Ir, layer: Layer, format: StaticInt | None = None) -> Encoded | 
     bits = _BITS[layer.data["levels"]]
     scale = (high - low) / (2**bits - 1)
     zero_point = round(-low / scale)
-    symmetric = zero_point == 2 ** (bits - 1) if format is None else format.symmetric
-    found = StaticInt(bits=bits, symmetric=symmetric, runtime="openvino")  # type: ignore[arg-type]
+    usual = StaticInt(symmetric=zero_point == 2 ** (bits - 1), runtime="openvino", fine_scale=True)
+    found = dataclasses.replace(format or usual, bits=bits, smooth=False)  # type: ignore[arg-type]
     state = {"scale": np.float32(scale), "zero_point": np.float32(zero_point + found.code_range[0])}
     state = {part: np.asarray(x) for part, x in found.stored(state).items()}
-    if format is not None and [low, high] != list(site_arrays(found, state).values()):
+    if format and (bits != format.bits or [low, high] != list(site_arrays(found, state).values())):
         return None
     return Encoded(found, None, state)
 
 
 def smoothed(site: Encoded, factors: np.ndarray) -> Encoded:
-    format = StaticInt(**vars(site.format) | {"smooth": True})
+    format = dataclasses.replace(site.format, smooth=True)  # type: ignore[type-var]
     return Encoded(format, None, site.state | {"factors": factors.astype(np.float32).ravel()})
 
 
@@ -60,28 +60,47 @@ def _is_smoothing(layer: Layer) -> bool:
     return layer.type == "Multiply" and "nncf_smooth_quant" in layer.name
 
 
-def roundings(ir: Ir, paths: Mapping[str, str]) -> Roundings:
-    """Those that NNCF has added. `paths` has each weight's path, by the name of the layer that uses it."""
-    inputs, after, taken = dict[str, Encoded](), dict[str, tuple[Layer, float]](), set[Layer]()
+def roundings(ir: Ir, paths: Mapping[str, str], tensors: dict[str, Encoded]) -> Roundings:
+    """Those that NNCF has added. `paths` has each weight's path, by the name of the layer that uses it.
+
+    Where it has smoothed an input and not rounded it, the factors go back into the weight in `tensors`.
+    """
+    found, others, taken = dict[str, Encoded](), dict[str, tuple[Layer, float]](), set[Layer]()
     for product in (layer for layer in ir.layers if layer.type in PRODUCTS and layer.name in paths):
-        path, before = paths[product.name], _skip_moves(product.inputs[0])
-        if before.type == KIND and (site := site_of(ir, before)):
-            inputs[path] = site
-            taken.add(before)
+        path, before, site = paths[product.name], _skip_moves(product.inputs[0]), None
+        if before.type == KIND:
+            taken |= {before} if (site := site_of(ir, before)) else set()
             before = _skip_moves(before.inputs[0])
-        if _is_smoothing(before):
-            if path not in inputs or (factors := constant_behind(before.inputs.get(1))) is None:
-                raise InputError(
-                    f"{ir.xml}: smooths the input of {path} without rounding it; quantize it too"
-                )
-            inputs[path] = smoothed(inputs[path], ir.array(factors))
-        after |= {path: found} if (found := _rounding_after(ir, product)) else {}
-    outputs = {}
-    for path, (layer, factor) in after.items():
-        if layer not in taken and (site := site_of(ir, layer)):
-            outputs[path] = Encoded(site.format, None, site.state | {"scale": site.state["scale"] / factor})
+        if _is_smoothing(before) and (constant := constant_behind(before.inputs.get(1))):
+            factors, w = ir.array(constant).astype(np.float32), tensors[path].decode()
+            if site is None:
+                tensors[path] = Encoded(None, w * factors.reshape(-1, *[1] * (w.ndim - 2)))
+            site = site and smoothed(site, factors)
+        found |= {beside(path, "input"): site} if site else {}
+        others |= {beside(path, "output"): after} if (after := _rounding_after(ir, product)) else {}
+        if before.type == "Multiply":
+            before = _skip_moves(before.inputs[0])
+        if before.type == "ScaledDotProductAttention":
+            others |= _of_attention(ir, before, path.rpartition(".")[0])
+    for path, (layer, factor) in others.items():
+        if layer not in taken and factor > 0 and (site := site_of(ir, layer)):
+            found[path] = Encoded(site.format, None, site.state | {"scale": site.state["scale"] / factor})
             taken.add(layer)
-    return Roundings(inputs, outputs, others=sum(x.type == KIND and x not in taken for x in ir.layers))
+    return Roundings(found, others=sum(x.type == KIND and x not in taken for x in ir.layers))
+
+
+def _of_attention(ir: Ir, attention: Layer, projection: str) -> dict[str, tuple[Layer, float]]:
+    """The roundings of its queries and keys, each with the factor that the graph applies first."""
+    found = {}
+    for port, name in enumerate(("query", "key")):
+        layer = attention.inputs[port]
+        while layer.type in (*_MOVES, "Broadcast"):
+            layer = layer.inputs[0]
+        if layer.type == KIND:
+            scale = constant_behind(x.inputs[1]) if (x := layer.inputs[0]).type == "Multiply" else None
+            factor = float(ir.array(scale).item()) if scale is not None and scale.size == 1 else 1.0
+            found[beside(projection, name)] = layer, factor
+    return found
 
 
 def _skip_moves(layer: Layer) -> Layer:
@@ -89,7 +108,7 @@ def _skip_moves(layer: Layer) -> Layer:
 
 
 def _rounding_after(ir: Ir, layer: Layer) -> tuple[Layer, float] | None:
-    """Past the bias, and past attention's scale if that is a power of two, which is also returned."""
+    """Past the bias, and past attention's scale, which is also returned."""
     factor = 1.0
     while len(readers := [x for x, _ in layer.consumers if x.type != "ShapeOf"]) == 1:
         layer, other = readers[0], readers[0].inputs.get(1)
@@ -99,8 +118,6 @@ def _rounding_after(ir: Ir, layer: Layer) -> tuple[Layer, float] | None:
         if layer.type == "Multiply" and constant is not None and constant.size == 1:
             factor *= float(ir.array(constant).item())
         elif layer.type not in _MOVES and not (layer.type == "Add" and _is_bias(other)):
-            break
-        if math.frexp(factor)[0] != 0.5:
             break
     return None
 

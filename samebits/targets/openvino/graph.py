@@ -39,12 +39,12 @@ class Graph:
     def tensors(self) -> dict[str, Encoded]:
         return {path: binding.read(self.ir) for path, binding in self.bindings.items()}
 
-    def roundings(self) -> Roundings:
-        paths = {x.values: path for path, x in self.bindings.items()}
+    def roundings(self, tensors: dict[str, Encoded]) -> Roundings:
+        paths = {binding.values: path for path, binding in self.bindings.items()}
         products = (x for x in self.ir.layers if x.type in fake_quantize.PRODUCTS)
-        weights = {x.name: weight for x in products if (weight := bindings.weight_behind(x.inputs.get(1)))}
+        weights = {x.name: w.values for x in products if (w := bindings.weight_behind(x.inputs.get(1)))}
         return fake_quantize.roundings(
-            self.ir, {k: paths[x.values] for k, x in weights.items() if x.values in paths}
+            self.ir, {k: paths[x] for k, x in weights.items() if x in paths}, tensors
         )
 
     def check_fits(self, model: Whisper) -> None:

@@ -34,7 +34,7 @@ def contents(files: Sequence[Path]) -> record.Contents | None:
         }
         tensors |= {x.path: _read(ir, layers, x, quantized.get(x.path)) for x in described.tensors}
         static |= {site.path: _read_site(ir, layers, site) for site in described.sites}
-        roundings += [fake_quantize.roundings(ir, users)] if users else []
+        roundings += [fake_quantize.roundings(ir, users, tensors)] if users else []
     return record.Contents(records[-1], tensors, sites=static, roundings=roundings)
 
 

@@ -18,7 +18,7 @@ EXACT_SETTINGS = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
     "KV_CACHE_PRECISION": "f32",
 }
-_PRODUCTS = ("FullyConnected", "Convolution", "MatMul")
+_PRODUCTS = ("FullyConnected", "Convolution")
 
 
 class Compiled:

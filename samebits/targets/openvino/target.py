@@ -204,7 +204,8 @@ def _read_whisper(path: Path, settings: dict[str, str]) -> Whisper:
         graph.check_fits(model)
     tensors = {name: tensor for graph in graphs for name, tensor in graph.tensors().items()}
     with at(path):
-        adopt(model, tensors, static={k: x for g in graphs for k, x in g.roundings().by_site(model).items()})
+        ranges = {k: x for graph in graphs for k, x in graph.roundings(tensors).by_site(model).items()}
+        adopt(model, tensors, static=ranges)
     return model
 
 
