@@ -8,6 +8,7 @@ and the keys. Qwix runs with each of its ways to find a range.
 """
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 import optax
 import qwix
 from flax import nnx
+from qwix._src.core import conv_general, dot_general
 
 import samebits
 from benchmarks.quality import ROOT
@@ -23,6 +25,18 @@ from examples import vision_transformer as example
 from samebits.train.optimizer import OptimizerOptions, schedule_of
 
 _LAYERS = ".*(stem|patches|query|key|value|out|up|down|head)"
+
+# XLA has no int4 products on a CPU. Qwix's other path decodes the operands first, for the same result.
+dot_general._fast_dot_general = dot_general._slow_dot_general
+conv_general._fast_conv_general_dilated = conv_general._slow_conv_general_dilated
+
+
+def plain_copy(model: nnx.Module) -> nnx.Module:
+    """With Flax's own parameters, which Qwix looks for, in place of samebits' slots."""
+    copy, layers = example.VisionTransformer(nnx.Rngs(0)), dict(nnx.iter_modules(model))
+    for path, parameter in nnx.to_flat_state(nnx.state(copy, nnx.Param)):
+        parameter[...] = getattr(layers[path[:-1]], path[-1])[...]
+    return copy
 
 
 def with_qwix(model: nnx.Module, rows: list[Any], bits: int, method: str, seed: int) -> nnx.Module:
@@ -33,8 +47,10 @@ def with_qwix(model: nnx.Module, rows: list[Any], bits: int, method: str, seed: 
         act_static_scale=True,
         act_calibration_method=method,
     )
+    # Under NNX it cannot keep a convolution's range, so its stem takes each image's own, which favours it.
+    stem = dataclasses.replace(rule, module_path="stem|patches", act_static_scale=False)
     data = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
-    model = qwix.quantize_model(model, qwix.QtProvider([rule]), data["image"][: example.BATCH])
+    model = qwix.quantize_model(model, qwix.QtProvider([stem, rule]), data["image"][: example.BATCH])
     usual = samebits.TrainConfig()
     shares = schedule_of(
         OptimizerOptions(
@@ -54,7 +70,7 @@ def with_qwix(model: nnx.Module, rows: list[Any], bits: int, method: str, seed: 
     order = np.concatenate([generator.permutation(len(rows)) for _ in range(example.STEPS)])
     for chosen in order[: example.STEPS * example.BATCH].reshape(example.STEPS, -1):
         step(model, optimizer, {key: x[chosen] for key, x in data.items()})
-    model.set_attributes(disable_quant_stats_update=True, raise_if_not_found=False)
+    model.set_attributes(disable_quant_stats_update=True)
     return model
 
 
@@ -65,13 +81,13 @@ def scores(seed: int, folder: Path) -> dict[str, float]:
         return float(np.mean(example.predictions(model, test["image"]) == test["label"]))
 
     in_float = example.pretrained(rows, folder / "float", seed)
-    found = {"float": accuracy(in_float)}
+    found = {"float": accuracy(plain_copy(in_float))}
     for bits in (8, 4):
         found[f"w4a{bits}, calibrated"] = accuracy(model := example.calibrated(in_float, rows, bits))
         found[f"w4a{bits}, samebits"] = accuracy(example.train(model, rows, folder / f"w4a{bits}"))
         for method in ("minmax", "absmax"):
             found[f"w4a{bits}, Qwix {method}"] = accuracy(
-                with_qwix(nnx.clone(in_float), rows, bits, method, seed)
+                with_qwix(plain_copy(in_float), rows, bits, method, seed)
             )
     return found
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.static_activations MODEL [--rows PATTERN] [--work runs/static]
 
-MODEL is `whisper` or `smollm`. A row of ours is also scored as it was before its steps. What is finished stays
-in the work folder. The row `speed` times the encoders that are there, so run it alone.
+MODEL is `whisper` or `smollm`. A row of ours is also scored as it was before its steps. What is finished
+stays in the work folder. The row `speed` times the encoders that are there, so run it alone.
 """
 
 import argparse
@@ -64,9 +64,11 @@ class Suite:
                 quantizer(self.float_graph(target), new, self.feeds(target), **settings)
         row.once("scores", lambda: self.scores(out))
 
-    def ours(self, recipe: str, data: Path, row: Row) -> None:
+    def ours(self, recipe: str, data: Path, row: Row, *settings: Any) -> None:
         run = row.folder / "run"
-        row.command("train", self.name, "--recipe", recipe, "--data", data, "--distill", 1, "--out", run)
+        row.command(
+            "train", self.name, "--recipe", recipe, "--data", data, "--distill", 1, *settings, "--out", run
+        )
         for name, model in (("before", run / "start"), ("after", run)):
             row.command(f"export {name}", model, "--unfinished", "--out", row.folder / name)
             row.once(f"{name} the steps", functools.partial(self.scores, row.folder / name))

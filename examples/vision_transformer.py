@@ -75,8 +75,7 @@ def pretrained(rows: list[Batch], out: Path, seed: int = 0) -> nnx.Module:
 
 def calibrated(model: nnx.Module, rows: list[Batch], bits: int) -> nnx.Module:
     """With the sites of the preset `onnx-w4a8` at that width, and with 4 bits for the stem too."""
-    samebits.quantize(preset := nnx.clone(model), "onnx-w4a8")
-    sites = samebits.inspect(preset).activations
+    sites = samebits.inspect(model, recipe="onnx-w4a8").activations
     activations = [samebits.Rule(path, dataclasses.replace(x, bits=bits)) for path, x in sites.items()]
     weights = [samebits.Rule("*", samebits.quant.ChannelInt(bits=4), kinds=("linear", "conv"))]
     samebits.quantize(model := nnx.clone(model), samebits.Recipe(weights, activations))

@@ -18,7 +18,7 @@ class Site(nnx.Module):
     """A named identity on an activation. With a format it rounds.
 
     A `StaticInt` has a quantizer, whose state is calibrated, learned and saved. Any other format fits its
-    state at each call. Only a layer's input and a tied table's output have `channels`, and so can be smoothed.
+    state at each call. A layer's input and a tied table's output have `channels`, and can be smoothed.
     """
 
     stack: Shape = ()

@@ -5,7 +5,7 @@ from samebits.quant.coreml import CoreMLInt
 from samebits.quant.exact import divide, round_fp16, straight_through
 from samebits.quant.format import Format
 from samebits.quant.fp4 import MXFP4, NVFP4
-from samebits.quant.ggml import IQ4_NL, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
+from samebits.quant.ggml import IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.mlx import MLXInt
 from samebits.quant.nncf import NNCFInt
@@ -21,8 +21,11 @@ from samebits.quant.tiled import Tiled
 
 __all__ = [
     "IQ4_NL",
+    "IQ4_XS",
     "MXFP4",
     "NVFP4",
+    "Q2_K",
+    "Q3_K",
     "Q4_0",
     "Q4_1",
     "Q4_K",

@@ -131,7 +131,7 @@ class IQ4_NL(GGML):
         return self.search(groups, jnp.ones(()))
 
     def round(self, w: Array, state: State) -> Array:
-        position = _position(w, self.stored(state))
+        position = _position(w, {"scale": self.stored_scale(state["scale"])})
         return sum(((position >= bound).astype(jnp.float32) for bound in _BOUNDS), jnp.float32(-1))
 
     def levels(self, codes: Array, state: State) -> Array:
@@ -220,6 +220,33 @@ class KQuant(GGML):
         return {name: x if name.endswith("s") else round_fp16(x) for name, x in state.items()}
 
 
+class Q2_K(KQuant):
+    """`w = q * scale - minimum` in groups of 16, with 4-bit multiples. 2.63 bits a weight."""
+
+    bits, block_bytes, has_offset, multiples = 2, 84, True, (0, 15)
+
+    def inputs_per_group(self, shape: Shape) -> int:
+        return 16
+
+
+class Q3_K(KQuant):
+    """`w = (q - 4) * scale` in groups of 16, with signed 6-bit multiples. 3.44 bits a weight."""
+
+    bits, block_bytes, multiples = 3, 110, (-32, 31)
+
+    def inputs_per_group(self, shape: Shape) -> int:
+        return 16
+
+
+class IQ4_XS(KQuant, IQ4_NL):
+    """`IQ4_NL`'s levels in groups of 32, with signed 6-bit multiples. 4.25 bits a weight."""
+
+    bits, block_bytes, multiples = 4, 136, (-32, 31)
+
+    def inputs_per_group(self, shape: Shape) -> int:
+        return 32
+
+
 class Q4_K(KQuant):
     """`w = q * scale - minimum` in groups of 32, with 6-bit multiples. 4.5 bits a weight."""
 
@@ -245,5 +272,6 @@ class Q6_K(KQuant):
 
 
 TYPES: dict[str, GGML] = {
-    str(kind()): kind() for kind in (Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q4_K, Q5_K, Q6_K)
+    str(kind()): kind()
+    for kind in (Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
 }

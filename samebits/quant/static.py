@@ -164,22 +164,35 @@ class StaticInt(Format):
 class ChannelInt(GroupInt):
     """Weights for integer kernels, in ONNX and OpenVINO: signed codes, and a float32 scale for each row.
 
-    As in ONNX Runtime's `quantize_static` with `per_channel`, the scale is a row's largest magnitude over half
-    the codes' span, and the code is `round(w / s)` with ties to even. With `reduce_range`, 8-bit codes stay
-    within 64 of zero. Then the 16-bit sums of x86 processors without VNNI cannot saturate.
+    As in ONNX Runtime's `quantize_static` with `per_channel`, the scale is a row's largest magnitude over
+    half the codes' span, and the code is `round(w / s)` with ties to even.
+
+    On x86 processors without VNNI, the kernels' 16-bit sums of such 8-bit codes can saturate. There are two
+    remedies. With `reduce_range`, codes stay within 64 of zero. With `unsigned`, ONNX stores them with 128
+    added, and its runtime takes a slower kernel.
     """
 
     bits: Literal[4, 8] = 8
     reduce_range: bool = False
+    unsigned: bool = False
 
     def __post_init__(self) -> None:
         if self.bits not in (4, 8):
             raise InputError(f"bits is {self.bits}; ChannelInt takes 4 or 8")
-        if self.reduce_range and self.bits == 4:
-            raise InputError("reduce_range is for 8 bits, since 4-bit products cannot saturate; leave it out")
+        if (self.reduce_range or self.unsigned) and self.bits == 4:
+            raise InputError("4-bit products cannot saturate; leave out reduce_range and unsigned")
 
     def __str__(self) -> str:
-        return f"int{self.bits}, per channel" + ", reduced range" * self.reduce_range
+        return (
+            f"int{self.bits}, per channel"
+            + ", reduced range" * self.reduce_range
+            + ", unsigned" * self.unsigned
+        )
+
+    @property
+    def stored_zero(self) -> int:
+        """What a file adds to each code."""
+        return 128 * self.unsigned
 
     @property
     def code_range(self) -> tuple[int, int]:

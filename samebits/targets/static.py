@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from typing import Any
 
 from flax import nnx
 
@@ -53,7 +54,7 @@ def _operands(model: nnx.Module, format: StaticInt) -> dict[Site, StaticInt]:
     chains, others = (model.chains(), model.other_operands()) if isinstance(model, Model) else ([], [])
     for _, module in nnx.iter_modules(model):
         if isinstance(module, nnx.MultiHeadAttention):
-            layers = (module.query, module.key)
+            layers: Any = (module.query, module.key)
             others += [x.output for x in layers if isinstance(getattr(x, "output", None), Site)]
     found = dict.fromkeys([*(chain.site for chain in chains), *others], format)
     if format.runtime != "coreml":  # It has no 16 bits.

@@ -23,8 +23,8 @@ _NUDGES = {"onnx": 2.0**-13, "openvino": 2.0**-13, "coreml": 2.0**-9}
 """A relative change of each site's input, well above the runtime's own error, and well below a step."""
 _TIMES_NUDGED = 2
 _SATURATION = (
-    "; on an x86 processor without VNNI, sums saturate unless int8 weights have `reduce_range`, as the "
-    "presets' do"
+    "; on an x86 processor without VNNI, sums saturate unless int8 weights have `reduce_range` or "
+    "`unsigned`, as the presets' do"
 )
 
 

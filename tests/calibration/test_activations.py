@@ -119,7 +119,7 @@ def test_calibration_ends_on_one_core():
     program = (
         "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
         "import numpy as np, samebits; from flax import nnx;"
-        "model = nnx.Sequential(nnx.Linear(512, 512, rngs=nnx.Rngs(0)), nnx.Linear(512, 8, rngs=nnx.Rngs(0)));"
+        "model = nnx.Sequential(nnx.Linear(512, 512, rngs=nnx.Rngs(0)), nnx.relu);"
         "samebits.quantize(model, samebits.Recipe(activations={'*.input': samebits.quant.StaticInt()}));"
         "samebits.calibrate(model, [np.ones((512, 512), 'f4')] * 4)"
     )

@@ -98,6 +98,8 @@ def test_verify_notices_a_key_that_changes_the_outputs(floats, tmp_path):
         ("hybrid", "Q4_K"),
         ("llama", "Q6_K"),
         ("llama", "Q5_K_M"),
+        ("hybrid", "Q3_K_M"),
+        ("llama", "Q2_K"),
     ],
 )
 def test_a_preset_has_llama_quantizes_types_and_its_bytes_or_a_closer_fit(name, mix, floats, tmp_path):
@@ -108,7 +110,7 @@ def test_a_preset_has_llama_quantizes_types_and_its_bytes_or_a_closer_fit(name, 
     assert found.keys() == expected.keys()
     for key, (kind, data) in expected.items():
         assert found[key][0] == kind, key
-        if kind in ("IQ4_NL", "Q4_K", "Q5_K", "Q6_K"):
+        if kind.startswith("IQ") or kind.endswith("_K"):
             assert relative_l2(our_values[key], original[key]) <= relative_l2(
                 their_values[key], original[key]
             )
@@ -119,14 +121,22 @@ def test_a_preset_has_llama_quantizes_types_and_its_bytes_or_a_closer_fit(name, 
 def test_every_preset_of_a_deep_model_has_llama_quantizes_types(tmp_path):
     model = decoder("qwen2", num_hidden_layers=9, intermediate_size=256, vocab_size=32)
     source = samebits.export(model, tmp_path / "float", "gguf")
-    for preset in presets.PRESETS.keys() - {"gguf-iq4_nl"}:  # It is the mix under an importance matrix.
+    for preset in presets.PRESETS.keys() - {"gguf-iq4_nl", "gguf-iq4_xs"}:  # Those have an importance matrix.
         mix = preset.removeprefix("gguf-").upper()
         theirs = vendors(source, tmp_path / "theirs.gguf", mix)
         assert resolve(mix, model).rules == resolve(theirs, model).rules, mix
 
 
 @pytest.mark.parametrize(
-    ("name", "mix"), [("hybrid", "Q5_K_M"), ("llama", "Q4_1"), ("qwen2", "BF16"), ("qwen3", "IQ4_NL")]
+    ("name", "mix"),
+    [
+        ("hybrid", "Q5_K_M"),
+        ("llama", "Q4_1"),
+        ("qwen2", "BF16"),
+        ("qwen3", "IQ4_NL"),
+        ("llama", "IQ4_XS"),
+        ("qwen3", "Q2_K"),
+    ],
 )
 def test_llama_quantizes_file_comes_back_as_the_same_bytes(name, mix, floats, tmp_path):
     theirs = vendors(floats[name], tmp_path / "theirs.gguf", mix)
@@ -239,7 +249,11 @@ def test_a_way_of_splitting_that_llama_cpp_lacks_is_refused(tmp_path):
             {"rope_freqs.weight": Tensor("F32", np.linspace(1, 2, 32, dtype="f4"))},
             "not Llama 3's scaling",
         ),
-        ({}, {"blk.0.ffn_up.weight": Tensor("Q2_K", np.zeros((192, 84), "u1"))}, "type Q2_K; the supported"),
+        (
+            {},
+            {"blk.0.ffn_up.weight": Tensor("TQ2_0", np.zeros((192, 66), "u1"))},
+            "type TQ2_0; the supported",
+        ),
         ({}, {"blk.0.extra.weight": Tensor("F32", np.zeros(4, "f4"))}, "unknown tensor blk.0.extra.weight"),
     ],
 )

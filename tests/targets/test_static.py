@@ -1,4 +1,4 @@
-"""Static activations in each target: written, verified in the runtime, read back, and imported from vendors."""
+"""Static activations in each target: written, verified, read back, and imported from vendors."""
 
 import dataclasses
 import logging

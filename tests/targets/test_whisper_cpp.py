@@ -76,13 +76,11 @@ def test_plain_rounding_gives_whisper_quantizes_bytes(tmp_path):
 @pytest.mark.slow
 def test_the_vendors_k_quants_load_run_and_come_out_as_the_same_bytes(tmp_path):
     half = samebits.export(whisper("f16", 256), tmp_path / "f16.bin")
-    for type in ("q4_k", "q6_k"):
+    for type in ("q6_k", "q4_k", "q3_k", "q2_k"):
         model = samebits.load(theirs := by_the_vendor(half, type))
         out = samebits.export(model, tmp_path / f"{type}-again", like=theirs)
         assert (out / FILE).read_bytes() == theirs.read_bytes()
     assert (result := samebits.verify(out, model)), result
-    with pytest.raises(InputError, match="has the type Q3_K"):
-        samebits.load(by_the_vendor(half, "q3_k"))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The functions of a traced package: a language model's, or the encoder that whisper.cpp or FluidAudio calls."""
+"""The functions of a traced package: a language model's, or an encoder for whisper.cpp or FluidAudio."""
 
 import dataclasses
 from collections.abc import Sequence

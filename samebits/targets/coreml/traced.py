@@ -66,7 +66,8 @@ def write(model: nnx.Module, out: Path, options: ExportOptions) -> Written:
 def _window(model: Conformer, options: ExportOptions) -> int:
     if options.contract == "unmasked" or (model.window and options.window not in (None, model.window)):
         raise InputError(
-            "with static activations, a Conformer has FluidAudio's contract, and any window that it was trained with; leave out --contract and --window"
+            "with static activations, a Conformer has FluidAudio's contract, and any window that it was "
+            "trained with; leave out --contract and --window"
         )
     window = model.window or (WINDOWS["fluidaudio"] if options.window is None else options.window)
     if window < 1 or model.config.subsampled(window) < 2:

@@ -91,6 +91,41 @@ class _SixBitMultiples(_Field):
             parts[name] = np.hstack([own & 63, halves | (own >> 6 << 4)]).astype(np.int8)
 
 
+class _FourBitMultiples(_Field):
+    """Sixteen bytes, each with one of the `scales` below one of the `minimums`."""
+
+    def size(self, weights: int) -> int:
+        return 16
+
+    def pack(self, parts: Parts) -> np.ndarray:
+        return parts["scales"].astype(np.uint8) | parts["minimums"].astype(np.uint8) << 4
+
+    def unpack(self, data: np.ndarray, parts: Parts) -> None:
+        parts["scales"], parts["minimums"] = (data & 15).astype(np.int8), (data >> 4).astype(np.int8)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SignedMultiples(_Field):
+    """`count` of the `scales`, each with 32 added, and cut into two runs of bits as codes are."""
+
+    count: int
+    first: _Bits
+    second: _Bits
+
+    def size(self, weights: int) -> int:
+        return self.count * 6 // 8
+
+    def pack(self, parts: Parts) -> np.ndarray:
+        unsigned = {"codes": (parts["scales"] + 32).astype(np.uint8)}
+        return np.hstack([self.first.pack(unsigned), self.second.pack(unsigned)])
+
+    def unpack(self, data: np.ndarray, parts: Parts) -> None:
+        unsigned, cut = Parts(), self.first.size(self.count)
+        self.first.unpack(data[:, :cut], unsigned)
+        self.second.unpack(data[:, cut:], unsigned)
+        parts["scales"] = unsigned["codes"].astype(np.int8) - 32
+
+
 _SCALE, _OFFSET, _NIBBLES, _FIFTH = _Numbers("scale"), _Numbers("offset"), _Bits(4, 16), _Bits(1, 1, first=4)
 _K_SCALES = (_SCALE, _Numbers("minimum"), _SixBitMultiples())
 _FIELDS: dict[str, tuple[_Field, ...]] = {
@@ -100,6 +135,14 @@ _FIELDS: dict[str, tuple[_Field, ...]] = {
     "Q5_1": (_SCALE, _OFFSET, _FIFTH, _NIBBLES),
     "Q8_0": (_SCALE, _Bits(8, 32)),
     "IQ4_NL": (_SCALE, _NIBBLES),
+    "IQ4_XS": (_SCALE, _SignedMultiples(8, _Bits(2, 1, first=4), _Bits(4, 1)), _NIBBLES),
+    "Q2_K": (_FourBitMultiples(), _Bits(2, 32), _SCALE, _Numbers("minimum")),
+    "Q3_K": (
+        _Bits(1, 32, first=2),
+        _Bits(2, 32),
+        _SignedMultiples(16, _Bits(4, 8), _Bits(2, 4, first=4)),
+        _SCALE,
+    ),
     "Q4_K": (*_K_SCALES, _Bits(4, 32)),
     "Q5_K": (*_K_SCALES, _Bits(1, 32, first=4), _Bits(4, 32)),
     "Q6_K": (_Bits(4, 64), _Bits(2, 32, first=4), _Numbers("scales", "i1", 16), _SCALE),

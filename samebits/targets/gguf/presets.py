@@ -12,23 +12,30 @@ from samebits.quant.recipe import Recipe, rules_for
 from samebits.targets.decoders import HEAD
 from samebits.targets.gguf import tensors
 
-_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FALLBACKS = {
+    "Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0",
+}  # fmt: skip
 """For rows that are not whole blocks of 256. Those that are not whole blocks of 32 stay float16."""
 
 
 def _type(mix: str, slot: Slot, config: object) -> str:
-    """`Q4_K` and `Q5_K` mean `Q4_K_M` and `Q5_K_M`. `IQ4_NL` is the mix under an importance matrix."""
+    """`Q4_K` means `Q4_K_M`, and so on. The `IQ4` mixes are those under an importance matrix."""
     if mix in ("F16", "BF16", "Q8_0"):
         return mix
     if slot.path == HEAD or slot.weight.tied_as:
         return "Q6_K"
     makes_values = slot.path.endswith(("v_proj.weight", "in_proj_qkv.weight"))
     sharing = getattr(config, "num_attention_heads", 1) // getattr(config, "num_key_value_heads", 1)
-    if mix == "IQ4_NL" and makes_values and sharing >= 4:
+    if mix.startswith("IQ4") and makes_values and sharing >= 4:
         return "Q5_K"
     if layer := re.match(r"layers\.(\d+)\.", slot.path):
         number, count = int(layer[1]), getattr(config, "num_hidden_layers", 1)
         is_down = slot.path.endswith("down_proj.weight")
+        is_output = slot.path.endswith("o_proj.weight")
+        if mix == "Q2_K" and (makes_values or is_down or is_output):
+            return "Q4_K" if makes_values and sharing >= 4 else "Q3_K"
+        if mix in ("Q3_K", "Q3_K_M") and (makes_values or is_down or is_output):
+            return "Q5_K" if (makes_values and number < 2) or (is_down and number < count // 16) else "Q4_K"
         if mix == "Q4_K_S" and ((makes_values and number < 4) or (is_down and number < count // 8)):
             return "Q5_K"
         wider = not count // 8 <= number < 7 * count // 8 or (number - count // 8) % 3 == 2
@@ -65,6 +72,6 @@ PRESETS = {
     f"gguf-{mix.lower()}": functools.partial(_recipe, mix)
     for mix in (
         *("Q4_0", "Q4_1", "IQ4_NL", "Q4_K", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K", "Q5_K_S", "Q5_K_M"),
-        *("Q6_K", "Q8_0", "F16", "BF16"),
+        *("Q2_K", "Q3_K", "Q3_K_S", "Q3_K_M", "IQ4_XS", "Q6_K", "Q8_0", "F16", "BF16"),
     )
 }

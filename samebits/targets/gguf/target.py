@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 _FEW_TOKENS = 48
 """Of one row, for the checks in small steps."""
-_FILE_TYPES = {"F32": "ALL_F32", "Q4_K": "MOSTLY_Q4_K_M", "Q5_K": "MOSTLY_Q5_K_M"}
+_FILE_TYPES = {"F32": "ALL_F32", **{f"Q{bits}_K": f"MOSTLY_Q{bits}_K_M" for bits in (3, 4, 5)}}
 
 
 class GgufTarget(Target):

@@ -154,13 +154,17 @@ class Lowering:
     def _as_stored(self, x: Value) -> tuple[record.Tensor, str]:
         """The float32 values of a weight that is not packed in blocks, in the file's own shape."""
         tensor, (codes, *scales) = self._stored(x)
-        if not scales:
+        if not isinstance(format := tensor.format, ChannelInt):
             return tensor, codes
-        # The runtime has integer kernels for 8 bits and none for 4, so it widens those as it loads.
-        wide = self.op("Cast", codes, to=TensorProto.INT8) if tensor.format == ChannelInt(bits=4) else codes
-        zeros = self.constant(np.zeros(tensor.shape[0]), np.int8)
-        axis = int(tensor.transposed)
-        return tensor, self.op("DequantizeLinear", wide, *scales, zeros, axis=axis, name=tensor.path)
+        zeros = self.constant(
+            [format.stored_zero] * tensor.shape[0], np.uint8 if format.unsigned else np.int8
+        )
+        inputs = self._bytes(tensor, codes), *scales, zeros
+        return tensor, self.op("DequantizeLinear", *inputs, axis=int(tensor.transposed), name=tensor.path)
+
+    def _bytes(self, tensor: record.Tensor, codes: str) -> str:
+        """The runtime has integer kernels for 8 bits and none for 4, so it widens those as it loads."""
+        return self.op("Cast", codes, to=TensorProto.INT8) if tensor.format == ChannelInt(bits=4) else codes
 
     def _stored(self, x: Value) -> tuple[record.Tensor, list[str]]:
         """A weight's record and its parts. The runtime widens 16-bit ones once, as it loads."""
@@ -174,7 +178,7 @@ class Lowering:
             if isinstance(format, ORTInt):
                 matrix = dataclasses.replace(encoded, codes=encoded.codes.reshape(encoded.codes.shape[:2]))
                 is_table = isinstance(format, ORTGatherInt) and ("linear", 1) not in uses
-                arrays = nbits.to_arrays(matrix, four_bit_types=is_table)
+                arrays: Any = nbits.to_arrays(matrix, four_bit_types=is_table)
                 parts = {part: f"{path}_{f'Q{format.bits}' if part == 'codes' else part}" for part in arrays}
             elif isinstance(format, ChannelInt):
                 transposed &= x.shape == encoded.codes.shape[:2]
@@ -250,10 +254,13 @@ class Lowering:
         if self._is_packed(table):
             return self._gather(*self._stored(table), ids)
         if self._is_packed(table, ChannelInt):  # Decoding the whole table at each call would be slow.
-            _, (codes, scales) = self._stored(table)
-            rows = self.op("Gather", self.op("Cast", codes, to=TensorProto.INT8), ids, name=table.path)
+            tensor, (codes, scales) = self._stored(table)
+            rows = self.op("Gather", self._bytes(tensor, codes), ids, name=table.path)
+            rows = self.op("Cast", rows, to=TensorProto.FLOAT)
+            if isinstance(tensor.format, ChannelInt) and tensor.format.unsigned:
+                rows = self.op("Sub", rows, self.constant(tensor.format.stored_zero, np.float32))
             column = self.op("Unsqueeze", self.op("Gather", scales, ids), self.constant([-1]))
-            return self.op("Mul", self.op("Cast", rows, to=TensorProto.FLOAT), column)
+            return self.op("Mul", rows, column)
         return self.op("Gather", table, ids, name=table.path or "")
 
     def _gather(self, tensor: record.Tensor, parts: Sequence[str], ids: Value | str) -> str:

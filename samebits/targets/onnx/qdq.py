@@ -42,10 +42,13 @@ def site_from(arrays: Mapping[str, np.ndarray]) -> Encoded:
 
 
 def weight_arrays(encoded: Encoded, *, transposed: bool) -> dict[str, np.ndarray]:
-    assert isinstance(encoded.format, ChannelInt)
+    format = encoded.format
+    assert isinstance(format, ChannelInt)
     codes = encoded.codes.reshape(len(encoded.codes), -1).T if transposed else encoded.codes
     return {
-        "codes": codes.astype(_dtype(encoded.format.bits, signed=True)),
+        "codes": (codes + np.int16(format.stored_zero)).astype(
+            _dtype(format.bits, signed=not format.unsigned)
+        ),
         "scale": encoded.state["scale"][:, 0],
     }
 

@@ -12,6 +12,7 @@ from onnx import NodeProto, numpy_helper
 
 from samebits.errors import InputError, at
 from samebits.quant.format import Encoded
+from samebits.quant.static import ChannelInt
 from samebits.targets.onnx import qdq
 from samebits.targets.onnx.graph import Graph, attribute
 from samebits.targets.static_import import Roundings, beside, channel_weight
@@ -121,9 +122,10 @@ class Quantized:
         arrays = self._arrays(node, 0)
         steps = arrays["codes"].astype(int) - arrays.get("zero_point", np.zeros(1)).astype(int).flat[0]
         bits, values = 4 if "4" in arrays["codes"].dtype.name else 8, tensor.decode()
+        stated = ChannelInt(unsigned=True) if arrays["codes"].dtype == np.uint8 else None
         for codes in (steps, steps.T):  # A matrix is stored either way round.
             with contextlib.suppress(InputError):
-                found = channel_weight(codes, arrays["scale"], values.shape, bits=bits)
+                found = channel_weight(codes, arrays["scale"], values.shape, stated, bits)
                 if np.abs(2 * codes + 1).max() < 2**bits and np.array_equal(found.decode(), values):
                     return found
         raise InputError(

@@ -90,7 +90,9 @@ def _read(graph: Graph, tensor: record.Tensor) -> Encoded:
         return Encoded(tensor.format, matrix.codes.reshape(tensor.shape), matrix.state)
     values = arrays["codes"].T if tensor.transposed else arrays["codes"]
     if isinstance(tensor.format, ChannelInt):
-        return channel_weight(values, arrays["scale"], tensor.shape, tensor.format)
+        return channel_weight(
+            values.astype(np.int16) - tensor.format.stored_zero, arrays["scale"], tensor.shape, tensor.format
+        )
     if values.dtype != HALF_TYPES.get(tensor.format, np.float32):
         raise InputError(
             f"is {values.dtype}, not {tensor.format or 'float32'}; give the graph as samebits wrote it"

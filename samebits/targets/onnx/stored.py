@@ -36,8 +36,8 @@ def shipped(slot: Slot) -> Encoded:
 def check_format(path: str, format: Format | None) -> None:
     if not isinstance(format, ORTInt | ChannelInt | None) and format not in HALF_TYPES:
         raise InputError(
-            f"{path}: ONNX Runtime does not have the format {format}; use the recipe "
-            "onnx-int4 or onnx-int8, or rules with ORTInt, ORTGatherInt, ChannelInt or Float16, or give --decoded"
+            f"{path}: ONNX Runtime does not have the format {format}; use the recipe onnx-int4 or onnx-int8, "
+            "or rules with ORTInt, ORTGatherInt, ChannelInt or Float16, or give --decoded"
         )
 
 

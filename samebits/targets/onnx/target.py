@@ -64,8 +64,8 @@ class OnnxTarget(Target):
                 static.check_site(path, site, "onnx")
             elif site.format not in (None, possible.get(path)):
                 raise InputError(
-                    f"{path}: ONNX Runtime cannot round this activation to {site.format}. It has StaticInt, and "
-                    "for the inputs of ORTInt matrices ORTActivations with their block size; change the rule"
+                    f"{path}: ONNX Runtime cannot round this activation to {site.format}. Use StaticInt or, "
+                    "for the input of an ORTInt matrix, ORTActivations with its block size"
                 )
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:

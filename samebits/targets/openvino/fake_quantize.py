@@ -39,7 +39,7 @@ def site_of(ir: Ir, layer: Layer, format: StaticInt | None = None) -> Encoded | 
     zero_point = round(-low / scale)
     usual = StaticInt(symmetric=zero_point == 2 ** (bits - 1), runtime="openvino", fine_scale=True)
     found = dataclasses.replace(format or usual, bits=bits, smooth=False)  # type: ignore[arg-type]
-    state = {"scale": np.float32(scale), "zero_point": np.float32(zero_point + found.code_range[0])}
+    state: State = {"scale": np.float32(scale), "zero_point": np.float32(zero_point + found.code_range[0])}
     state = {part: np.asarray(x) for part, x in found.stored(state).items()}
     if format and (bits != format.bits or [low, high] != list(site_arrays(found, state).values())):
         return None
