@@ -101,7 +101,7 @@ class WhisperSuite(Suite):
     def speed(self, row: Row) -> None:
         """Milliseconds for one window: the median of 15 rounds, in each of which every encoder runs once."""
         encoders: dict[str, Any] = {}
-        for out in (*self.work.glob("float-*"), *self.work.glob("*/after")):
+        for out in (*self.work.glob("float-*"), *self.work.glob("*/before")):
             name = out.relative_to(self.work).parts[0]
             if (out / ENCODER).exists():
                 encoders[name] = Compiled(out / ENCODER)

@@ -24,6 +24,7 @@ from samebits.models.base import LanguageModel, Model, SpeechModel
 from samebits.models.conformer import Conformer
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
+from samebits.quant.static import StaticInt
 from samebits.storage import manifest, run_folder, saved_model
 from samebits.storage.loading import NEW, create, read_from
 from samebits.storage.sources import as_model, copy_for_inference
@@ -142,7 +143,7 @@ def _facts(
     matrices = [slot for slot in slots(model).values() if slot.kind != "vector" and not slot.is_head]
     rounded = [slot for slot in matrices if slot.format and is_built_in and newly_quantized and not is_new]
     sizes = [math.prod(slot.shape) for slot in rounded]
-    weight_size = None
+    of_sites, weight_size = [site.format for site in sites(model).values() if site.format], None
     if isinstance(model, LanguageModel) and data.has_answers:
         weight_size = float(np.median([_root_mean_square(slot.weight.unquantized()) for slot in matrices]))
     return Facts(
@@ -152,7 +153,8 @@ def _facts(
         is_float_checkpoint=is_built_in and model.origin.sha256 is not None and not is_quantized(as_loaded),
         newly_quantized=newly_quantized,
         can_calibrate=bool(roundable(model)),
-        rounds_activations=any(site.format for site in sites(model).values()),
+        rounds_activations=bool(of_sites),
+        has_wide_sites=all(isinstance(x, StaticInt) and x.bits >= 8 for x in of_sites),
         lacks_ranges=bool(uncalibrated(model)),
         rounding_error=math.sqrt(np.dot(sizes, list(map(rounding_error, rounded))) / max(sum(sizes), 1)),
         weight_size=weight_size,

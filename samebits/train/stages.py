@@ -70,6 +70,8 @@ class Facts:
     """True if the recipe gives a weight or an activation a format that it did not have."""
     can_calibrate: bool = True
     rounds_activations: bool = False
+    has_wide_sites: bool = False
+    """True if every activation that is rounded has static integers of 8 bits or more."""
     lacks_ranges: bool = False
     """True if a static site has not been calibrated."""
     rounding_error: float = 0.0
@@ -115,7 +117,8 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
         and not (facts.has_own_loss or facts.has_own_optimizer or config.state)
     )
     refines = is_usual and distill == 1 and not config.quantize_from
-    is_wide = facts.rounding_error < _COARSE_ERROR and not facts.rounds_activations
+    has_wide_weights = facts.rounding_error < _COARSE_ERROR
+    is_wide = has_wide_weights and not facts.rounds_activations
 
     (examples, size), *others = facts.buckets
     if held_out is None:
@@ -135,7 +138,8 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
         fewest = _FEWEST_TEXT_STEPS if facts.weight_size else of_speech
         steps = math.ceil(min(math.ceil(fewest / per_pass), _MOST_PASSES) * per_pass)
     else:
-        steps = 0 if refines and is_wide and not (has_rates or facts.has_teacher) else OptimizerOptions.steps
+        is_done = refines and (is_wide or (has_wide_weights and facts.has_wide_sites))
+        steps = 0 if is_done and not (has_rates or facts.has_teacher) else OptimizerOptions.steps
 
     growth = max(facts.rounding_error / _USUAL_ERROR, 1) ** 2 if refines else 1
     rate = growth * OptimizerOptions.learning_rate

@@ -56,7 +56,7 @@ def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
 
 
 def _static(model: nnx.Module, matrices: Format | None = None) -> Recipe:
-    """A language model's outliers need all 8 bits, and its decoding waits for memory more than for kernels."""
+    """A language model's outliers need all 8 bits, and decoding mostly waits for memory."""
     int8 = ChannelInt(unsigned=True) if getattr(model, "modality", None) == "language" else static.INT8
     return static.recipe(model, runtime="onnx", matrices=matrices or int8, others=int8)
 

@@ -110,7 +110,7 @@ def _skip_moves(layer: Layer) -> Layer:
 def _rounding_after(ir: Ir, layer: Layer) -> tuple[Layer, float] | None:
     """Past the bias, and past attention's scale, which is also returned."""
     factor = 1.0
-    while len(readers := [x for x, _ in layer.consumers if x.type != "ShapeOf"]) == 1:
+    while len(readers := [x for x, _ in layer.consumers if x.type not in ("ShapeOf", "ConvertLike")]) == 1:
         layer, other = readers[0], readers[0].inputs.get(1)
         if layer.type == KIND:
             return layer, factor

@@ -43,9 +43,10 @@ def _recipe(type: str, model: nnx.Module) -> Recipe:
     if not (isinstance(model, Whisper) and model.has_head):
         raise InputError(f"{_NAME}-{type.lower()} is for a Whisper with its decoder")
     if type in TYPES and (width := model.config.d_model) % (block := TYPES[type].block_size(())):
+        nearest = "q4_0" if TYPES[type].bits <= 4 else "q5_1"
         raise InputError(
             f"{type} has blocks of {block} weights, and this Whisper is {width} wide; all matrices of a "
-            f"file have one type, so choose {_NAME}-{'q4_0' if TYPES[type].bits <= 4 else 'q5_1'} or a wider model"
+            f"file have one type, so choose {_NAME}-{nearest} or a wider model"
         )
     return Recipe(rules_for({path: tensors.format_in(type, slot) for path, slot in slots(model).items()}))
 
