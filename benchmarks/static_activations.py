@@ -2,7 +2,7 @@
 
     python -m benchmarks.static_activations MODEL [--rows PATTERN] [--work runs/static]
 
-MODEL is `whisper` or `smollm`. A row of ours is also scored as it was before its steps. What is finished
+MODEL is `whisper` or `smollm`. A row of ours with steps is also scored before them. What is finished
 stays in the work folder. The row `speed` times the encoders that are there, so run it alone.
 """
 
@@ -64,15 +64,13 @@ class Suite:
                 quantizer(self.float_graph(target), new, self.feeds(target), **settings)
         row.once("scores", lambda: self.scores(out))
 
-    def ours(self, recipe: str, data: Path, row: Row, *settings: Any) -> None:
-        run = row.folder / "run"
-        row.command(
-            "train", self.name, "--recipe", recipe, "--data", data, "--distill", 1, *settings, "--out", run
-        )
-        for name, model in (("before", run / "start"), ("after", run)):
+    def ours(self, recipe: str, data: Path, row: Row, *settings: Any, steps: int = 0) -> None:
+        run, settings = row.folder / "run", (*settings, "--distill", 1, "--steps", steps)
+        row.command("train", self.name, "--recipe", recipe, "--data", data, *settings, "--out", run)
+        for name, model in ({"before": run / "start", "after": run} if steps else {"before": run}).items():
             row.command(f"export {name}", model, "--unfinished", "--out", row.folder / name)
             row.once(f"{name} the steps", functools.partial(self.scores, row.folder / name))
-        row.command("verify", row.folder / "after", "--against", run, "--data", data)
+        row.command("verify", row.folder / name, "--against", run, "--data", data)
 
     def peers(self, bits: int) -> Rows:
         ort = functools.partial(self.peer, static_peers.onnx_runtime, "onnx", bits=bits)
@@ -119,8 +117,8 @@ class WhisperSuite(Suite):
         row.once("speed", lambda: dict(zip(encoders, np.median(rounds, 0).round(1).tolist(), strict=True)))
 
     def rows(self) -> Rows:
-        recipes = "onnx-w8a8", "openvino-w8a8", "onnx-w4a8"
-        ours = {recipe: functools.partial(self.ours, recipe, SPEECH) for recipe in recipes}
+        steps = {"onnx-w8a8": 200, "openvino-w8a8": 0, "onnx-w4a8": 200}
+        ours = {name: functools.partial(self.ours, name, SPEECH, steps=n) for name, n in steps.items()}
         return ours | self.peers(8) | self.peers(4) | {"speed": self.speed}
 
 
@@ -134,8 +132,7 @@ class SmolLMSuite(Suite):
         return smollm.Bench(self.name, self.work)
 
     def feeds(self, target: str) -> static_peers.Feeds:
-        """As many rows as samebits calibrates on."""
-        rows = np.load(self.bench.text).astype(np.int64)[:32, None]
+        rows = np.load(self.bench.text).astype(np.int64)[:96, None]  # As many as samebits gets.
         length = rows.shape[-1]
         if target == "openvino":
             rest = {"position_ids": np.arange(length)[None], "beam_idx": np.zeros(1, np.int32)}
@@ -160,7 +157,10 @@ class SmolLMSuite(Suite):
         return found | {"Mean": round(float(np.mean(list(found.values()))), 4)}
 
     def rows(self) -> Rows:
-        return {"onnx-w8a8": lambda row: self.ours("onnx-w8a8", self.bench.text, row)} | self.peers(8)
+        def ours(row: Row) -> None:
+            self.ours("onnx-w8a8", self.bench.text, row, "--calibration-batches", 24)
+
+        return {"onnx-w8a8": ours} | self.peers(8)
 
 
 def main() -> None:

@@ -23,11 +23,12 @@ def calibrate(step=0, guided=True, own=0, batches=16):
     return Calibrate(step=step, batches=batches, guided=guided, own_batches=own)
 
 
+STATIC = {"rounds_activations": True, "has_wide_sites": True}
 CASES = {
     "text, 4 bits": ({}, FOUR_BITS, 1, [calibrate()]),
     "text, 2 bits": ({}, TWO_BITS, 1, [calibrate(), quantized(200)]),
     "text, activations": ({}, FOUR_BITS | {"rounds_activations": True}, 1, [calibrate(), quantized(200)]),
-    "text, static 8 bits": ({}, FOUR_BITS | {"rounds_activations": True, "has_wide_sites": True}, 1, [calibrate()]),
+    "text, static 8 bits": ({}, FOUR_BITS | STATIC, 1, [calibrate()]),
     "text, a given rate": ({"learning_rate": 3e-5}, FOUR_BITS, 1, [calibrate(), quantized(200)]),
     "text, a mix": ({"distill": 0.5}, FOUR_BITS, 0.5, [calibrate(), quantized(200)]),
     "text, no calibration": ({"calibrate": False}, FOUR_BITS, 1, [quantized(200)]),
