@@ -21,7 +21,7 @@ from tests.test_interface import PAGES, flags_of
 FIELDS = [field for command in COMMANDS.values() for field in flags_of(command)]
 FLAGS = {field.name for field in FIELDS}
 SWITCHES = {field.name for field in FIELDS if "bool" in str(field.type)}
-OTHERS_FLAGS = ("help", "peer-windows", "ratio")
+OTHERS_FLAGS = ("help", "peer-windows", "ratio", "rows")
 """Those of the benchmarks and of optimum-cli."""
 
 

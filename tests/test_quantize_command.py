@@ -140,7 +140,7 @@ def test_speech_is_quantized_on_its_data(whisper_checkpoint, speech, cli, tmp_pa
     ("flags", "cause"),
     [
         ((), "give --recipe"),
-        (("--recipe", "Q3_K_L"), r"did you mean 'gguf-q._k_m'\? The gguf presets are gguf-q4_0, .*gguf-bf16"),
+        (("--recipe", "Q3_K_L"), r"did you mean 'gguf-q3_k_.'\? The gguf presets are gguf-q4_0, .*gguf-bf16"),
         (("--recipe", "mlx-4bit"), r"did you mean 'mlx-int4'\? The mlx presets are mlx-int2, .*mlx-nvfp4$"),
         (("--recipe", "none"), "gives no weight a new format"),
         (("--recipe", "Q4_0", "--to", "mlx"), "the mlx target cannot hold it as Q"),

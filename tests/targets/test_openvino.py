@@ -105,7 +105,10 @@ def test_verify_fails_on_a_graph_that_computes_something_else(built, tmp_path):
             "conv1.weight: the graph holds it as int8_asym, per channel, and the model as float32",
         ),
         (lambda: tiny_whisper(Recipe([("*", NNCFInt(bits=8))])), "decoder is trained or quantized"),
-        (lambda: tiny_whisper(Recipe(activations={"*.fc1.input": Float16()})), "quantizes activations"),
+        (
+            lambda: tiny_whisper(Recipe(activations={"*.fc1.input": Float16()})),
+            "cannot store activations as float16",
+        ),
     ],
 )
 def test_a_model_that_does_not_fit_leaves_no_output(built, tmp_path, model, message):

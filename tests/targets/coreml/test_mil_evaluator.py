@@ -20,6 +20,7 @@ def normal(*shape):
 X, Y = normal(2, 4, 6), normal(4, 6)
 MASK = GENERATOR.integers(2, size=(4, 6))
 # Each is an op and its arguments. The op's result in the Builder is coremltools' own value inference.
+GRID = {"scale": np.float16(0.0123), "zero_point": np.uint8(100)}
 INFERRED = [
     *((kind, {"x": X}) for kind in ("abs", "exp", "identity", "relu", "sigmoid", "softmax", "reduce_sum")),
     *((kind, {"x": X, "y": Y}) for kind in ("add", "mul", "sub", "greater_equal", "less")),
@@ -63,6 +64,8 @@ INFERRED = [
         "slice_by_index",
         {"x": Y, "begin": [2, 1], "end": [3, -1], "stride": [1, 2], "begin_mask": [True, False]},
     ),
+    ("quantize", {"input": X.astype("f2"), "output_dtype": "uint8", **GRID}),
+    ("dequantize", {"input": np.arange(256, dtype="u1"), **GRID}),
     ("softmax", {"x": X, "axis": 1}),
     ("split", {"x": X, "num_splits": 2, "axis": 1}),
     ("split", {"x": X, "split_sizes": [1, 5], "axis": -1}),
@@ -89,7 +92,7 @@ def inferred():
                 arguments = arguments | {"mask": MASK.astype(types.np_uint1_dtype)}
             results = getattr(mb, kind)(**arguments)
             results = results if isinstance(results, list | tuple) else [results]
-            compressed = kind.startswith("constexpr")
+            compressed = kind.startswith(("constexpr", "dequantize"))
             expected.append(
                 {r.name: r.op.materialized_val_inference() if compressed else r.val for r in results}
             )
