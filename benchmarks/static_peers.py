@@ -3,7 +3,6 @@
 Weights of 7 `bits` are each tool's remedy for processors without VNNI.
 """
 
-import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,7 +33,6 @@ def onnx_runtime(graph: Path, out: Path, feeds: Feeds, *, bits: int, method: str
         def get_next(self) -> Any:
             return next(self.rest, None)
 
-    logging.getLogger().setLevel(logging.ERROR)
     store_transposes(model := onnx.load(graph))
     tools.quantize_static(
         model,

@@ -9,6 +9,7 @@ from flax import nnx
 
 from samebits.errors import InputError
 from samebits.layers.slots import sites
+from samebits.layers.variables import dotted
 from samebits.models.base import Model
 from samebits.quant.format import Encoded, Shape, same_bits
 from samebits.quant.static import ChannelInt
@@ -28,18 +29,20 @@ class Roundings:
     def by_site(self, model: nnx.Module) -> dict[str, Encoded]:
         """Layers that read one norm through the same rounding share its site, as they do in the presets."""
         by_path, found = sites(model), dict(self.found)
-        paths = {site: path for path, site in by_path.items()}
+        paths = {id(module): dotted(parts) for parts, module in nnx.iter_modules(model)}
         for chain in model.chains() if isinstance(model, Model) else []:
-            own = [paths[layer.input] for layer in chain.layers]
+            own = [f"{paths[id(layer)]}.input" for layer in chain.layers]
             if chain.table is not None:  # A tied head goes by its own name, or by its table's.
                 names = (
                     beside(chain.table.weight.tied_as, "input"),
-                    beside(paths[chain.table.output], "input"),
+                    beside(paths[id(chain.table.output)], "input"),
                 )
                 own = [name for name in names if name in found]
             first = found.get(own[0]) if own else None
             if first and "factors" not in first.state and all(_alike(first, found.get(x)) for x in own):
-                found = {path: x for path, x in found.items() if path not in own} | {paths[chain.site]: first}
+                found = {path: x for path, x in found.items() if path not in own} | {
+                    paths[id(chain.site)]: first
+                }
         for path in found.keys() - by_path.keys():
             if "factors" in found[path].state:
                 raise InputError(f"{path}: is smoothed, and the model has no such site; leave that layer out")

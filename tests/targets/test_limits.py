@@ -88,7 +88,7 @@ def test_cuda_is_refused_for_heads_that_it_has_no_kernel_for(tmp_path):
     ("family", "recipe", "to", "message"),
     [
         ("gpt2", "onnx-int4", "coreml", "the coreml target cannot hold it as"),
-        ("gpt2", "onnx-int4-level4", "openvino", "quantizes activations"),
+        ("gpt2", "onnx-int4-level4", "openvino", "cannot store activations"),
         ("gpt2", "openvino-int8", "dmx", "d-Matrix has no format"),
         ("aria", "onnx-int4", "dmx", "takes gpt2 models, not aria"),
         ("whisper", "openvino-int4-full", "coreml", "takes only the encoder; freeze decoder"),

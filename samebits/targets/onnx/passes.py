@@ -60,6 +60,15 @@ def _embed(b: Builder, node: Node, table: Value, ids: Value) -> Replaced:
     return _replace(node, *b.again(node, [table, ids.node.inputs[0]])) if is_narrowed else None
 
 
+def _linear(b: Builder, node: Node, x: Value, matrix: Value) -> Replaced:
+    """With two axes, the runtime would make the product and its bias a `Gemm`, which stays in float."""
+    if x.node.op != "rounded" or len(x.shape) != 2:
+        return None
+    rows = b.reshape(x, (x.shape[0], 1, x.shape[1]))
+    product = b.op("linear", rows, matrix, shape=(x.shape[0], 1, matrix.shape[0]))
+    return _replace(node, b.reshape(product, node.outputs[0].shape))
+
+
 def _skip_norm(b: Builder, node: Node, x: Value, weight: Value, bias: Value) -> Replaced:
     if x.node.op != "add" or len(x.shape) != 3 or any(part.shape != x.shape for part in x.node.inputs):
         return None
@@ -147,6 +156,7 @@ _RULES: dict[str, Callable[..., Replaced]] = {
     "causal_conv": _causal_conv,
     "delta_rule": _delta_rule,
     "embed": _embed,
+    "linear": _linear,
     "mul": _with_vector,
     "rope": _rope,
 }

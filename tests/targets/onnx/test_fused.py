@@ -192,7 +192,7 @@ def test_accuracy_level_4_goes_into_the_graph_and_comes_back(tmp_path):
             Recipe({"*": ORTInt()}, {"*.ln_1.input": ORTActivations()}),
             "ln_1.input: ONNX Runtime cannot round",
         ),
-        (Recipe({"*": ORTInt()}, {"*.c_fc.input": ORTActivations(block_size=32)}), "with their block size"),
+        (Recipe({"*": ORTInt()}, {"*.c_fc.input": ORTActivations(block_size=32)}), "with its block size"),
     ],
 )
 def test_what_onnx_runtime_cannot_compute_is_refused(recipe, message, tmp_path):
