@@ -174,11 +174,12 @@ class Lowering:
             check_format(path, format := encoded.format)
             # ONNX Runtime's own quantizer finds a float matrix only as `[in, out]`.
             transposed = not isinstance(format, ORTInt) and uses == {("linear", 1)}
-            arrays: Mapping[Any, np.ndarray]
+            arrays: Any
+            parts: Any
             if isinstance(format, ORTInt):
                 matrix = dataclasses.replace(encoded, codes=encoded.codes.reshape(encoded.codes.shape[:2]))
                 is_table = isinstance(format, ORTGatherInt) and ("linear", 1) not in uses
-                arrays: Any = nbits.to_arrays(matrix, four_bit_types=is_table)
+                arrays = nbits.to_arrays(matrix, four_bit_types=is_table)
                 parts = {part: f"{path}_{f'Q{format.bits}' if part == 'codes' else part}" for part in arrays}
             elif isinstance(format, ChannelInt):
                 transposed &= x.shape == encoded.codes.shape[:2]

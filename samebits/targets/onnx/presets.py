@@ -55,7 +55,7 @@ def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
     return {path: [*formats, Float16()] for path in matrices if path != ADAPTER_PATH}
 
 
-def _static(model: nnx.Module, matrices: Format | None = None) -> Recipe:
+def _static(model: nnx.Module, matrices: Format | None) -> Recipe:
     """A language model's outliers need all 8 bits, and decoding mostly waits for memory."""
     int8 = ChannelInt(unsigned=True) if getattr(model, "modality", None) == "language" else static.INT8
     return static.recipe(model, runtime="onnx", matrices=matrices or int8, others=int8)
@@ -67,6 +67,6 @@ PRESETS = {
     "onnx-int8": functools.partial(_recipe, format=ORTInt(bits=8)),
     "onnx-int4-fp16": functools.partial(_recipe, format=ORTInt(bits=4, scale_dtype="float16")),
     "onnx-int4-level4": functools.partial(_recipe, format=ORTInt(bits=4), level4=True),
-    "onnx-w8a8": _static,
+    "onnx-w8a8": functools.partial(_static, matrices=None),
     "onnx-w4a8": functools.partial(_static, matrices=ChannelInt(bits=4)),
 }
