@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 import samebits
@@ -25,8 +25,14 @@ from samebits.tasks.scores import Scores
 from samebits.tasks.setup import task_for
 from samebits.tasks.speech.arrays import encode, pad_tokens
 
-_logits = compiled(lambda model, *arrays: model.logits(*arrays))
-_kl = jax.jit(losses.kl_divergence)
+
+@compiled
+def _distances(teacher: Any, wanted: Any, states: Any, lengths: Any, *transcripts: Any) -> tuple[Any, Any]:
+    """Each row's KL and its tokens, with the teacher's head on both encoders' states."""
+    if teacher.sums_alignments:
+        return losses.transcript_kl(teacher, teacher, wanted, states, lengths)
+    (theirs, mask), (ours, _) = (teacher.logits(x, lengths, *transcripts) for x in (wanted, states))
+    return jnp.where(mask, losses.kl_divergence(theirs, ours), 0).sum(1), mask.sum(1)
 
 
 def summary(scores: Scores, *keys: str) -> dict[str, Any]:
@@ -69,13 +75,7 @@ class SpeechJudge:
         distances, heard = [], []
         for batch, (wanted, lengths), transcripts in self._wanted:
             states = run(batch)
-            (theirs, mask), (ours, _) = (
-                _logits(self.teacher, x, lengths, *transcripts) for x in (wanted, states)
-            )
-            distances += (
-                (kl[real].sum(), real.sum())
-                for kl, real in zip(*jax.device_get((_kl(theirs, ours), mask)), strict=True)
-            )
+            distances += np.array(_distances(self.teacher, wanted, states, lengths, *transcripts)).T.tolist()
             heard += map(self.teacher.detokenize, self.teacher.greedy(states, lengths))
         words = [len(normalize(clip.text).split()) for clip in self.clips]
         errors = [

@@ -1,6 +1,6 @@
 """AutoRound and `mlx_lm.dwq` on rows of token ids. It needs `pip install auto-round`.
 
-    python benchmarks/peer_quantizers.py autoround|dwq MODEL IDS.npy OUT [--learning-rate R] [--batch-size N]
+    python benchmarks/peer_quantizers.py autoround|dwq MODEL IDS.npy OUT [--bits 3|4] [--learning-rate R]
 
 On Linux, MLX comes with a BLAS that is fifty times too slow: preload another, such as MKL's `libmkl_rt.so`.
 """
@@ -14,16 +14,20 @@ import numpy as np
 
 
 def autoround(model: str, ids: np.ndarray, out: Path, options: argparse.Namespace) -> None:
-    """Q4_0, as a float checkpoint of its rounded values. The tied table stays float, which favours it."""
+    """A float checkpoint of its rounded values: Q4_0, or else MLX's affine groups of 64.
+
+    The tied table stays float, which favours it.
+    """
     import torch
     import transformers
     from auto_round import AutoRound
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    affine = {"bits": options.bits, "group_size": 64, "sym": False}
     rounded, _ = AutoRound(
         transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
         tokenizer,
-        scheme="GGUF:Q4_0",
+        **({"scheme": "GGUF:Q4_0"} if options.bits == 4 else affine),
         dataset=[torch.tensor(row[None]).long() for row in ids],
         iters=200,
         nsamples=len(ids),
@@ -51,14 +55,14 @@ def dwq(model: str, ids: np.ndarray, out: Path, options: argparse.Namespace) -> 
 
     teacher, tokenizer, config = utils.load(model, return_config=True)
     student = copy.deepcopy(teacher)
-    _, config = utils.quantize_model(student, config, group_size=64, bits=4)
+    _, config = utils.quantize_model(student, config, group_size=64, bits=options.bits)
     stored = student.model.norm.weight.dtype
 
     def product(x: Any, codes: Any, scales: Any, biases: Any, **_: Any) -> Any:
         """On a CPU, MLX's quantized product would take a day. This is the same sum, through BLAS."""
         ones, zeros = mx.stop_gradient(mx.ones_like(scales)), mx.stop_gradient(mx.zeros_like(biases))
         if (key := (codes.shape, np.array(codes[:8]).tobytes())) not in unpacked:
-            unpacked[key] = mx.dequantize(codes, ones, zeros, 64, 4).reshape(len(codes), -1, 64)
+            unpacked[key] = mx.dequantize(codes, ones, zeros, 64, options.bits).reshape(len(codes), -1, 64)
         return x @ (unpacked[key] * scales[..., None] + biases[..., None]).reshape(len(codes), -1).T
 
     unpacked: dict[Any, Any] = {}
@@ -79,6 +83,7 @@ def main() -> None:
     parser.add_argument("model", help="a checkpoint's folder")
     parser.add_argument("ids", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--bits", type=int, choices=(3, 4), default=4)
     parser.add_argument("--learning-rate", type=float, default=1e-6, help="dwq's")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--bf16", action="store_true", help="AutoRound's mixed precision, if the CPU has it")

@@ -41,7 +41,8 @@ _ROWS, _LENGTH = 128, 256
 """Of the peers' text. `samebits quantize` calibrates on its first 96 rows."""
 _WINDOWS = {"Wikipedia": 16, "Instructions": 32, "Maths": 24, "Code": 16}
 _SOURCES = ("argparse", "calendar", "difflib", "fractions", "pathlib", "shutil", "statistics", "tarfile")
-_DWQ_RATES = ("1e-4",)
+_RECIPES = ("Q4_0", "IQ4_NL", "mlx-int4", "mlx-int3")
+_DWQ_RATES = {"4": ("1e-4",), "3": ("3e-4",)}
 
 _hidden = compiled_by_layer(lambda model, ids, segments: model.hidden(ids, segments))
 _logits = compiled(lambda model, hidden: model.project(hidden, model.head_matrix()))
@@ -130,12 +131,21 @@ class Bench:
     def rows(self) -> dict[str, Callable[[Row], Path]]:
         partial = functools.partial
         return {
-            **{f"samebits-{x}": partial(self.ours, ("--recipe", x)) for x in ("Q4_0", "IQ4_NL", "mlx-int4")},
+            **{f"samebits-{x}": partial(self.ours, ("--recipe", x)) for x in _RECIPES},
             "samebits-planned": partial(self.ours, ("--to", "gguf", "--size", "105.5MB")),
             **{f"llama.cpp-{mix}": partial(self.llama_cpp, mix) for mix in ("Q4_0", "IQ4_NL", "Q4_K_M")},
-            "autoround": partial(self.peer, "autoround", ("--batch-size", "4", "--bf16")),
+            **{
+                f"autoround-{n}": partial(
+                    self.peer, "autoround", ("--bits", n, "--batch-size", "4", "--bf16")
+                )
+                for n in "43"
+            },
             "mlx-lm": self.mlx_lm,
-            **{f"dwq-{rate}": partial(self.peer, "dwq", ("--learning-rate", rate)) for rate in _DWQ_RATES},
+            **{
+                f"dwq-{n}-{rate}": partial(self.peer, "dwq", ("--bits", n, "--learning-rate", rate))
+                for n, rates in _DWQ_RATES.items()
+                for rate in rates
+            },
         }
 
 

@@ -22,6 +22,7 @@ def calibrate(
     *,
     only: Collection[str] | None = None,
     guided: bool = False,
+    learn_codes: bool = True,
     progress: files.PathLike | None = None,
     options: DataOptions | None = None,
     max_batches: int = 16,
@@ -41,6 +42,7 @@ def calibrate(
         only: Weight paths, or patterns as in a recipe, to which the work is limited.
         guided: Weigh each position and each output by its effect on the model's predictions. It takes about
             twice as long. For your own model, the predictions are what it or `loss` returns.
+        learn_codes: For codes of 3 bits or fewer, go on to improve each matrix's codes and scales together.
         progress: A folder in which finished work is kept. After an interruption, the same call on the model
             as it was goes on from there, and gives the same bits. Delete it once the model is saved.
         options: How rows are read and batched.
@@ -66,4 +68,6 @@ def calibrate(
         task = task_for(nnx.clone(model), None, as_options(options))
         data = list(task.calibration_inputs(task.read(data), max_batches, guided=guided))
     forward = forward_for(model, loss)
-    sequential.calibrate(model, data, only=only, guided=guided, progress=folder, forward=forward)
+    sequential.calibrate(
+        model, data, only=only, guided=guided, learn_codes=learn_codes, progress=folder, forward=forward
+    )

@@ -17,12 +17,13 @@ from samebits.calibration import activations
 from samebits.calibration.engine import sequence
 from samebits.calibration.engine.results import Results
 from samebits.calibration.engine.saved import fingerprint
-from samebits.calibration.methods import gptq
+from samebits.calibration.methods import gptq, learned_codes
 from samebits.calibration.statistics.noise import Forward, predict
 from samebits.errors import InputError, some
 from samebits.files import PathLike
 from samebits.layers.slots import Slot, slots, static_sites
 from samebits.layers.stacks import restack, unstacked
+from samebits.machine import current_device
 from samebits.models.base import Model
 from samebits.progress import part
 from samebits.quant.half import Float16
@@ -32,8 +33,6 @@ _log = logging.getLogger(__name__)
 
 _CURVATURE_SHARE, _TABLES_SHARE = 0.7, 0.2
 """For the estimate of the time: what those phases take, beside the rounding of the matrices."""
-_COARSE = 0.25
-"""A relative error between those of the best 2-bit and 3-bit tables for normal weights, 0.34 and 0.19."""
 _FINE = 0.015
 """Below this relative error, which is about that of six bits, bfloat16's own would begin to count."""
 
@@ -44,6 +43,7 @@ def calibrate(
     *,
     only: Collection[str] | None = None,
     guided: bool = False,
+    learn_codes: bool = True,
     progress: PathLike | None = None,
     forward: Forward = predict,
     ranges_only: bool = False,
@@ -60,7 +60,11 @@ def calibrate(
         if chosen_sites := {path: site for path, site in static.items() if path in named}:
             activations.calibrate(model, chosen_sites, named, batches, forward)
     if not ranges_only and (chosen := roundable(copy := unstacked(model), only)):
-        _round(copy, chosen, batches, guided, progress, forward)
+        narrow = {
+            p: slot.shape for p, slot in chosen.items() if learn_codes and learned_codes.suits(slot.format)
+        }
+        rounds = learned_codes.rounds_for(narrow, on_accelerator=current_device().is_accelerator)
+        _round(copy, chosen, batches, guided, rounds, progress, forward)
         restack(model, copy)
 
 
@@ -69,16 +73,18 @@ def _round(
     chosen: Mapping[str, Slot],
     batches: Sequence[Any],
     guided: bool,
+    rounds: Mapping[str, int],
     progress: PathLike | None,
     forward: Forward,
 ) -> None:
     error, by_path = _usual_error(chosen), slots(model)
-    follows_float = not (isinstance(model, Model) and model.shifts_frames and error > _COARSE)
     if isinstance(model, Model):
         model.ease_rounding(chosen, batches)
     folder = None
     if progress is not None:
-        folder = Path(progress).expanduser() / fingerprint(model, batches, (list(chosen), guided))
+        folder = Path(progress).expanduser() / fingerprint(
+            model, batches, (list(chosen), guided, *rounds.items())
+        )
 
     def in_float(path: str) -> Array:
         return chosen[path].weight.unquantized() if path in chosen else current_value(by_path[path])
@@ -97,7 +103,7 @@ def _round(
         with part(measuring):
             if guided:
                 engine.measure_curvature([path for stage in matrices for path in stage])
-        phases = (tables, None), (matrices, quantized if follows_float else None)
+        phases = (tables, None), (matrices, quantized)
         for share, (stages, weights) in zip(rounding, phases, strict=True):
             done = sum(all(path in results for path in stage) for stage in stages)
             if 0 < done < len(stages):
@@ -108,7 +114,10 @@ def _round(
                         damping = problem.inputs.damping + model.table_damping
                         problem = problem._replace(inputs=problem.inputs._replace(damping=damping))
                     if path not in results:
-                        results.add(path, gptq.solve(results.format(path), problem))
+                        solution = gptq.solve(format := results.format(path), problem)
+                        if path in rounds:
+                            solution = learned_codes.improve(format, problem, solution, rounds[path])
+                        results.add(path, solution)
         paths = [path for stage in tables + matrices for path in stage]
         if short := [
             path for path in paths if sum(engine.positions(path)) < math.prod(chosen[path].shape[1:])

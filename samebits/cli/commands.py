@@ -90,14 +90,21 @@ class Quantize:
     data: Path | None = None
     """Text or speech to calibrate on. A language model needs none, since it writes its own."""
     calibration_batches: int | None = None
-    """The default is 16 of speech (40 for whisper-tiny), or 24,576 tokens of text, more for a wide model."""
+    """The default is 16 of speech (40 for whisper-tiny, or at 3 bits or fewer), or 24,576 tokens of text,
+    more for a wide model."""
+    steps: int | None = None
+    """Steps of distillation after calibration. The default is none at 4 bits or more, and otherwise 200, or
+    as many of them as a CPU can afford."""
+    learn_codes: bool = True
+    """At 3 bits or fewer, go on to improve each matrix's codes and scales together."""
     reading: Group[DataOptions] = DataOptions()
 
     def run(self) -> int:
         from samebits.cli.quantize import quantize
 
         schema.check_positive(self, "calibration_batches")
-        given = {name: getattr(self, name) for name in ("model", "out", "recipe", "to", "size", "data")}
+        names = "model", "out", "recipe", "to", "size", "data", "steps", "learn_codes"
+        given = {name: getattr(self, name) for name in names}
         outcome = quantize(TrainConfig(**given, **vars(self.reading)), self.calibration_batches)
         printing.outcome(outcome)
         return 0 if outcome.verification.passed else 1

@@ -39,6 +39,11 @@ def outcome(result: "Outcome") -> None:
             ("Size", f"{result.bytes_before / 1e6:.1f} MB before, {result.bytes_after / 1e6:.1f} MB after"),
             (score, f"{result.calibrated:.3g}, where plain rounding has {result.plain:.3g}"),
             ("", f"on {result.scored_on}, held out from calibration"),
+            *[
+                ("Loops", "{0} in {2}, where the float model has {1}".format(*x))
+                for x in [result.runaways]
+                if x
+            ],
             *[("Run it", result.client)] * result.verification.passed,
         ]
     )

@@ -23,6 +23,7 @@ from samebits import files, output, schema
 from samebits.api.quantize import check_not_rounded_twice
 from samebits.api.verify import checked
 from samebits.calibration import activations
+from samebits.calibration.methods import learned_codes
 from samebits.calibration.planning import choice as planning
 from samebits.calibration.sequential import roundable
 from samebits.calibration.statistics.noise import forward_for
@@ -31,7 +32,7 @@ from samebits.layers.apply import apply_recipe, recipe_of
 from samebits.layers.placement import sharded_weights
 from samebits.layers.slots import slots, static_sites, uncalibrated
 from samebits.layers.summary import summarize
-from samebits.machine import release_freed_memory
+from samebits.machine import current_device, release_freed_memory
 from samebits.models.base import LanguageModel, Model
 from samebits.storage import exports, manifest, run_folder, saved_model
 from samebits.storage.loading import read_from
@@ -40,11 +41,12 @@ from samebits.targets import choice
 from samebits.targets.base import Check, ExportOptions, Target
 from samebits.targets.recipes import resolve
 from samebits.targets.verification import Verification
-from samebits.tasks.base import Dataset, Task
+from samebits.tasks.base import Dataset, Metrics, Task
 from samebits.tasks.options import DataOptions
 from samebits.tasks.setup import task_for
 from samebits.train import arguments, devices, memory, run
 from samebits.train.config import TrainConfig
+from samebits.train.optimizer import OptimizerOptions
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +54,11 @@ _FEWEST_TOKENS, _TOKENS_PER_INPUT = 24_576, 8
 """A language model's calibration: in all, and for each input of its widest matrix."""
 _SMALL_WHISPER, _ITS_BATCHES = 50e6, 40
 """A decoder gets only a hundred positions from each window. Under so many parameters, more are cheap."""
+_NARROW_SPEECH_BATCHES = 40
+"""At 3 bits or fewer, rounding fits its data closely enough to need more of it."""
+_CPU_STEP_WORK, _STEP_OVERHEAD, _FEWEST_STEPS = 1.8e13, 1000, 40
+"""On a CPU, steps at 3 bits or fewer get about a quarter of an hour of one core. That is counted in
+parameters times positions, and handling the weights costs a step as much as a thousand positions."""
 _HELD_OUT = 8
 """Examples on which the result is scored."""
 _RUN, _TEXT, _SPARE_TEXT = "run", "text.npy", "held-out.npy"
@@ -70,6 +77,8 @@ class Outcome:
     plain: float
     calibrated: float
     scored_on: str
+    runaways: tuple[int, ...] = ()
+    """How many transcripts or answers loop, how many of the float model's do, and how many there are."""
     client: str = ""
     """The command that runs the export. It has a local path, so the manifest leaves it out."""
     checks: tuple[Check, ...] = ()
@@ -117,7 +126,9 @@ def _exported(
     task = task_for(nnx.clone(model), None, options := schema.select(DataOptions, config))
     dataset = None if config.data is None else task.read(config.data)
     needs_data = config.size is not None or bool(roundable(rounded) or static_sites(rounded))
-    config = _settled(dataclasses.replace(config, to=target.name), task, batches, needs_data=needs_data)
+    config = _settled(
+        dataclasses.replace(config, to=target.name), task, rounded, batches, needs_data=needs_data
+    )
     memory.check_calibration(model)
     name = _name_of_request(model, rounded, config, dataset)
     if (earlier := _finished(out, name)) is not None:
@@ -126,7 +137,8 @@ def _exported(
     lock.enter_context(run_folder.locked(out.parent / f".{out.name}.unfinished"))
     (work := out.parent / f".{out.name}.unfinished" / name).mkdir(exist_ok=True)
     if dataset is None:
-        _write_own_text(task, task.batch_size * (config.calibration_batches if needs_data else 1), work)
+        count = config.calibration_batches + (config.steps or 0) if needs_data else 1
+        _write_own_text(task, task.batch_size * count, work)
     data, mixes = config.data or work / _TEXT, dataset is not None and isinstance(model, LanguageModel)
     settings = {"model": model, "data": data, "out": work / _RUN, "own_text": mixes}
     job = run.train(
@@ -134,7 +146,7 @@ def _exported(
     )
     task, scored = job.task, job.spare_data or job.task.read(work / _SPARE_TEXT)
     _free_memory()
-    after = task.evaluate(scored)
+    after = task.evaluate(scored) | task.runaway_answers()
     samebits.export(
         task.model,
         out,
@@ -162,9 +174,18 @@ def _exported(
         calibrated=after[score],
         scored_on=f"{task.describe(dataclasses.replace(scored, rows=None))} of "
         + ("its own text" if dataset is None else "the data"),
+        runaways=_runaways(after),
         client=target.client_command(out, model),
     )
     return outcome, work
+
+
+def _runaways(scores: Metrics) -> tuple[int, ...]:
+    if "teacher_runaways" not in scores:
+        return ()
+    if scores["runaways"] > scores["teacher_runaways"]:
+        _log.warning("The quantized model falls into loops more often than the float one; try more bits.")
+    return scores["runaways"], scores["teacher_runaways"], scores.get("answers") or scores["recordings"]
 
 
 def _free_memory() -> None:
@@ -201,8 +222,13 @@ def _checked(model: Model, config: TrainConfig, out: Path) -> tuple[Target, Mode
     return target, rounded
 
 
-def _settled(config: TrainConfig, task: Task, batches: int | None, *, needs_data: bool) -> TrainConfig:
+def _settled(
+    config: TrainConfig, task: Task, rounded: Model, batches: int | None, *, needs_data: bool
+) -> TrainConfig:
     """The run's settings. A recipe that data cannot help, such as float16, is only applied."""
+    is_narrow = any(learned_codes.suits(slot.format) for slot in roundable(rounded).values())
+    if is_narrow and config.steps is None:
+        config = dataclasses.replace(config, steps=_affordable_steps(task))
     if isinstance(task.model, LanguageModel):
         widest = max(slot.shape[-1] for slot in slots(task.model).values() if slot.kind == "linear")
         # A tiny model has few statistics to estimate.
@@ -211,8 +237,23 @@ def _settled(config: TrainConfig, task: Task, batches: int | None, *, needs_data
         config = dataclasses.replace(config, plan_batches=max(batches // 24, 1))
     elif task.model.writes_times and summarize(task.model).parameters < _SMALL_WHISPER:
         batches = batches or _ITS_BATCHES
+    elif is_narrow:
+        batches = batches or _NARROW_SPEECH_BATCHES
     config = dataclasses.replace(config, calibration_batches=batches or config.calibration_batches, distill=1)
     return config if needs_data else dataclasses.replace(config, calibrate=False, steps=0)
+
+
+def _affordable_steps(task: Task) -> int:
+    if current_device().is_accelerator:
+        return OptimizerOptions.steps
+    batch = task.random_inputs()
+    positions = (
+        batch["ids"].size
+        if "ids" in batch
+        else task.batch_size * int(task.model.encoded_lengths(batch["lengths"])[0])
+    )
+    steps = int(_CPU_STEP_WORK / summarize(task.model).parameters / (positions + _STEP_OVERHEAD)) // 10 * 10
+    return min(steps, OptimizerOptions.steps) if steps >= _FEWEST_STEPS else 0
 
 
 def _name_of_request(model: Model, rounded: Model, config: TrainConfig, data: Dataset | None) -> str:

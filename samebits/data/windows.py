@@ -11,6 +11,7 @@ import numpy as np
 from samebits.data.entries import Directions
 from samebits.data.mel import SAMPLE_RATE
 from samebits.data.speech import Clip
+from samebits.data.variation import varied
 
 _FEWEST = 8
 """A small set is packed less tightly, so that it still makes this many windows."""
@@ -36,6 +37,8 @@ class Window:
     cut_off: Clip | None = None
     """The beginning of another clip, which fills the window. The transcript only marks where it starts."""
     seed: int = 0
+    variation: int | None = None
+    """If given, the seed of a change to the speed, level and noise. The clips' own times then do not hold."""
 
     @classmethod
     def of(cls, example: "Clip | Window") -> "Window":
@@ -51,9 +54,10 @@ class Window:
         return None if None in texts else " ".join(filter(None, texts))
 
     def audio(self, size: int) -> np.ndarray:
-        """Silence is as long as a window of `size` samples, or shorter."""
+        """Silence or slowed speech is at most `size` samples long. With 0, speech does not grow longer."""
         if self.clips:
-            return np.concatenate([clip.audio() for clip in (*self.clips, self.cut_off) if clip])
+            audio = np.concatenate([clip.audio() for clip in (*self.clips, self.cut_off) if clip])
+            return audio if self.variation is None else varied(audio, self.variation, size or len(audio))
         generator = np.random.default_rng(self.seed)
         level, length = 10 ** generator.uniform(-5, -2), generator.integers(size // 4, 2 * size)
         return generator.normal(0, level, min(int(length), size)).astype(np.float32)

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from flax import nnx
@@ -50,11 +50,6 @@ class Model(nnx.Module):
     family: ClassVar[str]
     config_type: ClassVar[type]
     modality: ClassVar[Literal["language", "speech"]]
-    shifts_frames: ClassVar[bool] = False
-    """Whether coarse rounding can move its states along the time axis, as under CTC or a transducer.
-
-    Calibration then leaves earlier layers' errors alone: fitting a frame to the float model's would blur it.
-    """
     table_damping: ClassVar[float] = 0.0
     """What calibration adds to the damping of a tied table. It is rounded for the head, and the more freely
     its rows make up for errors there, the further they move from what is looked up."""
@@ -172,6 +167,15 @@ class LanguageModel(Model):
         raise NotImplementedError
 
 
+class Draws(NamedTuple):
+    """Random transcripts of a batch. Each array begins with the axes `[draws, batch]`."""
+
+    tokens: Array
+    counts: Array
+    starts: Array
+    """The frame at which each token was emitted."""
+
+
 class SpeechModel(Model):
     """An `encoder` of features and, unless it was deployed without one, a head that turns states into text.
 
@@ -182,6 +186,11 @@ class SpeechModel(Model):
 
     modality = "speech"
     sample_rate: ClassVar[int] = 16_000
+    sums_alignments: ClassVar[bool] = False
+    """True if many alignments with the frames give one transcript, as under CTC or a transducer.
+
+    A token that comes a frame late then changes no word, so such models are compared through `draw`.
+    """
 
     @property
     def has_head(self) -> bool:
@@ -289,6 +298,14 @@ class SpeechModel(Model):
 
     def logits(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
         """The head's logits `[batch, ..., classes]` on these transcripts, and the mask of real ones."""
+        raise NotImplementedError
+
+    def draw(self, states: Array, lengths: Array, key: Array) -> Draws:
+        """Transcripts drawn from the model's own distribution, if it `sums_alignments`."""
+        raise NotImplementedError
+
+    def drawn_losses(self, states: Array, lengths: Array, draws: Draws) -> Array:
+        """`[draws, batch]`: the negative log-probability that `draw` gives each of these transcripts."""
         raise NotImplementedError
 
     def predict(self, batch: Any) -> Any:

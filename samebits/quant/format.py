@@ -111,6 +111,11 @@ class Format(abc.ABC):
         return Partial(rounded, state)
 
     @property
+    def code_bits(self) -> int | None:
+        """The width of a code that picks one of a few levels, or None if the format has no such codes."""
+        return None
+
+    @property
     def stochastic(self) -> bool:
         """Whether `encode` draws from `state["key"]`, the uint32 `[2]` data of a key that the slot sets."""
         return False

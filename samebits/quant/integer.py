@@ -44,6 +44,10 @@ class GroupInt(Format):
     def stored_scale(self, scale: Array) -> Array:
         """The scale that the runtime multiplies by, as float32, with a straight-through gradient."""
 
+    @property
+    def code_bits(self) -> int:
+        return (self.code_range[1] - self.code_range[0]).bit_length()
+
     def zero(self, state: State) -> Array | float:
         """The code of 0.0."""
         return state["zero_point"].astype(jnp.float32) if "zero_point" in state else 0.0

@@ -60,6 +60,10 @@ class Outliers(Format):
         unused = math.prod(shape) + np.arange(self.capacity(shape) - len(positions))
         return np.concatenate([positions, unused]).astype(np.int32)
 
+    @property
+    def code_bits(self) -> int | None:
+        return self.dense.code_bits
+
     def check(self, shape: Shape) -> None:
         self.dense.check(shape)
 

@@ -48,6 +48,10 @@ class Palette(Format):
     def __str__(self) -> str:
         return f"palette{self.bits}" + (f" per {self.group_size} channels" if self.group_size else "")
 
+    @property
+    def code_bits(self) -> int:
+        return self.bits
+
     def check(self, shape: Shape) -> None:
         if self.group_size and shape[0] % self.group_size:
             raise InputError(

@@ -41,6 +41,10 @@ class Sliced(Format):
     def slice_shape(self, shape: Shape) -> Shape:
         return (shape[0] // self.parts, *shape[1:])
 
+    @property
+    def code_bits(self) -> int | None:
+        return self.format.code_bits
+
     def check(self, shape: Shape) -> None:
         if shape[0] % self.parts:
             raise InputError(

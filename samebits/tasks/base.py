@@ -211,6 +211,10 @@ class Task(abc.ABC):
         """Seeded `inputs`, for verifying without data."""
         raise InputError("there are no synthetic inputs for this model; give it data")
 
+    def varied(self, examples: Sequence[Any], generator: np.random.Generator) -> Sequence[Any]:
+        """Examples like these that the model has not met, if the task can make any."""
+        return examples
+
     def batch(
         self, examples: Sequence[Any], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
@@ -263,6 +267,13 @@ class Task(abc.ABC):
 
         It has `kl` or `state_error` if there is a teacher, and `loss`, per token, if there are labels.
         """
+
+    def runaway_answers(self) -> Metrics:
+        """For a chat model: `runaways`, the number of its `answers` that loop, and `teacher_runaways`.
+
+        It is apart from `evaluate`, which counts a speech model's, since it needs no data and takes longer.
+        """
+        return {}
 
     def evaluate_with(self, dataset: Dataset, user_loss: UserLoss | None) -> Metrics:
         """As `evaluate`, but `loss` is the user's if there is one."""

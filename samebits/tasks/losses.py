@@ -1,8 +1,10 @@
-"""Per-position losses on logits `[..., classes]`, in float32."""
+"""Losses and distances from a teacher, in float32. Logits are `[..., classes]`."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from samebits.models.base import SpeechModel
 
 
 def cross_entropy(logits: Array, targets: Array) -> Array:
@@ -16,6 +18,19 @@ def kl_divergence(teacher_logits: Array, logits: Array) -> Array:
     """KL(teacher || student), in nats."""
     wanted = jax.nn.log_softmax(jax.lax.stop_gradient(teacher_logits).astype(jnp.float32))
     return (jnp.exp(wanted) * (wanted - jax.nn.log_softmax(logits.astype(jnp.float32)))).sum(-1)
+
+
+def transcript_kl(
+    teacher: SpeechModel, model: SpeechModel, teacher_states: Array, states: Array, lengths: Array
+) -> tuple[Array, Array]:
+    """For models that sum over alignments: each row's KL between their transcripts, and its number of tokens.
+
+    Both are means over transcripts that are drawn from the teacher, so a small KL can come out below zero.
+    """
+    draws = teacher.draw(teacher_states, lengths, jax.random.key(0))
+    wanted = jax.lax.stop_gradient(teacher.drawn_losses(teacher_states, lengths, draws))
+    kl = (model.drawn_losses(states, lengths, draws) - wanted).mean(0)
+    return jnp.where(lengths > 0, kl, 0), jnp.where(lengths > 0, jnp.maximum(draws.counts, 1).mean(0), 0)
 
 
 def relative_squared_error(teacher_states: Array, states: Array, mask: Array) -> Array:

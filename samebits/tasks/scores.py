@@ -20,6 +20,7 @@ class Scores:
     sums: Mapping[str, np.ndarray]
     transcripts: Sequence[str] = ()
     """What a speech model heard in each recording, if it has a head and a tokenizer."""
+    teacher_transcripts: Sequence[str] = ()
 
     def mean(self, name: str) -> float:
         return float(_score(name, self.sums[_summed(name)].sum(0)))

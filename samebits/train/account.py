@@ -65,7 +65,9 @@ def _in_words(stage: Stage, job: Job) -> str:
             return "round the weights to the recipe's formats"
         own = f" and {stage.own_batches} of the model's own text" * bool(stage.own_batches)
         what = "activations' ranges" if stage.ranges_only else "rounding"
-        return f"calibrate the {what} on {_from_data(stage, job)} batches of the data{own}"
+        return f"calibrate the {what} on {_from_data(stage, job)} batches of the data{own}" + (
+            ", and learn the codes" * stage.learns_codes
+        )
     steps, through = stage.stop - stage.start, stage.quantized and is_quantized(job.task.model)
     passes = f"{steps / job.steps_per_pass:.3g}"
     return (

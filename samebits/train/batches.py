@@ -15,6 +15,7 @@ class BatchOptions:
 
     seed: int
     augment: bool
+    vary_speech: bool | None = False
     workers: int
 
 
@@ -72,6 +73,8 @@ class Batches:
         """The bucket's batch at that place in its own order. `number` seeds the augmentation."""
         size, order, options = self._sizes[bucket], self._orders[bucket], self._options
         examples = [self._data.examples[order[place * size + row]] for row in range(size)]
+        if options.vary_speech:
+            examples = list(self._task.varied(examples, np.random.default_rng([options.seed, number, 1])))
         augment = np.random.default_rng([options.seed, number]) if options.augment else None
         return self._task.collate(examples, self._objective, augment), examples
 

@@ -70,6 +70,8 @@ class FormatSettings:
     guided_rounding: bool = True
     """In a run that distils or begins in float, calibration weighs each position and output by its effect on
     the predictions."""
+    learn_codes: bool = True
+    """For codes of 3 bits or fewer, calibration goes on to improve each matrix's codes and scales together."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,6 +92,9 @@ class LearningSettings:
     """Also learn the transcripts' lack of case or punctuation. By default the model then keeps its own."""
     augment: bool = False
     """SpecAugment on speech."""
+    vary_speech: bool | None = None
+    """Change the speed, level and noise of a recording each time that a step hears it. It is for a run that
+    only distils, and is the default if that run also quantizes."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

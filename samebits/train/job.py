@@ -106,6 +106,7 @@ class Job:
                 batches,
                 only=None if self.config.calibrate else new,
                 guided=stage.guided,
+                learn_codes=stage.learns_codes,
                 progress=progress,
                 forward=forward_for(model, self.objective.user_loss),
                 ranges_only=stage.ranges_only,

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from samebits import files, schema, targets
+from samebits.calibration.methods import learned_codes
 from samebits.calibration.planning import choice as planning
 from samebits.calibration.sequential import roundable, rounding_error
 from samebits.errors import InputError
@@ -150,9 +151,11 @@ def _facts(
         is_built_in=is_built_in,
         is_new=is_new,
         writes_text=isinstance(model, LanguageModel),
+        hears_speech=isinstance(model, SpeechModel),
         is_float_checkpoint=is_built_in and model.origin.sha256 is not None and not is_quantized(as_loaded),
         newly_quantized=newly_quantized,
         can_calibrate=bool(roundable(model)),
+        has_narrow_codes=any(learned_codes.suits(slot.format) for slot in matrices),
         rounds_activations=bool(of_sites),
         has_wide_sites=all(isinstance(x, StaticInt) and x.bits >= 8 for x in of_sites),
         lacks_ranges=bool(uncalibrated(model)),

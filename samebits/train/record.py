@@ -38,6 +38,7 @@ _CHOSEN = (
     "state_learning_rate",
     "quantize_from",
     "eval_every",
+    "vary_speech",
     "sequence_length",
 )
 """Settings that a resumed run takes from its record, unless they are given. So it does with `steps`."""
@@ -169,7 +170,8 @@ def read_begun(run: Path) -> Begun | None:
         config = schema.plain(schema.build(TrainConfig, record.get("config")))
         return Begun(
             run=run,
-            config=config | {"quantize_from": config["quantize_from"] or 0},
+            config=config
+            | {"quantize_from": config["quantize_from"] or 0, "vary_speech": bool(config["vary_speech"])},
             stages=tuple(map(stages.from_data, record["stages"])) if "stages" in record else None,
             held_out=record.get("held_out", 0),
             date=record.get("date"),

@@ -42,7 +42,8 @@ class Calibrate:
 
     With no `batches` of data it only rounds them plainly. `guided` weighs errors by their effect on the
     model's predictions. `own_batches` of the batches are text that the model writes itself. With
-    `ranges_only`, the batches set the static activations' ranges, and the weights are rounded plainly.
+    `ranges_only`, the batches set the static activations' ranges, and the weights are rounded plainly. With
+    `learns_codes`, codes of 3 bits or fewer are improved after they have been rounded.
     """
 
     step: int
@@ -50,6 +51,7 @@ class Calibrate:
     guided: bool
     own_batches: int = 0
     ranges_only: bool = False
+    learns_codes: bool = False
 
 
 Stage = Steps | Calibrate
@@ -64,11 +66,14 @@ class Facts:
     """True if the model starts from random weights."""
     writes_text: bool = False
     """True for a language model."""
+    hears_speech: bool = False
     is_float_checkpoint: bool = True
     """True if it was loaded with trained weights, none of them quantized."""
     newly_quantized: bool = True
     """True if the recipe gives a weight or an activation a format that it did not have."""
     can_calibrate: bool = True
+    has_narrow_codes: bool = False
+    """True if any matrix has codes of 3 bits or fewer."""
     rounds_activations: bool = False
     has_wide_sites: bool = False
     """True if every activation that is rounded has static integers of 8 bits or more."""
@@ -158,7 +163,10 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
         state_learning_rate=_given(config.state_learning_rate, state_rate),
         quantize_from=_given(config.quantize_from, steps if rounds_last and rate else 0),
         eval_every=_given(config.eval_every, often),
+        vary_speech=_given(config.vary_speech, refines and facts.hears_speech),
     )
+    if config.vary_speech and not (facts.hears_speech and distill == 1):
+        raise InputError("--vary-speech is for a speech model that only distils (--distill 1); leave it out")
     own = 0
     if config.own_text and not facts.writes_text:
         raise InputError("--own-text means nothing for a model that writes no text by itself; leave it out")
@@ -207,8 +215,12 @@ def _stages(config: TrainConfig, facts: Facts, steps: int, own_batches: int) -> 
     guided = config.guided_rounding and bool(config.distill or in_float)
     stages: list[Stage] = [Steps(start=0, stop=in_float, quantized=False)] if in_float else []
     if calibrates:
-        batches = config.calibration_batches
-        stages.append(Calibrate(step=in_float, batches=batches, guided=guided, own_batches=own_batches))
+        batches, learns = config.calibration_batches, config.learn_codes and facts.has_narrow_codes
+        stages.append(
+            Calibrate(
+                step=in_float, batches=batches, guided=guided, own_batches=own_batches, learns_codes=learns
+            )
+        )
     elif facts.lacks_ranges:
         stages.append(
             Calibrate(step=in_float, batches=config.calibration_batches, guided=False, ranges_only=True)

@@ -35,8 +35,9 @@ SAVES = 4
 class Curvature:
     """The statistics of all matrices would not fit in memory, so they wait in `saved`."""
 
-    def __init__(self, saved: Saved) -> None:
-        self._saved = saved
+    def __init__(self, saved: Saved, power: float = 1) -> None:
+        """A position counts by this `power` of the size of its gradient."""
+        self._saved, self._power = saved, power
 
     def measure(
         self, stream: Stream, room: Room, products: Collection[str], tables: Collection[str] = ()
@@ -62,8 +63,12 @@ class Curvature:
             stream.move_to(blocks[first].start)
             for index, before in _in_reverse(stream, blocks, first, stop, spare):
                 for path, batch, g in gradients.through(before, passes, index):
-                    kind = _OfTable if path.startswith(_TABLE) else _OfProduct
-                    found[path] = found.get(path) or kind(path.removeprefix(_TABLE), stream.programs)
+                    if path not in found:
+                        found[path] = (
+                            _OfTable(path.removeprefix(_TABLE))
+                            if path.startswith(_TABLE)
+                            else _OfProduct(path, stream.programs, self._power)
+                        )
                     found[path].add(batch, g)
                     if len(found[path].batches) == len(stream.programs):
                         self._saved.write(*found.pop(path).finished())
@@ -79,7 +84,7 @@ class Curvature:
     def positions(self, paths: Sequence[str]) -> np.ndarray | None:
         """The weight of each position for matrices that share an input, or None if none has a gradient."""
         weights = []
-        for norms in map(self.norms, paths):
+        for norms in (self.norms(path) ** self._power for path in paths):
             if (heard := norms > 0).any():
                 weights.append(np.where(heard, norms / norms[heard].mean() + np.float32(_FLOOR), 0))
         return np.sum(weights, axis=0) if weights else None
@@ -176,10 +181,10 @@ def _in_reverse(
 
 
 class _OfProduct:
-    def __init__(self, path: str, programs: Sequence[Program]) -> None:
+    def __init__(self, path: str, programs: Sequence[Program], power: float) -> None:
         shapes = [program.zeros[path].aval.shape for program in programs]
         blocks = sums.output_blocks(shapes[0][-1], sum(math.prod(shape[:-1]) for shape in shapes))
-        self._path, self._sum = path, sums.Sum(sums.of_outputs(blocks))
+        self._path, self._power, self._sum = path, power, sums.Sum(sums.of_outputs(blocks, power))
         self.batches: dict[int, Any] = {}
 
     def add(self, batch: int, g: Array) -> None:
@@ -194,17 +199,17 @@ class _OfProduct:
             raise InputError(f"{self._path}: its gradient is not finite on the calibration data")
         arrays: dict[str, Any] = {"norms": norms}
         if norms.any():
-            total = (
-                jnp.stack([sums.symmetric(block.panels) for block in self._sum.total(device_of(0))])
-                / norms.sum()
-            )
-            factored = Hessian(total, sums.effective_count(norms), OUTPUT_DAMPING).factored()
+            weights = norms**self._power
+            total = jnp.stack([sums.symmetric(block.panels) for block in self._sum.total(device_of(0))])
+            factored = Hessian(
+                total / weights.sum(), sums.effective_count(weights), OUTPUT_DAMPING
+            ).factored()
             arrays |= factored._replace(lower=factored.lower.astype(jnp.float16))._asdict()
         return f"outputs-{self._path}", arrays
 
 
 class _OfTable:
-    def __init__(self, path: str, programs: Sequence[Program]) -> None:
+    def __init__(self, path: str) -> None:
         self._path, self._total = path, np.zeros(())
         self.batches: set[int] = set()
 

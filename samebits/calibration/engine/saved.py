@@ -17,7 +17,7 @@ from samebits.errors import InputError, RunError
 from samebits.layers.placement import to_host
 from samebits.layers.slots import sites, slots
 
-_LAYOUT = 2
+_LAYOUT = 3
 """Raise it when the files, or the method that they are halfway through, change."""
 
 

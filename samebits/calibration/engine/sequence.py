@@ -28,7 +28,7 @@ from samebits.errors import InputError
 from samebits.layers.products import rough_products
 from samebits.layers.slots import sites, slots
 from samebits.machine import multiplies_bfloat16, release_freed_memory
-from samebits.models.base import Model
+from samebits.models.base import SpeechModel
 from samebits.progress import advance, bar
 
 
@@ -44,10 +44,10 @@ class Engine:
         saved: Saved,
         room: Room,
     ) -> None:
-        self.saved, self.curvature = saved, Curvature(saved)
+        # Nearly all the gradient of a transcript's likelihood lies at the few tokens that are in doubt.
+        is_sparse = isinstance(model, SpeechModel) and model.sums_alignments
+        self.saved, self.curvature = saved, Curvature(saved, 0.5 if is_sparse else 1)
         self._batches, self._weights, self._room = batches, weights, room
-        # Fitting the residual stream to the float model's would blur frames that have shifted.
-        self._sees_residuals = not (isinstance(model, Model) and model.shifts_frames)
         self._at_end: Stream | None = None
         original, executables = nnx.clone(model), Executables()
         rounds_activations = any(site.format for site in sites(original).values())
@@ -110,9 +110,7 @@ class Engine:
             zip(np.split(weights, np.cumsum(counts)[:-1]), *runs, strict=True)
         ):
             # Only a matrix that is alone in its stage gets to see its residual stream.
-            inputs = [
-                (x, residual if len(paths) == 1 and self._sees_residuals else None) for x, residual in found
-            ]
+            inputs = [(x, residual if len(paths) == 1 else None) for x, residual in found]
             summed.add(device_of(batch), part[:, None], inputs[0], inputs[1] if own else None)
         mass, ((panels, (of_inputs, of_residual)),) = weights.sum(), summed.total(device := device_of(0))
         hessian = Hessian(sums.symmetric(panels) / mass, sums.effective_count(weights), INPUT_DAMPING)

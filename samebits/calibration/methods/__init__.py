@@ -29,6 +29,8 @@ class Solution(NamedTuple):
     rounded: Array
     targets: Array
     """What each entry had been moved to when it was rounded."""
+    optimum: Array
+    """The best matrix of real numbers, from which the errors are measured."""
 
 
 Method = Callable[[Format, Problem], Solution]

@@ -94,7 +94,7 @@ def rounded_by_columns(
             lambda x: jnp.take_along_axis(x, chosen, 0)[0] if x.shape[1:] == chosen.shape[1:] else x[0],
             states,
         )
-    return Solution(state, rounded, targets)
+    return Solution(state, rounded, targets, w)
 
 
 def _by_rows(

@@ -36,6 +36,10 @@ class Factored(NamedTuple):
         """The pivots, in the entries' own order."""
         return np.take_along_axis(np.asarray(self.pivots), np.argsort(self.order), -1).ravel()
 
+    def matrix(self) -> Array:
+        """The Hessian itself, in the entries' own order."""
+        return _multiplied_out(self)
+
     def solve(self, rows: Array) -> Array:
         """`rows` times the Hessian's inverse."""
         return _solved(self, rows)
@@ -56,6 +60,9 @@ class Hessian(NamedTuple):
     def diagonal(self) -> np.ndarray:
         return np.asarray(_diagonal(self.total, *self._ridge()))
 
+    def damped(self) -> Array:
+        return jnp.fill_diagonal(self.total, self.diagonal, inplace=False)
+
     def factored(self, group: int = 1) -> Factored:
         """With the largest diagonal entries first, but each run of `group` entries stays together."""
         for times in (1, 10, 100):
@@ -65,6 +72,33 @@ class Hessian(NamedTuple):
                     _log.warning("A layer's statistics are nearly singular, so they are damped more.")
                 return found
         raise RunError("a layer's statistics are too large to be factorized in float32")
+
+
+class Spectrum(NamedTuple):
+    """A Hessian as `S V diag(values) V^T S`, where `S = diag(sizes)` has the roots of its diagonal."""
+
+    sizes: Array
+    values: Array
+    vectors: Array
+    transposed: Array
+
+
+@jax.jit
+def spectrum(hessian: Array) -> Spectrum:
+    """Of one matrix, or of each block along the first axis."""
+    if hessian.ndim > 2:
+        return lax.map(spectrum, hessian)
+    sizes = jnp.sqrt(jnp.diag(hessian))
+    values, vectors = jnp.linalg.eigh(hessian / sizes / sizes[:, None], symmetrize_input=False)
+    return Spectrum(sizes, values.clip(0), vectors, lax.optimization_barrier(vectors).T)
+
+
+@jax.jit
+def _multiplied_out(hessian: Factored) -> Array:
+    if hessian.order.ndim > 1:
+        return lax.map(_multiplied_out, hessian)
+    root = (hessian.lower * jnp.sqrt(hessian.pivots)[:, None]).T[jnp.argsort(hessian.order)]
+    return root @ root.T
 
 
 @jax.jit

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from samebits.models.base import LanguageModel, Model, call
+from samebits.models.base import LanguageModel, Model, SpeechModel, call
 from samebits.tasks import custom
 
 Forward = Callable[[Any, Any], Any]
@@ -35,10 +35,11 @@ def random_projection(model: Any, batch: Any, forward: Forward, key: Array) -> A
     """Where the outputs are not logits, the distance from the float model is their squared error."""
     if isinstance(model, LanguageModel):
         return _of_next_tokens(model, batch, key)
+    if _has_transcripts(model, batch):
+        return _of_transcripts(model, batch, key)
     outputs = forward(model, batch)
     if isinstance(model, Model) and isinstance(outputs, tuple):
-        logits, mask = outputs
-        return jnp.where(mask[..., None], logits * logit_noise(lax.stop_gradient(logits), key), 0).sum()
+        return _of_logits(*outputs, key=key)
     if isinstance(model, Model) and isinstance(batch, Mapping) and "lengths" in batch:
         real = jnp.arange(outputs.shape[1]) < model.encoded_lengths(batch["lengths"])[:, None]  # type: ignore[attr-defined]
         outputs = jnp.where(real[..., None], outputs, 0)
@@ -48,6 +49,31 @@ def random_projection(model: Any, batch: Any, forward: Forward, key: Array) -> A
         x * jax.random.rademacher(k, jnp.shape(x), jnp.float32) for x, k in zip(floats, keys, strict=True)
     )
     return sum((term.sum() for term in terms), jnp.zeros(()))
+
+
+def _of_logits(logits: Array, mask: Array, *, key: Array) -> Array:
+    return jnp.where(mask[..., None], logits * logit_noise(lax.stop_gradient(logits), key), 0).sum()
+
+
+def _has_transcripts(model: Any, batch: Any) -> bool:
+    is_aligned = isinstance(model, SpeechModel) and model.sums_alignments
+    return is_aligned and isinstance(batch, Mapping) and "tokens" in batch
+
+
+def _of_transcripts(model: SpeechModel, batch: Any, key: Array) -> Array:
+    """The losses of transcripts drawn from the model, with random signs. Timing hardly changes those.
+
+    The head's own matrices are probed outside the sums over alignments, and so through each frame's logits.
+    """
+    states, lengths = (
+        model.encode(batch["features"], batch["lengths"]),
+        model.encoded_lengths(batch["lengths"]),
+    )
+    keys = jax.random.split(key, 3)
+    logits, mask = model.logits(lax.stop_gradient(states), lengths, batch["tokens"], batch["counts"])
+    losses = model.drawn_losses(states, lengths, model.draw(states, lengths, keys[0]))
+    signed = jnp.where(lengths > 0, losses * jax.random.rademacher(keys[1], losses.shape, jnp.float32), 0)
+    return signed.sum() / len(losses) ** 0.5 + _of_logits(logits, mask, key=keys[2])
 
 
 def _of_next_tokens(model: LanguageModel, batch: Any, key: Array) -> Array:
@@ -78,6 +104,10 @@ def logit_noise(logits: Array, key: Array) -> Array:
 
 def distance_units(model: Model, batch: Any) -> Array:
     """What a batch's summed distance from the float model is divided by: its tokens, or its states' size."""
+    if isinstance(model, SpeechModel) and _has_transcripts(model, batch):
+        states = model.encode(batch["features"], batch["lengths"])
+        draws = model.draw(states, model.encoded_lengths(batch["lengths"]), jax.random.key(0))
+        return jnp.maximum(draws.counts, 1).mean(0).sum()
     outputs: Any = model.predict(batch)
     if isinstance(model, LanguageModel):
         return jnp.array(outputs[..., 0].size)

@@ -2,7 +2,7 @@
 
 With `x` a matrix's input and `g` the gradient of its output at one position, the matrix's block of the Fisher
 information is taken to be the Kronecker product of the sums of `g g^T / |g|` and of `|g| x x^T`. With
-`|g|^2`, a few positions would outweigh the rest.
+`|g|^2`, a few positions would outweigh the rest. Where they do even so, a lower power of `|g|` is used.
 """
 
 import functools
@@ -108,12 +108,13 @@ def of_inputs(
 
 
 @functools.cache
-def of_outputs(blocks: int) -> Term:
-    """For the sum of `g g^T / |g|`, in that many equal blocks along its diagonal."""
+def of_outputs(blocks: int, power: float = 1) -> Term:
+    """For the sum of `g g^T |g|^(power - 2)`, in that many equal blocks along its diagonal."""
 
     def term(g: Array) -> list[list[Any]]:
         sizes = jnp.linalg.norm(g, axis=-1, keepdims=True)
-        g = jnp.pad(g * jnp.where(sizes > 1e-30, lax.rsqrt(sizes), 0), ((0, 0), (0, -g.shape[1] % blocks)))
+        factors = lax.rsqrt(sizes) * sizes ** ((power - 1) / 2)
+        g = jnp.pad(g * jnp.where(sizes > 1e-30, factors, 0), ((0, 0), (0, -g.shape[1] % blocks)))
         return [[block] for block in jnp.split(g, blocks, axis=1)]
 
     return term

@@ -7,11 +7,11 @@ import json
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from tokenizers import Tokenizer
 
 from samebits.data.entries import Directions
@@ -20,15 +20,13 @@ from samebits.errors import InputError, at
 from samebits.layers.chains import Chain
 from samebits.layers.site import Site
 from samebits.models.assets import Assets
-from samebits.models.base import SpeechModel
+from samebits.models.base import Draws, SpeechModel
+from samebits.models.conformer import ctc, transducer
 from samebits.models.conformer.config import HEAD_FIELDS, ConformerConfig
 from samebits.models.conformer.convolutions import Conv
 from samebits.models.conformer.encoder import Encoder, linear, real_frames
 from samebits.models.conformer.features import FrontEnd
 from samebits.models.conformer.transducer import Decoder, Joint, transducer_greedy, transducer_loss
-
-_BAND = 16
-"""How many label positions of each frame a transducer is distilled on."""
 
 
 class Conformer(SpeechModel):
@@ -36,7 +34,7 @@ class Conformer(SpeechModel):
 
     family = "conformer"
     config_type = ConformerConfig
-    shifts_frames = True
+    sums_alignments = True
     config: ConformerConfig
 
     def __init__(self, config: ConformerConfig) -> None:
@@ -160,12 +158,29 @@ class Conformer(SpeechModel):
         """A row with too few frames for its tokens, as `min_frames` counts them, scores nothing."""
         self._need_head()
         if self.config.head == "ctc":
-            losses = _ctc_loss(self.ctc_head(states), lengths, tokens, counts, self.config.blank)
+            losses = ctc.loss(self.ctc_head(states), lengths, tokens, counts, self.config.blank)
         else:
             heard = self.encoder_projector(states)
             losses = transducer_loss(self.decoder, self.joint, heard, lengths, tokens, counts)
         scored = (losses != jnp.inf) & (lengths > 0)
         return jnp.where(scored, losses, 0), jnp.where(scored, jnp.maximum(counts, 1), 0)
+
+    def draw(self, states: Array, lengths: Array, key: Array) -> Draws:
+        self._need_head()
+        if self.config.head == "ctc":
+            return ctc.draw(lax.stop_gradient(self.ctc_head(states)), lengths, self.config.blank, key)
+        head = nnx.split((self.decoder, self.joint))
+        decoder, joint = nnx.merge(head[0], lax.stop_gradient(head[1]))
+        heard, most = lax.stop_gradient(self.encoder_projector(states)), self.config.max_symbols_per_step
+        return transducer.draw(decoder, joint, heard, lengths, most, key)
+
+    def drawn_losses(self, states: Array, lengths: Array, draws: Draws) -> Array:
+        self._need_head()
+        if self.config.head == "ctc":
+            logits, blank = self.ctc_head(states), self.config.blank
+            return jax.vmap(lambda x: ctc.loss(logits, lengths, x.tokens, x.counts, blank))(draws)
+        heard = self.encoder_projector(states)
+        return jax.vmap(lambda x: transducer.drawn_loss(self.decoder, self.joint, heard, lengths, x))(draws)
 
     def logits(self, states: Array, lengths: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
         """A transducer gives `[batch, frames, band, classes]`: the nodes nearest its lattice's diagonal.
@@ -176,7 +191,7 @@ class Conformer(SpeechModel):
         mask = real_frames(lengths, states.shape[1])
         if self.config.head == "ctc":
             return self.ctc_head(states), mask
-        band = min(_BAND, tokens.shape[1] + 1)
+        band = min(transducer.BAND, tokens.shape[1] + 1)
         diagonal = jnp.arange(states.shape[1]) * (counts[:, None] + 1) // jnp.maximum(lengths[:, None], 1)
         first = jnp.minimum(diagonal - band // 2, counts[:, None] + 1 - band).clip(0)
         nodes = first[..., None] + jnp.arange(band)
@@ -235,14 +250,6 @@ def _as_sentencepiece(assets: Assets) -> Tokenizer:
         token for token in data["added_tokens"] if len(token["content"]) > 1 or token["content"] not in known
     ]
     return Tokenizer.from_str(json.dumps(data))
-
-
-def _ctc_loss(logits: Array, lengths: Array, tokens: Array, counts: Array, blank: int) -> Array:
-    tokens = jnp.pad(tokens, ((0, 0), (0, int(not tokens.shape[1]))))  # optax needs one column.
-    frames, labels = real_frames(lengths, logits.shape[1]), real_frames(counts, tokens.shape[1])
-    losses = optax.ctc_loss(logits.astype(jnp.float32), 1.0 - frames, tokens, 1.0 - labels, blank_id=blank)
-    repeats = ((tokens[:, 1:] == tokens[:, :-1]) & labels[:, 1:]).sum(-1)
-    return jnp.where(counts + repeats <= lengths, losses, jnp.inf)
 
 
 @nnx.jit

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,16 @@ from jax import Array, lax
 from samebits.layers.basic import Embedding, matmul
 from samebits.layers.operations import log_softmax
 from samebits.layers.weight import ZEROS, Normal, Weight
+from samebits.models.base import Draws
 from samebits.models.conformer.config import ACTIVATIONS, ConformerConfig
-from samebits.models.conformer.encoder import linear
+from samebits.models.conformer.encoder import linear, real_frames
 
 _IMPOSSIBLE = -1e30
 """A log-probability that stands for minus infinity and keeps gradients finite."""
 
-_FRAMES_AT_ONCE = 16
+BAND = 16
+"""How many nodes of each frame are computed, where a whole lattice is not needed."""
+_DRAWS, _FRAMES_AT_ONCE = 8, 16
 
 
 class LSTM(nnx.Module):
@@ -91,51 +94,111 @@ class Joint(nnx.Module):
 def transducer_loss(
     decoder: Decoder, joint: Joint, heard: Array, lengths: Array, tokens: Array, counts: Array
 ) -> Array:
-    """Each row's negative log-likelihood, or infinity if it has no alignment. `heard` is projected."""
-    predicted, following = decoder.prefixes(tokens), jnp.pad(tokens, ((0, 0), (0, 1)))
+    """Each row's negative log-likelihood, or infinity if it has no alignment. `heard` is projected.
 
-    # The logits of a whole lattice take gigabytes, and the loss reads a handful of them at each node.
-    @jax.checkpoint
-    def arcs(frame: Array) -> tuple[Array, Array]:
-        classes, durations = joint(frame[:, None], predicted)
-        blank, label = (
-            classes[..., decoder.blank, None],
-            jnp.take_along_axis(classes, following[..., None], -1),
-        )
-        return (blank + durations, label + durations) if joint.durations else (blank, label)
-
-    blanks, labels = lax.map(arcs, heard.swapaxes(0, 1), batch_size=_FRAMES_AT_ONCE)
+    As in NeMo, it sums over the paths whose last arc is a blank that ends exactly at the last frame.
+    """
+    blank_skips, label_skips = _skips(joint)
+    skips = jnp.array(blank_skips)
 
     def total(blanks: Array, labels: Array, length: Array, count: Array) -> Array:
-        skips = (joint.durations, joint.durations) if joint.durations else ((1,), (0,))
-        return _log_likelihood(blanks, labels, *skips, length, count)
+        is_open = jnp.arange(len(blanks))[:, None] < length
+        reached = _forward(blanks, labels, blank_skips, label_skips, is_open)
+        frames = (length - skips).clip(0)
+        endings = reached[frames + count, count] + blanks[frames, count, jnp.arange(len(skips))]
+        return jax.nn.logsumexp(jnp.where((skips > 0) & (skips <= length), endings, _IMPOSSIBLE))
 
-    found = jax.vmap(total, in_axes=(1, 1, 0, 0))(blanks, labels, lengths, counts)
+    found = jax.vmap(total)(*_arcs(decoder, joint, heard, tokens), lengths, counts)
     return jnp.where(found > _IMPOSSIBLE / 2, -found, jnp.inf)
 
 
-def _log_likelihood(
-    blanks: Array,
-    labels: Array,
-    blank_skips: Sequence[int],
-    label_skips: Sequence[int],
-    length: Array,
-    count: Array,
-) -> Array:
-    """Sums over the paths from node (0, 0) whose last arc is a blank into (length, count).
+def draw(
+    decoder: Decoder, joint: Joint, heard: Array, lengths: Array, most_per_frame: int, key: Array
+) -> Draws:
+    """Runs the search with random choices. A transcript is cut after two tokens for every three frames."""
 
-    `blanks` and `labels`, `[frames, nodes, skips]`, weigh the arcs that leave each node. No arc stays on a
-    diagonal `frame + node`, so the diagonals are computed in turn.
+    def one(key: Array) -> Draws:
+        timed, counts = transducer_greedy(decoder, joint, heard, lengths, most_per_frame, key)
+        timed, counts = timed[:, : _most_tokens(heard.shape[1])], jnp.minimum(counts, _most_tokens(lengths))
+        is_token = real_frames(counts, timed.shape[1])
+        return Draws(timed[..., 0] * is_token, counts, jnp.where(is_token, timed[..., 1], heard.shape[1]))
+
+    return jax.vmap(one)(jax.random.split(key, _DRAWS))
+
+
+def _most_tokens(frames: Any) -> Any:
+    return 2 * frames // 3 + 1
+
+
+def drawn_loss(decoder: Decoder, joint: Joint, heard: Array, lengths: Array, drawn: Draws) -> Array:
+    """The negative log-probability that `draw` gives each row's transcript, for one of its draws.
+
+    A path ends as the search does: with any arc that leaves the frames, or where it is cut. Only the paths
+    within a band around the drawn one are summed, since a whole lattice would cost more than the encoder.
+    """
+    blank_skips, label_skips = _skips(joint)
+    blank_skips = [max(skip, 1) for skip in blank_skips]
+    emitted = (drawn.starts[:, None] < jnp.arange(heard.shape[1])[:, None]).sum(-1)
+
+    def total(blanks: Array, labels: Array, length: Array, count: Array) -> Array:
+        frames, nodes = jnp.arange(len(blanks))[:, None], jnp.arange(blanks.shape[1])
+        is_open = (frames < length) & (nodes < _most_tokens(length))
+        reached = _forward(blanks, labels, blank_skips, label_skips, is_open)[:, count]
+        has_ended = (jnp.arange(len(reached)) - count >= length) | (count == _most_tokens(length))
+        return -jax.nn.logsumexp(jnp.where(has_ended, reached, _IMPOSSIBLE))
+
+    arcs = _arcs(decoder, joint, heard, drawn.tokens, emitted - BAND // 3)
+    return jax.vmap(total)(*arcs, lengths, drawn.counts)
+
+
+def _skips(joint: Joint) -> tuple[Sequence[int], Sequence[int]]:
+    """The frames that each blank arc skips, and each label arc."""
+    return (joint.durations, joint.durations) if joint.durations else ((1,), (0,))
+
+
+def _arcs(
+    decoder: Decoder, joint: Joint, heard: Array, tokens: Array, first: Array | None = None
+) -> tuple[Array, Array]:
+    """The log-probabilities `[batch, frames, nodes, skips]` of the blank arcs and of the label arcs.
+
+    With `first: [batch, frames]`, each frame has arcs only at the `BAND` nodes from that one on.
+    """
+    predicted, following = decoder.prefixes(tokens), jnp.pad(tokens, ((0, 0), (0, 1)))
+    rows, count = jnp.arange(len(tokens))[:, None], following.shape[1]
+
+    # The logits of a whole lattice take gigabytes, and the loss reads a handful of them at each node.
+    @jax.checkpoint
+    def of_frame(frame: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        sound, start = frame
+        nodes: Any = slice(None)
+        if start is not None and count > BAND:
+            nodes = rows, start.clip(0, count - BAND)[:, None] + jnp.arange(BAND)
+        classes, durations = joint(sound[:, None], predicted[nodes])
+        blank = classes[..., decoder.blank, None]
+        label = jnp.take_along_axis(classes, following[nodes][..., None], -1)
+        arcs = (blank + durations, label + durations) if joint.durations else (blank, label)
+        closed = jnp.full((*following.shape, arcs[0].shape[-1]), _IMPOSSIBLE, jnp.float32)
+        return closed.at[nodes].set(arcs[0]), closed.at[nodes].set(arcs[1])
+
+    by_frame = heard.swapaxes(0, 1), None if first is None else first.T
+    blanks, labels = lax.map(of_frame, by_frame, batch_size=_FRAMES_AT_ONCE)
+    return blanks.swapaxes(0, 1), labels.swapaxes(0, 1)
+
+
+def _forward(
+    blanks: Array, labels: Array, blank_skips: Sequence[int], label_skips: Sequence[int], is_open: Array
+) -> Array:
+    """The log-probability of reaching each place of a lattice from its start, as `[frame + node, node]`.
+
+    `blanks` and `labels`, `[frames, nodes, skips]`, weigh the arcs that leave each place that `is_open`. No
+    arc stays on a diagonal `frame + node`, so the diagonals are computed in turn.
     """
     frames, nodes, _ = blanks.shape
-    node = jnp.arange(nodes)
-    frame = jnp.arange(frames + nodes - 1)[:, None] - node
-    inside = (frame >= 0) & (frame < length)
-    blanks, labels = (
-        jnp.where(inside[..., None], x[frame.clip(0, frames - 1), node], _IMPOSSIBLE)
-        for x in (blanks, labels)
-    )
-    reach = max(*blank_skips, *label_skips) + 1
+    node, reach = jnp.arange(nodes), max(*blank_skips, *label_skips) + 1
+    frame = jnp.arange(frames + nodes + reach)[:, None] - node
+    place = frame.clip(0, frames - 1), node
+    inside = (frame == place[0]) & jnp.broadcast_to(is_open, (frames, nodes))[place]
+    blanks, labels = (jnp.where(inside[..., None], x[place], _IMPOSSIBLE) for x in (blanks, labels))
 
     def step(ahead: Array, arcs: tuple[Array, Array]) -> tuple[Array, Array]:
         """`ahead: [reach, nodes]` has what has arrived so far on this diagonal and on the next ones."""
@@ -149,14 +212,11 @@ def _log_likelihood(
         return jnp.stack(rows), here
 
     start = jnp.full((reach, nodes), _IMPOSSIBLE, jnp.float32).at[0, 0].set(0)
-    _, reached = lax.scan(step, start, (blanks, labels))
-    skips = jnp.array(blank_skips)
-    diagonal = (length - skips).clip(0) + count
-    endings = reached[diagonal, count] + blanks[diagonal, count, jnp.arange(len(skips))]
-    return jax.nn.logsumexp(jnp.where((skips > 0) & (skips <= length), endings, _IMPOSSIBLE))
+    return lax.scan(step, start, (blanks, labels))[1]
 
 
 class _Search(NamedTuple):
+    steps: Array
     frame: Array
     emitted_here: Array
     emitted: Array
@@ -166,14 +226,26 @@ class _Search(NamedTuple):
 
 
 def transducer_greedy(
-    decoder: Decoder, joint: Joint, heard: Array, lengths: Array, most_per_frame: int
+    decoder: Decoder,
+    joint: Joint,
+    heard: Array,
+    lengths: Array,
+    most_per_frame: int,
+    key: Array | None = None,
 ) -> tuple[Array, Array]:
-    """The best tokens, each with the frames at which it starts and ends, as `[batch, n, 3]`; and counts."""
+    """The best tokens, each with the frames at which it starts and ends, as `[batch, n, 3]`; and counts.
+
+    With a `key`, each choice is drawn at random instead.
+    """
     batch, frames, _ = heard.shape
     rows, zeros = jnp.arange(batch), jnp.zeros(batch, jnp.int32)
 
     def step(now: _Search) -> _Search:
         classes, durations = joint(heard[rows, now.frame.clip(max=frames - 1)], now.predicted[:, 0])
+        if key is not None:
+            size = classes.shape[-1]
+            noise = jax.random.gumbel(jax.random.fold_in(key, now.steps), (size + durations.shape[-1],))
+            classes, durations = classes + noise[:size], durations + noise[size:]
         token, active = classes.argmax(-1), now.frame < lengths
         emits = active & (token != decoder.blank)
         skip = jnp.array(joint.durations)[durations.argmax(-1)] if joint.durations else zeros
@@ -181,6 +253,7 @@ def transducer_greedy(
         predicted, memory = decoder(token[:, None], now.memory)
         timed = jnp.stack([token, now.frame, now.frame + jnp.maximum(skip, 1)], axis=1)
         return _Search(
+            steps=now.steps + 1,
             frame=now.frame + skip,
             emitted_here=jnp.where(skip > 0, 0, now.emitted_here + 1),
             emitted=now.emitted + emits,
@@ -193,6 +266,6 @@ def transducer_greedy(
         return (now.frame < lengths).any()
 
     room = jnp.zeros((batch, frames * most_per_frame, 3), jnp.int32)
-    start = _Search(zeros, zeros, zeros, room, *decoder(jnp.full((batch, 1), decoder.blank)))
+    start = _Search(jnp.int32(0), zeros, zeros, zeros, room, *decoder(jnp.full((batch, 1), decoder.blank)))
     end = lax.while_loop(unfinished, step, start)
     return end.tokens, end.emitted

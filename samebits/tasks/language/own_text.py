@@ -1,5 +1,6 @@
 """Token ids that a language model writes itself, many rows at once, through its cache."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -42,7 +43,24 @@ def write(
     codec = settings.codec if settings.has_tokenizer and not model.plays_music else None
     with bar("Choosing what the model writes"):
         starts = list(itertools.islice(openings(model, codec, variables or {}, seed), count))
-    return _continued(model, starts, length, seed, settings.ends if codec else (), _LEAST_SHARE)
+    # A long template must leave the model room to write.
+    starts = [dataclasses.replace(start, ids=start.ids[-max(length // 2, 1) :]) for start in starts]
+    if rough := multiplies_bfloat16():
+        for slot in slots(model).values():
+            if slot.kind == "linear" and not slot.is_head:
+                slot.weight.make_constant(slot.weight().astype(jnp.bfloat16))
+    with rough_products(rough):
+        return _continued(model, starts, length, seed, settings.ends if codec else (), _LEAST_SHARE)
+
+
+def greedy_answers(
+    model: LanguageModel, prompts: Sequence[list[int]], most: int, ends: Collection[int]
+) -> list[list[int]]:
+    """The likeliest tokens after each prompt, up to one of the `ends`, and at `most` so many."""
+    starts = [Opening(prompt, is_chat=True) for prompt in prompts]
+    rows = _continued(model, starts, max(map(len, prompts)) + most, 0, ends, 1).tolist()
+    new = (row[len(prompt) :][:most] for row, prompt in zip(rows, prompts, strict=True))
+    return [list(itertools.takewhile(lambda id: id not in ends, row)) for row in new]
 
 
 def from_random_tokens(model: LanguageModel, count: int, length: int, seed: int) -> np.ndarray:
@@ -52,33 +70,23 @@ def from_random_tokens(model: LanguageModel, count: int, length: int, seed: int)
 
 
 def _continued(
-    copy: LanguageModel,
+    model: LanguageModel,
     starts: Sequence[Opening],
     length: int,
     seed: int,
     ends: Collection[int],
     least: float,
 ) -> np.ndarray:
-    """Each opening, and what the model writes after it. The throwaway `copy` of the model is changed."""
-    rough = multiplies_bfloat16() and least > 0
-    if rough:
-        for slot in slots(copy).values():
-            if slot.kind == "linear" and not slot.is_head:
-                slot.weight.make_constant(slot.weight().astype(jnp.bfloat16))
-    # A long template must leave the model room to write.
-    given = [start.ids[-max(length // 2, 1) :] for start in starts]
-    ids = np.array([row + [-1] * (length - len(row)) for row in given], np.int32)
-    rows = _rows_at_once(len(ids), jax.eval_shape(lambda: _new_cache(copy, 1, length)))
-    new_cache = jax.jit(lambda: _new_cache(copy, rows, length))
-    graph, state = nnx.split(copy)
+    """Each opening, and what the model writes after it. `least` is as `_LEAST_SHARE`, and 1 is greedy."""
+    ids = np.array([start.ids + [-1] * (length - len(start.ids)) for start in starts], np.int32)
+    rows = _rows_at_once(len(ids), jax.eval_shape(lambda: _new_cache(model, 1, length)))
+    new_cache = jax.jit(lambda: _new_cache(model, rows, length))
+    graph, state = nnx.split(model)
     leaves, tree = jax.tree.flatten(state)
-    is_end = np.isin(np.arange(copy.vocab_size), list(ends))
+    is_end = np.isin(np.arange(model.vocab_size), list(ends))
     uniform = np.random.default_rng(seed).random((len(ids), length), np.float32)
     batches = [np.arange(first, first + rows) % len(ids) for first in range(0, len(ids), rows)]
-    with (
-        bar("The model writes its own text", total := len(batches) * (length - 1)) as show,
-        rough_products(rough),
-    ):
+    with bar("The model writes", total := len(batches) * (length - 1)) as show:
         done = itertools.count(1)
         for batch in batches:
             cache, may_end = new_cache(), np.array([starts[index].is_chat for index in batch.tolist()])

@@ -21,7 +21,7 @@ from samebits.models.base import LanguageModel
 from samebits.models.runtime import LanguageRuntime, Runtime
 from samebits.tasks.base import Batch, Bucket, Dataset, Metrics, Objective, Task
 from samebits.tasks.language import losses as language_losses
-from samebits.tasks.language import own_text
+from samebits.tasks.language import own_text, runaways
 from samebits.tasks.language import scores as language_scores
 from samebits.tasks.options import DataOptions
 from samebits.tasks.scores import Scores
@@ -184,6 +184,18 @@ class LanguageTask(Task):
     def evaluate(self, dataset: Dataset, runtime: Runtime | None = None) -> Metrics:
         assert runtime is None or isinstance(runtime, LanguageRuntime)
         return language_scores.score(self, dataset, runtime)
+
+    def runaway_answers(self) -> Metrics:
+        variables = read_template_options(self.options.template_options)
+        if (own := runaways.count(self.model, variables)) is None:
+            return {}
+        found: Metrics = {"answers": len(runaways.QUESTIONS), "runaways": own}
+        if (
+            self.teacher not in (None, self.model)
+            and (theirs := runaways.count(self.teacher, variables)) is not None
+        ):
+            found["teacher_runaways"] = theirs
+        return found
 
 
 def _have_different_tokens(model: LanguageModel, teacher: LanguageModel) -> bool:

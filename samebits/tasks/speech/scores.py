@@ -41,6 +41,7 @@ _log = logging.getLogger(__name__)
 _FIRST_KEY = b'{"reference": '
 
 _logits = compiled(lambda model, *arrays: model.logits(*arrays))
+_transcript_kl = compiled(lambda models, *arrays: losses.transcript_kl(*models, *arrays))
 _task_loss = compiled(lambda model, *arrays: model.task_loss(*arrays))
 
 
@@ -82,7 +83,9 @@ def example_scores(
         errors = (_word_errors(x[0], text, model) for x, text in zip(groups, transcripts, strict=True))
         sums = {"wer": np.array(list(errors), float), **sums}
     found = {name: rows for name, rows in sums.items() if rows[:, 1].any()}
-    return Scores(found, transcripts if model.writes_text else [])
+    if not model.writes_text:
+        return Scores(found)
+    return Scores(found, transcripts, [] if teacher is None else list(map(" ".join, scorer.teacher_heard)))
 
 
 def _recordings(examples: Sequence[Clip | Window]) -> Iterator[list[Clip | Window]]:
@@ -147,6 +150,7 @@ class _Scorer:
         self.unspelled = 0
         self.sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros((recordings, 2)))
         self.heard: list[list[str]] = [[] for _ in range(recordings)]
+        self.teacher_heard: list[list[str]] = [[] for _ in range(recordings)]
 
     def add(self, places: Sequence[int], windows: Sequence[Window], batch: Batch) -> None:
         """Scores the batch's first rows, which are those windows, as part of the recordings at `places`."""
@@ -169,7 +173,7 @@ class _Scorer:
         for row, (place, text) in enumerate(zip(places, texts, strict=False)):
             self.heard[place].append(text)
             if wanted_rows is not None:
-                self._add_marks(place, text, self.model.detokenize(wanted_rows[row]))
+                self._compare_texts(place, text, self.model.detokenize(wanted_rows[row]))
 
     def add_long(self, place: int, recording: Clip) -> None:
         """Each model works through the recording in its own windows. The distances are on the teacher's."""
@@ -181,7 +185,7 @@ class _Scorer:
                 wanted += window.segments
         found = wanted if self.teacher == self.runner else self._segments(sound, recording.directions)
         self.heard[place].append(text_of(found))
-        self._add_marks(place, text_of(found), text_of(wanted))
+        self._compare_texts(place, text_of(found), text_of(wanted))
         self.sums["segments_kept"][place] += [sum(bool(x.text.strip()) for x in xs) for xs in (found, wanted)]
 
     def _told(self, directions: Directions) -> Directions:
@@ -191,7 +195,8 @@ class _Scorer:
     def _segments(self, sound: Sound, directions: Directions) -> list[Segment]:
         return list(transcription.segments(self.runner, sound, self._told(directions), timed=True))
 
-    def _add_marks(self, place: int, text: str, wanted: str) -> None:
+    def _compare_texts(self, place: int, text: str, wanted: str) -> None:
+        self.teacher_heard[place].append(wanted)
         self.sums["punctuation_kept"][place] += count_marks(text), count_marks(wanted)
 
     def _encode(self, batch: Batch, runner: Runner) -> Encoded:
@@ -230,6 +235,11 @@ class _Scorer:
                     np.square(x, dtype=float).sum() for x in (ours - theirs, theirs)
                 ]
         if rows is None:
+            return
+        if teacher.sums_alignments:
+            sums = _transcript_kl((teacher, self.model), wanted[0], *encoded)
+            for place, row in zip(places, np.array(sums).T, strict=False):
+                self.sums["kl"][place] += row
             return
         tokens, counts = pad_tokens(rows, teacher.max_tokens)
         teacher_logits, mask = _logits(teacher, *wanted, tokens, counts)

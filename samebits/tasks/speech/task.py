@@ -17,6 +17,7 @@ from jax import Array
 
 from samebits.data import mel, speech, windows
 from samebits.data.bad_rows import BadRows
+from samebits.data.repetition import loops
 from samebits.data.rows import Source
 from samebits.data.speech import Clip
 from samebits.data.transcript_style import Lacks
@@ -264,6 +265,10 @@ class SpeechTask(Task):
         audio = (0.1 * tones * np.sin(7 * time) ** 2 + noise).astype(np.float32)
         return pad_features([self.model.features(audio)], self.model.window)
 
+    def varied(self, examples: Sequence[Example], generator: np.random.Generator) -> list[Window]:
+        seeds = generator.integers(1 << 62, size=len(examples)).tolist()
+        return [dataclasses.replace(Window.of(x), variation=n) for x, n in zip(examples, seeds, strict=True)]
+
     def collate(
         self, examples: Sequence[Example], objective: Objective, augment: np.random.Generator | None
     ) -> Batch:
@@ -288,7 +293,7 @@ class SpeechTask(Task):
             if self._prefetches and not augmented:
                 states = {example: self._encode_with_teacher(example) for example in examples}
                 batch["teacher_states"] = np.concatenate([states[example] for example in examples])
-            if self.model.has_head:
+            if self.model.has_head and not self.model.sums_alignments:
                 rows = self._teacher_rows(examples, states)
                 batch["teacher_tokens"], batch["teacher_counts"] = self._pad_tokens(rows, examples)
         return batch
@@ -299,16 +304,14 @@ class SpeechTask(Task):
             return self._kept_states[example]
         states = np.asarray(encode(self.teacher, self.inputs([example]))[0])
         # Each epoch visits every example, so keeping the first ones hits more often than keeping the latest.
-        if len(self._kept_states) * states.nbytes < _KEPT_STATE_BYTES:
+        if len(self._kept_states) * states.nbytes < _KEPT_STATE_BYTES and _comes_again(example):
             self._kept_states[example] = states
         return states
 
     def _teacher_rows(
         self, examples: Sequence[Example], states: Mapping[Example, np.ndarray]
     ) -> list[list[int]]:
-        """The teacher's transcripts, for a head that reads them. `states` has those already encoded."""
-        if not self.model.head_reads_tokens:
-            return [[] for _ in examples]
+        """The teacher's transcripts. `states` has those already encoded."""
         own = list(map(Window.of, examples))
         before = {x: Window(x.previous, x.directions, x.timed) for x in own if x.previous}
         heard = self._teacher_tokens([*examples, *before.values()], states)
@@ -341,7 +344,7 @@ class SpeechTask(Task):
                 batch = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
                 heard |= zip(named, _transcribe(runner, batch, list(map(Window.of, named))), strict=False)
         if len(self._transcripts) < KEPT_TRANSCRIPTS:
-            self._transcripts |= heard
+            self._transcripts |= {x: tokens for x, tokens in heard.items() if _comes_again(x)}
         return {x: heard[x] if x in heard else self._transcripts[x] for x in examples}
 
     @staticmethod
@@ -356,11 +359,14 @@ class SpeechTask(Task):
                 wanted = teacher.encode(batch["features"], batch["lengths"])
             frames = jnp.arange(states.shape[1]) < lengths[:, None]
             if model.has_head:
-                transcripts = lengths, batch["teacher_tokens"], batch["teacher_counts"]
-                logits, mask = model.logits(states, *transcripts)
-                kl = losses.kl_divergence(teacher.logits(wanted, *transcripts)[0], logits)
-                count = mask.sum()
-                mean = jnp.where(mask, kl, 0).sum() / jnp.maximum(count, 1)
+                if model.sums_alignments:
+                    kl, counted = losses.transcript_kl(teacher, model, wanted, states, lengths)
+                else:
+                    transcripts = lengths, batch["teacher_tokens"], batch["teacher_counts"]
+                    logits, counted = model.logits(states, *transcripts)
+                    kl = losses.kl_divergence(teacher.logits(wanted, *transcripts)[0], logits)
+                count = counted.sum()
+                mean = jnp.where(counted > 0, kl, 0).sum() / jnp.maximum(count, 1)
                 if objective.hidden_weight:
                     mean += objective.hidden_weight * losses.relative_squared_error(wanted, states, frames)
             else:
@@ -394,7 +400,9 @@ class SpeechTask(Task):
         if transcripts is not None:
             speech_scores.write_transcripts(transcripts, dataset.examples, scores.transcripts, self.model)
         recordings = sum(not clip.continues for x in dataset.examples for clip in Window.of(x).clips)
-        return {"recordings": recordings} | {name: scores.mean(name) for name in scores.sums}
+        texts = {"runaways": scores.transcripts, "teacher_runaways": scores.teacher_transcripts}
+        counts = {name: sum(map(loops, heard)) for name, heard in texts.items() if heard}
+        return {"recordings": recordings} | {name: scores.mean(name) for name in scores.sums} | counts
 
     def _why_no_wer(self, dataset: Dataset) -> str:
         if not self.model.has_head:
@@ -404,6 +412,10 @@ class SpeechTask(Task):
         if dataset.labelled:
             return "the transcripts have no words"
         return "the data has no transcripts; give a listing with `text`, or a .txt beside each recording"
+
+
+def _comes_again(example: Example) -> bool:
+    return Window.of(example).variation is None
 
 
 def _transcribe(runner: Runner, batch: Batch, rows: Sequence[Window]) -> list[list[int]]:
