@@ -21,7 +21,7 @@ import numpy as np
 import samebits
 from benchmarks.judges import summary
 from benchmarks.quality import DEV, ROOT, SPEECH, WHISPER
-from benchmarks.released_models import Row
+from benchmarks.released_models import STAGES, Row
 from samebits import output
 from samebits.data.bad_rows import BadRows
 from samebits.data.entries import Directions
@@ -41,7 +41,7 @@ from samebits.tasks.speech.arrays import pad_tokens
 from samebits.tasks.speech.running import Runner
 
 _RECORDINGS = 7
-_TYPES = {"tiny": "q4_0", "base": "q4_k"}
+_TYPES = {"tiny": ("q4_0",), "base": ("q4_k", "q3_k", "q2_k")}
 _ENGLISH = Directions("en")
 
 Transcribe = Callable[[np.ndarray], Sequence[Segment]]
@@ -91,7 +91,7 @@ def distance(name: str, file: Path, kept: Path) -> dict[str, Any]:
 
 
 def quantized(size: str, work: Path) -> dict[str, Callable[[Row], None]]:
-    name, type = f"openai/whisper-{size}", _TYPES[size]
+    name = f"openai/whisper-{size}"
 
     def in_float16() -> Path:
         if not (file := work / "f16.bin").exists():
@@ -106,20 +106,24 @@ def quantized(size: str, work: Path) -> dict[str, Callable[[Row], None]]:
         runtime = WhisperCpp(file, _ENGLISH, exact=False)
         row.once("whisper.cpp", lambda: transcribed(lambda samples: runtime.transcribe(samples, _ENGLISH)))
 
-    def vendors(row: Row) -> None:
+    def vendors(type: str, row: Row) -> None:
         row.folder.mkdir(exist_ok=True)
         subprocess.run(
             ["whisper-quantize", in_float16(), row.folder / FILE, type], check=True, capture_output=True
         )
         score(row, row.folder / FILE)
 
-    def ours(row: Row) -> None:
-        row.command(
-            "quantize", name, "--recipe", f"whisper-cpp-{type}", "--data", SPEECH, "--out", row.folder / "out"
-        )
-        score(row, row.folder / "out" / FILE)
+    def ours(type: str, flags: Sequence[Any], row: Row) -> None:
+        recipe, out = f"whisper-cpp-{type}", row.folder / "out"
+        row.command("quantize", name, "--recipe", recipe, "--data", SPEECH, *flags, "--out", out)
+        score(row, out / FILE)
 
-    return {"samebits": ours, "whisper-quantize": vendors, "float": lambda row: score(row, in_float16())}
+    rows: dict[str, Callable[[Row], None]] = {"float": lambda row: score(row, in_float16())}
+    for type in _TYPES[size]:
+        rows[f"whisper-quantize-{type}"] = functools.partial(vendors, type)
+        for stage, flags in (STAGES if type < "q4" else {"": ()}).items():
+            rows[f"samebits-{type}{stage}"] = functools.partial(ours, type, flags)
+    return rows
 
 
 def in_transformers(folder: Path) -> Transcribe:

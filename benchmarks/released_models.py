@@ -34,6 +34,8 @@ from samebits.targets.recipes import resolve
 CTC, TDT, TURBO = "nvidia/parakeet-ctc-0.6b", "nvidia/parakeet-tdt-0.6b-v3", "openai/whisper-large-v3-turbo"
 CORE_ML = ("Encoder.mlpackage", "--to", "coreml", "--contract", "fluidaudio")
 OPENVINO = ("ir", "--to", "openvino")
+STAGES = {"-rounded": ("--no-learn-codes", "--steps", 0), "-learned": ("--steps", 0), "": ()}
+"""The flags that stop `samebits quantize` after guided rounding, after learning the codes, or not early."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +86,12 @@ def calibrated(row: Row, bits: int, *settings: Any) -> Path:
     )
 
 
+def quantized(row: Row, bits: int, flags: tuple[Any, ...]) -> Path:
+    out = row.folder / CORE_ML[0]
+    row.command("quantize", CTC, "--recipe", f"coreml-palette{bits}", "--data", SPEECH, *flags, "--out", out)
+    return out
+
+
 def four_clips(row: Row) -> Path:
     settings = "--config", EXAMPLES / "parakeet-coreml.yaml", "--calibration-batches", 2
     row.command("train", *settings, "--data", SPEECH, "--out", row.folder / "run")
@@ -118,8 +126,12 @@ SUITES: dict[str, tuple[str, int, dict[str, Callable[[Row], Any]]]] = {
         CTC,
         41,
         {
-            **{f"samebits-{bits}": functools.partial(calibrated, bits=bits) for bits in (4, 3, 2)},
-            **{f"kmeans-{bits}": functools.partial(kmeans, bits=bits) for bits in (4, 3, 2)},
+            **{
+                f"samebits-{bits}{stage}": functools.partial(quantized, bits=bits, flags=STAGES[stage])
+                for bits in (3, 2)
+                for stage in ("-rounded", "")
+            },
+            **{f"kmeans-{bits}": functools.partial(kmeans, bits=bits) for bits in (3, 2)},
             "four-clips": four_clips,
         },
     ),

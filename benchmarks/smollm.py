@@ -23,7 +23,7 @@ import numpy as np
 import samebits
 from benchmarks import vendor_quantizers
 from benchmarks.quality import ROOT, VALID
-from benchmarks.released_models import Row
+from benchmarks.released_models import STAGES, Row
 from samebits import output
 from samebits.data.rows import as_source
 from samebits.layers.compiled import compiled, compiled_by_layer
@@ -41,7 +41,7 @@ _ROWS, _LENGTH = 128, 256
 """Of the peers' text. `samebits quantize` calibrates on its first 96 rows."""
 _WINDOWS = {"Wikipedia": 16, "Instructions": 32, "Maths": 24, "Code": 16}
 _SOURCES = ("argparse", "calendar", "difflib", "fractions", "pathlib", "shutil", "statistics", "tarfile")
-_RECIPES = ("Q4_0", "IQ4_NL", "mlx-int4", "mlx-int3")
+_RECIPES = ("Q4_0", "IQ4_NL", "mlx-int4")
 _DWQ_RATES = {"4": ("1e-4",), "3": ("3e-4",)}
 
 _hidden = compiled_by_layer(lambda model, ids, segments: model.hidden(ids, segments))
@@ -132,6 +132,10 @@ class Bench:
         partial = functools.partial
         return {
             **{f"samebits-{x}": partial(self.ours, ("--recipe", x)) for x in _RECIPES},
+            **{
+                f"samebits-mlx-int3{stage}": partial(self.ours, ("--recipe", "mlx-int3", *flags))
+                for stage, flags in STAGES.items()
+            },
             "samebits-planned": partial(self.ours, ("--to", "gguf", "--size", "105.5MB")),
             **{f"llama.cpp-{mix}": partial(self.llama_cpp, mix) for mix in ("Q4_0", "IQ4_NL", "Q4_K_M")},
             **{

@@ -10,7 +10,9 @@ import pytest
 import samebits
 from samebits import machine
 from samebits.calibration import sequential
-from samebits.calibration.methods import gptq
+from samebits.calibration.methods import gptq, learned_codes
+from samebits.data import windows
+from samebits.layers.slots import slots
 from samebits.models.text_settings import TextSettings
 from samebits.targets.gguf import runtime
 from samebits.tasks.language import openings, own_text
@@ -134,6 +136,32 @@ def test_speech_is_quantized_on_its_data(whisper_checkpoint, speech, cli, tmp_pa
     ours, plain = scores(printed)
     assert ours < plain
     assert "\nverified\n" in printed and "samebits transcribe" in printed
+
+
+@pytest.mark.slow
+def test_narrow_codes_are_learned_and_steps_hear_each_recording_anew(
+    whisper_checkpoint, speech, cli, tmp_path, monkeypatch
+):
+    learned, takes = spy(monkeypatch, learned_codes, "improve"), spy(monkeypatch, windows, "varied")
+    flags = "--recipe", "onnx-int2", "--data", speech, "--steps", 6
+    status, printed, errors = cli("quantize", whisper_checkpoint, *flags, "--out", tmp_path / "onnx")
+    assert status == 0, errors
+    assert learned and len({seed for _, seed, _ in takes}) == 12
+    assert re.search(r"Loops +\d in 1, where the float model has \d", printed)
+
+
+def test_answers_that_loop_are_counted(checkpoint):
+    stuck, stops = samebits.load(checkpoint), samebits.load(checkpoint)
+    settings = TextSettings.of(stuck)
+    for model, token in ((stuck, settings.codec.encode("a")[-1]), (stops, min(settings.ends))):
+        # Every state becomes the same, and the head scores one token highest.
+        for path, slot in slots(model).items():
+            if path.endswith(("o_proj.weight", "down_proj.weight", "embed_tokens.weight", "lm_head.weight")):
+                value = np.zeros(slot.shape, np.float32) + (len(slot.shape) * ("proj" not in path))
+                value[token % len(value)] *= 2
+                slot.set_unquantized(value)
+    found = samebits.evaluate(stuck, [{"text": "a b c"}], teacher=stops)
+    assert (found["answers"], found["runaways"], found["teacher_runaways"]) == (16, 16, 0)
 
 
 @pytest.mark.parametrize(

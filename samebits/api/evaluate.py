@@ -3,9 +3,9 @@
 from samebits import files
 from samebits.data.rows import DataLike, as_source
 from samebits.errors import InputError, check_callable
-from samebits.models.base import LanguageModel, Model
-from samebits.storage.loading import is_float_checkpoint, load
-from samebits.storage.sources import ModelLike, copy_for_inference, float_original, open_model
+from samebits.models.base import Model
+from samebits.storage.loading import is_float_checkpoint
+from samebits.storage.sources import ModelLike, as_model, copy_for_inference, float_original, open_model
 from samebits.tasks.base import Metrics, UserLoss
 from samebits.tasks.options import DataOptions, as_options
 from samebits.tasks.setup import borrow_original_head, task_for
@@ -40,8 +40,8 @@ def evaluate(
     Returns:
         A dict with `wer` for a speech model and `perplexity` for a language model; `kl` per token if there
         is a teacher; and `runtime`, which says what ran. `runaways` counts the transcripts, or a chat model's
-        `answers` to some fixed questions, that fall into a loop. For your own model, the distance from the teacher
-        is `state_error`, the relative squared error of its outputs.
+        `answers` to some fixed questions, that fall into a loop. For your own model, the distance from the
+        teacher is `state_error`, the relative squared error of its outputs.
 
     Raises:
         InputError: If a row cannot be used, the teacher does not fit the model, or there is nothing to score.
@@ -75,10 +75,7 @@ def evaluate(
         metrics = task.evaluate(dataset, runtime, transcripts)
     else:
         raise InputError("--transcripts means nothing for a model that hears no speech; leave it out")
-    if isinstance(scored, LanguageModel):
-        if runtime is not None:  # It has no cache, and the model beside it may lack the weights.
-            task.model = load(model)  # type: ignore[arg-type]
-        metrics |= task.runaway_answers()
+    metrics |= task.runaway_answers(None if runtime is None else lambda: as_model(model))
     skipped = {"skipped_rows": dataset.skipped} if dataset.skipped else {}
     name = "JAX" if runtime is None else runtime.name + ", default settings" * runtime_defaults
     return {**metrics, **skipped, "runtime": name}

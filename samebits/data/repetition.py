@@ -9,13 +9,11 @@ _LEAST_CHARACTERS = 60
 def loops(text: str) -> bool:
     """Whether some words stand four times or more in a row, over 60 characters or more.
 
-    Numbers count as equal, since a runaway list numbers its items. Rules and indentation do not count.
+    The items of a list may differ in their numbers. Rules, indentation and counting are no loops.
 
     >>> loops("He said no, no, no, no."), loops("It was" + " a very" * 12)
     (False, True)
     """
-    letters = re.sub(r"\d+", "0", re.sub(r"\s+", " ", text.casefold()))
-    return any(
-        len(found[0]) >= _LEAST_CHARACTERS and any(map(str.isalnum, found[1]))
-        for found in _LOOP.finditer(letters)
-    )
+    plain = re.sub(r"\s+", " ", text.casefold())
+    runs = (run for form in (plain, re.sub(r"\d+", "#", plain)) for run in _LOOP.finditer(form))
+    return any(len(run[0]) >= _LEAST_CHARACTERS and any(map(str.isalnum, run[1])) for run in runs)

@@ -268,10 +268,11 @@ class Task(abc.ABC):
         It has `kl` or `state_error` if there is a teacher, and `loss`, per token, if there are labels.
         """
 
-    def runaway_answers(self) -> Metrics:
+    def runaway_answers(self, load: Callable[[], Any] | None = None) -> Metrics:
         """For a chat model: `runaways`, the number of its `answers` that loop, and `teacher_runaways`.
 
         It is apart from `evaluate`, which counts a speech model's, since it needs no data and takes longer.
+        `load` gives the model with its weights, if the task's own only stands beside a runtime.
         """
         return {}
 

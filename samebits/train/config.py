@@ -71,7 +71,7 @@ class FormatSettings:
     """In a run that distils or begins in float, calibration weighs each position and output by its effect on
     the predictions."""
     learn_codes: bool = True
-    """For codes of 3 bits or fewer, calibration goes on to improve each matrix's codes and scales together."""
+    """For codes of 3 bits or fewer, calibration goes on to improve the codes and scales together."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

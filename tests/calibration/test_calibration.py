@@ -13,7 +13,7 @@ from samebits.layers.slots import slots
 from samebits.models.whisper import Whisper
 from samebits.quant import NNCFInt, ORTInt, Palette, Recipe
 from samebits.targets.base import relative_l2
-from samebits.tasks.losses import kl_divergence
+from samebits.tasks.losses import kl_divergence, transcript_kl
 from samebits.tasks.speech.arrays import encode
 from samebits.tasks.speech.task import SpeechTask
 from tests import families
@@ -165,13 +165,28 @@ def test_a_transducer_is_guided_through_its_own_transcripts_of_packed_clips(spee
     assert relative_l2(encode(model, batches[0])[0], wanted) < 0.8 * relative_l2(before, wanted)
 
 
-@pytest.mark.parametrize(("bits", "corrected"), [(2, False), (3, True)])
-def test_a_coarse_conformers_matrix_does_not_take_up_earlier_errors(bits, corrected):
-    batches = [np.random.default_rng(0).normal(size=(2, 200, 16)).astype(np.float32)]
-    path, values = "encoder.layers.0.feed_forward2.linear1.weight", []
-    for quantized in ([path], [path, "encoder.layers.0.feed_forward1.linear1.weight"]):
-        model = samebits.create("conformer", SHAPES["conformer"])
-        samebits.quantize(model, Recipe([(name, Palette(bits)) for name in quantized]))
-        samebits.calibrate(model, batches)
-        values.append(slots(model)[path].value())
-    assert np.array_equal(*values) != corrected
+def test_a_ctc_model_is_guided_by_its_transcripts():
+    teacher, generator = tiny(head="ctc"), np.random.default_rng(0)
+    head = slots(teacher)["ctc_head.weight"]
+    head.set_latent((generator.normal(size=(12, 2)) @ generator.normal(size=(2, 24)))[..., None])
+    empty = {"lengths": np.full(4, 200), "tokens": np.zeros((4, 1), int), "counts": np.zeros(4, int)}
+    *batches, other = ({"features": x, **empty} for x in generator.normal(size=(9, 4, 200, 16)).astype("f4"))
+
+    def distance(guided):
+        samebits.quantize(model := nnx.clone(teacher), Recipe([("*.linear[12]", Palette(2))]))
+        samebits.calibrate(model, batches, guided=guided)
+        kl, tokens = transcript_kl(teacher, teacher, encode(teacher, other)[0], *encode(model, other))
+        return kl.sum() / tokens.sum()
+
+    assert 0 < distance(True) < 0.7 * distance(False)
+
+
+def test_learned_codes_improve_on_guided_rounding_on_other_text():
+    teacher = samebits.create("aria", SHAPES["aria"] | {"num_hidden_layers": 2})
+    *batches, other = np.random.default_rng(0).integers(64, size=(9, 8, 32), dtype=np.int32)
+
+    def distance(learn_codes):
+        samebits.calibrate(model := aria(), batches, guided=True, learn_codes=learn_codes)
+        return kl_divergence(teacher(other), model(other)).mean()
+
+    assert distance(True) < 0.9 * distance(False)

@@ -73,7 +73,7 @@ def test_each_kind_of_format_gains_from_the_inputs_and_then_from_the_outputs(for
     x, g = correlated(generator, 500, 32), correlated(generator, 500, 32)
     w = jnp.asarray(generator.normal(size=(32, 32)), jnp.float32)
     inputs = of_inputs(x)
-    (_, one_sided, _), (state, two_sided, _) = (
+    (_, one_sided, *_), (state, two_sided, *_) = (
         gptq.solve(format, Problem(w, inputs, None, outputs)) for outputs in (None, of_outputs(g))
     )
     errors = [
@@ -106,7 +106,7 @@ def test_groups_that_try_scales_gain_and_keep_values_that_their_state_holds(form
     generator = np.random.default_rng(0)
     x, w = correlated(generator, 2000, 256), jnp.asarray(generator.normal(size=(48, 256)), jnp.float32)
     x += generator.normal(size=x.shape) * x.std() / 4
-    state, rounded, _ = gptq.solve(format, Problem(w, inputs := of_inputs(x)))
+    state, rounded, *_ = gptq.solve(format, Problem(w, inputs := of_inputs(x)))
     np.testing.assert_array_equal(format.decode(format.encode(rounded, state), state), rounded)
     factored = inputs.factored(format.inputs_per_group(w.shape))
     searched = gptq.ranges.fit(format, w, inputs.diagonal, factored.costs)

@@ -141,7 +141,7 @@ def test_the_transducer_sum_equals_a_walk_over_every_path(skips):
             total += weight * paths(frame + skip, node + 1, length, count) if node < count else 0
         return total
 
-    found = jax.jit(functools.partial(_log_likelihood, jnp.log(blanks), jnp.log(labels), *skips))
+    found = jax.jit(functools.partial(_log_likelihood, *skips, jnp.log(blanks), jnp.log(labels)))
     for sizes in [(7, 3), (5, 2), (2, 3), (1, 0), (4, 0)]:
         assert np.exp(found(*sizes)) == pytest.approx(paths(0, 0, *sizes), rel=1e-5)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from samebits import TrainConfig
+from samebits import InputError, TrainConfig
 from samebits.train.stages import Calibrate, Facts, Steps, choose_stages, ending_at, from_data, to_data
 
 FOUR_BITS, TWO_BITS = {"rounding_error": 0.08}, {"rounding_error": 0.44}
@@ -19,14 +19,17 @@ def quantized(stop, start=0):
     return Steps(start=start, stop=stop, quantized=True)
 
 
-def calibrate(step=0, guided=True, own=0, batches=16):
-    return Calibrate(step=step, batches=batches, guided=guided, own_batches=own)
+def calibrate(step=0, guided=True, own=0, batches=16, learns=False):
+    return Calibrate(step=step, batches=batches, guided=guided, own_batches=own, learns_codes=learns)
 
 
+NARROW = TWO_BITS | {"has_narrow_codes": True}
 STATIC = {"rounds_activations": True, "has_wide_sites": True}
 CASES = {
     "text, 4 bits": ({}, FOUR_BITS, 1, [calibrate()]),
     "text, 2 bits": ({}, TWO_BITS, 1, [calibrate(), quantized(200)]),
+    "text, narrow codes": ({}, NARROW, 1, [calibrate(learns=True), quantized(200)]),
+    "codes as rounded": ({"learn_codes": False}, NARROW, 1, [calibrate(), quantized(200)]),
     "text, activations": ({}, FOUR_BITS | {"rounds_activations": True}, 1, [calibrate(), quantized(200)]),
     "text, static 8 bits": ({}, FOUR_BITS | STATIC, 1, [calibrate()]),
     "text, a given rate": ({"learning_rate": 3e-5}, FOUR_BITS, 1, [calibrate(), quantized(200)]),
@@ -109,3 +112,14 @@ def test_a_little_is_held_out_where_the_data_can_spare_it(settings, examples, he
 def test_more_steps_go_through_the_quantizer():
     assert ending_at([in_float(4), calibrate(4)], 6) == (in_float(4), calibrate(4), quantized(6, 4))
     assert ending_at([calibrate(), quantized(4)], 9) == (calibrate(), quantized(9))
+
+
+def test_speech_is_varied_only_where_no_label_depends_on_it():
+    def varies(facts, **settings):
+        return choose_stages(TrainConfig(**settings), Facts(**TWO_BITS, **facts)).config.vary_speech
+
+    heard = {"hears_speech": True}
+    assert varies(heard) and not varies(heard, vary_speech=False)
+    assert not varies(heard | {"has_answers": True}) and not varies({})
+    with pytest.raises(InputError, match="--vary-speech is for a speech model that only distils"):
+        varies(heard | {"has_answers": True}, vary_speech=True)

@@ -1,5 +1,6 @@
 """The transducer heads: RNN-T, and TDT (Xu et al., 2023), which also predicts how many frames to skip."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -98,18 +99,24 @@ def transducer_loss(
 
     As in NeMo, it sums over the paths whose last arc is a blank that ends exactly at the last frame.
     """
-    blank_skips, label_skips = _skips(joint)
-    skips = jnp.array(blank_skips)
-
-    def total(blanks: Array, labels: Array, length: Array, count: Array) -> Array:
-        is_open = jnp.arange(len(blanks))[:, None] < length
-        reached = _forward(blanks, labels, blank_skips, label_skips, is_open)
-        frames = (length - skips).clip(0)
-        endings = reached[frames + count, count] + blanks[frames, count, jnp.arange(len(skips))]
-        return jax.nn.logsumexp(jnp.where((skips > 0) & (skips <= length), endings, _IMPOSSIBLE))
-
-    found = jax.vmap(total)(*_arcs(decoder, joint, heard, tokens), lengths, counts)
+    total = jax.vmap(functools.partial(_log_likelihood, *_skips(joint)))
+    found = total(*_arcs(decoder, joint, heard, tokens), lengths, counts)
     return jnp.where(found > _IMPOSSIBLE / 2, -found, jnp.inf)
+
+
+def _log_likelihood(
+    blank_skips: Sequence[int],
+    label_skips: Sequence[int],
+    blanks: Array,
+    labels: Array,
+    length: Array,
+    count: Array,
+) -> Array:
+    reached = _forward(blanks, labels, blank_skips, label_skips, jnp.arange(len(blanks))[:, None] < length)
+    skips = jnp.array(blank_skips)
+    frames = (length - skips).clip(0)
+    endings = reached[frames + count, count] + blanks[frames, count, jnp.arange(len(skips))]
+    return jax.nn.logsumexp(jnp.where((skips > 0) & (skips <= length), endings, _IMPOSSIBLE))
 
 
 def draw(

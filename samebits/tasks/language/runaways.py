@@ -1,5 +1,7 @@
 """Counts the answers in which a chat model falls into a loop. Its KL on fixed text does not show that."""
 
+from collections.abc import Sequence
+
 from samebits.data.chat import DATE, Variables
 from samebits.data.repetition import loops
 from samebits.errors import InputError
@@ -29,18 +31,22 @@ QUESTIONS = (
 _NEW_TOKENS = 160
 
 
-def count(model: LanguageModel, variables: Variables) -> int | None:
-    """How many greedy answers to `QUESTIONS` loop, or None if the model cannot chat at that length."""
+def prompts(model: LanguageModel, variables: Variables) -> list[list[int]]:
+    """`QUESTIONS` in the chat template. There are none if the model has no template, or too few positions."""
     settings = TextSettings.of(model)
     if not settings.has_tokenizer or model.plays_music:
-        return None
+        return []
     codec, variables = settings.codec, {DATE: "2025-01-01", **variables}
     try:
         texts = [codec.chat.prompt([{"role": "user", "content": text}], variables) for text in QUESTIONS]
     except InputError:
-        return None
-    prompts = list(map(codec.encode, texts))
-    if max(map(len, prompts)) + _NEW_TOKENS > model.max_positions:
-        return None
-    answers = own_text.greedy_answers(dequantized(model), prompts, _NEW_TOKENS, settings.ends)
-    return sum(map(loops, codec.tokenizer.decode_batch(answers)))
+        return []
+    rows = list(map(codec.encode, texts))
+    return rows if max(map(len, rows)) + _NEW_TOKENS <= model.max_positions else []
+
+
+def count(model: LanguageModel, rows: Sequence[list[int]]) -> int:
+    """How many of the greedy answers to these prompts loop."""
+    settings = TextSettings.of(model)
+    answers = own_text.greedy_answers(dequantized(model), rows, _NEW_TOKENS, settings.ends)
+    return sum(map(loops, settings.codec.tokenizer.decode_batch(answers)))

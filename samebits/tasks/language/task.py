@@ -5,7 +5,7 @@ import datetime
 import functools
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -185,16 +185,13 @@ class LanguageTask(Task):
         assert runtime is None or isinstance(runtime, LanguageRuntime)
         return language_scores.score(self, dataset, runtime)
 
-    def runaway_answers(self) -> Metrics:
+    def runaway_answers(self, load: Callable[[], Any] | None = None) -> Metrics:
         variables = read_template_options(self.options.template_options)
-        if (own := runaways.count(self.model, variables)) is None:
+        if not (rows := runaways.prompts(self.model, variables)):
             return {}
-        found: Metrics = {"answers": len(runaways.QUESTIONS), "runaways": own}
-        if (
-            self.teacher not in (None, self.model)
-            and (theirs := runaways.count(self.teacher, variables)) is not None
-        ):
-            found["teacher_runaways"] = theirs
+        found = {"answers": len(rows), "runaways": runaways.count(load() if load else self.model, rows)}
+        if self.teacher not in (None, self.model) and (rows := runaways.prompts(self.teacher, variables)):
+            found["teacher_runaways"] = runaways.count(self.teacher, rows)
         return found
 
 
