@@ -40,7 +40,7 @@ def recipe(given: Recipe) -> Recipe:
 
 def choices(config: TrainConfig, facts: Facts, begun: Begun) -> Choices:
     """Those versions stored no stages and no chosen `distill`. They chose as if no data had answers."""
-    facts = dataclasses.replace(facts, has_answers=False)
+    facts = dataclasses.replace(facts, has_answers=False, has_narrow_codes=False)
     begun.config["distill"] = choose_stages(schema.build(TrainConfig, begun.config), facts).config.distill
     return choose_stages(config, facts)
 

@@ -17,6 +17,8 @@ _USUAL_ERROR = 0.08
 """The relative rounding error that the usual rates suit, which is about that of four bits."""
 _COARSE_ERROR = 0.16
 """From this error on, which lies between those of four bits and three, steps gain on calibration."""
+_RUINOUS_ERROR, _GENTLE_STATE_GROWTH = 0.35, 2
+"""Under this error, calibration leaves narrow codes so near their best that high rates only add noise."""
 _FEWEST_TEXT_STEPS, _FEWEST_PACKED_STEPS, _FEWEST_STEPS, _MOST_PASSES = 20, 30, 60, 10
 """A small set of answers is repeated until it makes that many steps, but no more often than this."""
 _RELATIVE_RATE, _STEPS_AT_FULL_RATE, _LEAST_SHARE = 2e-3, 100, 0.25
@@ -146,12 +148,14 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
         is_done = refines and (is_wide or (has_wide_weights and facts.has_wide_sites))
         steps = 0 if is_done and not (has_rates or facts.has_teacher) else OptimizerOptions.steps
 
-    growth = max(facts.rounding_error / _USUAL_ERROR, 1) ** 2 if refines else 1
+    growth = state_growth = max(facts.rounding_error / _USUAL_ERROR, 1) ** 2 if refines else 1
+    if refines and facts.has_narrow_codes and facts.rounding_error < _RUINOUS_ERROR:
+        growth, state_growth = 1, _GENTLE_STATE_GROWTH
     rate = growth * OptimizerOptions.learning_rate
     if learns_answers and not facts.is_new:
         rate = _rate_for_answers(facts, steps, per_pass)
     rate = _given(config.learning_rate, _two_digits(rate))
-    state_rate = _two_digits(growth * OptimizerOptions.state_learning_rate)
+    state_rate = _two_digits(state_growth * OptimizerOptions.state_learning_rate)
 
     rounds_last = is_usual and distill == 0 and facts.is_float_checkpoint and facts.can_calibrate and is_wide
     often = min(math.ceil(steps / _EVALUATIONS), _EVAL_EVERY) if held_out else _EVAL_EVERY

@@ -76,7 +76,8 @@ def test_the_stages_follow_from_the_settings_and_the_facts(settings, facts, dist
     ("settings", "facts", "rates"),
     [
         ({}, FOUR_BITS, (3e-5, 3e-4)),
-        ({}, TWO_BITS, (9.1e-4, 9.1e-3)),
+        ({}, NARROW, (9.1e-4, 9.1e-3)),
+        ({}, NARROW | {"rounding_error": 0.25}, (3e-5, 6e-4)),
         ({"learning_rate": 3e-5}, TWO_BITS, (3e-5, 9.1e-3)),
         ({}, CHATS, (1.6e-4, 3e-4)),
         ({}, CHATS | {"weight_size": 0.02}, (1.6e-5, 3e-4)),
