@@ -1,6 +1,7 @@
 """The KL between two Conformers' distributions over transcripts."""
 
 import collections
+import functools
 import itertools
 
 import jax
@@ -88,20 +89,32 @@ def test_a_transducers_drawn_losses_are_the_probabilities_of_its_draws(head):
     np.testing.assert_allclose([seen[y] / 8000 for y in every], np.exp(-found[:, 0]), atol=0.022)
 
 
-def test_the_band_around_a_drawn_path_holds_nearly_all_of_its_lattice(monkeypatch):
-    model, lengths = tiny(**HEADS["tdt"]), jnp.array([48])
-    head = slots(model)["joint.head.weight"]
-    head.set_latent(head.value() * 2)  # A trained model is surer of its timing than a random one.
-    states = np.random.default_rng(0).normal(0, 8, (1, 48, 24)).astype(np.float32)
+def test_a_long_draw_is_summed_over_exactly_the_paths_in_its_band(monkeypatch):
+    monkeypatch.setattr(transducer, "BAND", 3)
+    model, lengths = tiny(**HEADS["tdt"]), jnp.array([14])
+    states = np.random.default_rng(0).normal(0, 4, (1, 14, 24)).astype(np.float32)
+    tokens, starts = (
+        np.array([[3, 1, 4, 1, 5, 9, 2, 0, 0, 0]]),
+        np.array([[0, 2, 3, 6, 8, 9, 12, 14, 14, 14]]),
+    )
+    drawn = Draws(tokens[None], np.array([[7]]), starts[None])
+    found = compiled(lambda m: m.drawn_losses(states, lengths, drawn))(model)
+    lattice = compiled(lambda m: m.joint(m.encoder_projector(states)[0, :, None], m.decoder.prefixes(tokens)))
+    classes, durations = (np.exp(np.asarray(x, float)) for x in lattice(model))
 
-    def own_losses():
-        return compiled(
-            lambda m: m.drawn_losses(states, lengths, m.draw(states, lengths, jax.random.key(0)))
-        )(model)
+    @functools.cache
+    def paths(frame, node):
+        if frame >= 14:
+            return node == 7
+        if node > 7 or not 0 <= node - np.clip((starts < frame).sum() - 1, 0, 8) < 3:
+            return 0
+        blank, label = classes[frame, node, -1], classes[frame, node, tokens[0, node]]
+        return sum(
+            share * (blank * paths(frame + max(skip, 1), node) + label * paths(frame + skip, node + 1))
+            for skip, share in enumerate(durations[frame, node])
+        )
 
-    banded = own_losses()
-    monkeypatch.setattr(transducer, "BAND", 99)
-    assert (missed := banded - own_losses()).min() > -1e-4 and missed.mean() < 0.02
+    assert found.item() == pytest.approx(-np.log(paths(0, 0)), rel=1e-5)
 
 
 @pytest.mark.parametrize("head", HEADS)
