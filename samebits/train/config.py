@@ -94,7 +94,7 @@ class LearningSettings:
     """SpecAugment on speech."""
     vary_speech: bool | None = None
     """Change the speed, level and noise of a recording each time that a step hears it. It is for a run that
-    only distils, and is the default if that run also quantizes."""
+    only distils, and is the default if that run quantizes to 3 bits or fewer."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -167,7 +167,7 @@ def choose_stages(config: TrainConfig, facts: Facts, held_out: int | None = None
         state_learning_rate=_given(config.state_learning_rate, state_rate),
         quantize_from=_given(config.quantize_from, steps if rounds_last and rate else 0),
         eval_every=_given(config.eval_every, often),
-        vary_speech=_given(config.vary_speech, refines and facts.hears_speech),
+        vary_speech=_given(config.vary_speech, refines and facts.hears_speech and facts.has_narrow_codes),
     )
     if config.vary_speech and not (facts.hears_speech and distill == 1):
         raise InputError("--vary-speech is for a speech model that only distils (--distill 1); leave it out")

@@ -117,10 +117,11 @@ def test_more_steps_go_through_the_quantizer():
 
 def test_speech_is_varied_only_where_no_label_depends_on_it():
     def varies(facts, **settings):
-        return choose_stages(TrainConfig(**settings), Facts(**TWO_BITS, **facts)).config.vary_speech
+        return choose_stages(TrainConfig(**settings), Facts(**NARROW | facts)).config.vary_speech
 
     heard = {"hears_speech": True}
     assert varies(heard) and not varies(heard, vary_speech=False)
     assert not varies(heard | {"has_answers": True}) and not varies({})
+    assert not varies(heard | {"has_narrow_codes": False})
     with pytest.raises(InputError, match="--vary-speech is for a speech model that only distils"):
         varies(heard | {"has_answers": True}, vary_speech=True)
