@@ -20,7 +20,15 @@ from samebits.tasks.options import DataOptions
 from samebits.train import config as settings
 from samebits.train.config import TrainConfig
 
-_DISTANCES = ("kl", "time_kl", "state_error", "top1_agreement", "punctuation_kept", "segments_kept")
+_DISTANCES = (
+    "kl",
+    "time_kl",
+    "state_error",
+    "top1_agreement",
+    "punctuation_kept",
+    "segments_kept",
+    "teacher_runaways",
+)
 
 _command = dataclasses.dataclass(frozen=True, kw_only=True)
 Model = Annotated[Positional[str], tyro.conf.arg(metavar="MODEL")]

@@ -116,7 +116,9 @@ def test_eval_writes_transcripts_and_can_skip_the_teacher(parakeet, speech, tmp_
         scores(package, "--teacher", "none", "--transcripts", tmp_path / "t.jsonl"),
     )
     assert whole["kl"] == pytest.approx(samebits.evaluate(model, speech)["kl"], rel=1e-2)
-    assert alone == {name: value for name, value in whole.items() if name not in ("kl", "state_error")}
+    assert alone == {
+        name: value for name, value in whole.items() if name not in ("kl", "state_error", "teacher_runaways")
+    }
     rows = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
     assert [row["reference"] for row in rows] == TEXTS
     assert [row["heard"] for row in rows] == samebits.transcribe(model, [row["audio"] for row in rows])
