@@ -150,7 +150,7 @@ def test_narrow_codes_are_learned_and_steps_hear_each_recording_anew(
     assert re.search(r"Loops +\d in 1, where the float model has \d", printed)
 
 
-def test_answers_that_loop_are_counted(checkpoint):
+def test_an_exports_answers_that_loop_are_counted(checkpoint, tmp_path):
     stuck, stops = samebits.load(checkpoint), samebits.load(checkpoint)
     settings = TextSettings.of(stuck)
     for model, token in ((stuck, settings.codec.encode("a")[-1]), (stops, min(settings.ends))):
@@ -160,7 +160,9 @@ def test_answers_that_loop_are_counted(checkpoint):
                 value = np.zeros(slot.shape, np.float32) + (len(slot.shape) * ("proj" not in path))
                 value[token % len(value)] *= 2
                 slot.set_unquantized(value)
-    found = samebits.evaluate(stuck, [{"text": "a b c"}], teacher=stops)
+    found = samebits.evaluate(
+        samebits.export(stuck, tmp_path / "out", "onnx"), [{"text": "a b c"}], teacher=stops
+    )
     assert (found["answers"], found["runaways"], found["teacher_runaways"]) == (16, 16, 0)
 
 

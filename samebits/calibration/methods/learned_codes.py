@@ -136,6 +136,7 @@ def _steps(
 @functools.partial(jax.jit, static_argnums=0)
 def _moved(format: Format, state: State, codes: Codes, sizes: Array, wanted: Array) -> State:
     """Moves each scale, offset or table entry by the least-squares fit of its weights' `wanted` moves."""
+    structure: Any
     leaves, structure = jax.tree.flatten(state)
     weights = jnp.broadcast_to(jnp.square(sizes), (len(wanted), sizes.shape[-1])).reshape(wanted.shape)
 
@@ -156,5 +157,5 @@ def _moved(format: Format, state: State, codes: Codes, sizes: Array, wanted: Arr
 @functools.partial(jax.jit, static_argnums=0)
 def _as_stored(format: Format, state: State) -> State:
     """So that codes are chosen under the very scales that they are decoded with."""
-    stored = dict(jax.tree.leaves_with_path(format.stored(state)))
-    return jax.tree.map_with_path(lambda path, x: stored.get(path, x).astype(x.dtype), state)
+    stored: dict[Any, Any] = dict(jax.tree.leaves_with_path(format.stored(state)))
+    return jax.tree.map_with_path(lambda path, x: jnp.asarray(stored.get(path, x), x.dtype), state)
