@@ -33,20 +33,18 @@ def verification(result: "Verification") -> None:
 def outcome(result: "Outcome") -> None:
     verification(result.verification)
     score = "KL" if result.score == "kl" else "Error"
+    rows = [
+        ("Size", f"{result.bytes_before / 1e6:.1f} MB before, {result.bytes_after / 1e6:.1f} MB after"),
+        (score, f"{result.calibrated:.3g}, where plain rounding has {result.plain:.3g}"),
+        ("", f"on {result.scored_on}, held out from calibration"),
+    ]
+    if result.runaways:
+        own, in_float, total = result.runaways
+        rows.append(("Loops", f"{own} in {total}, where the float model has {in_float}"))
+    if result.verification.passed:
+        rows.append(("Run it", result.client))
     print()
-    _table(
-        [
-            ("Size", f"{result.bytes_before / 1e6:.1f} MB before, {result.bytes_after / 1e6:.1f} MB after"),
-            (score, f"{result.calibrated:.3g}, where plain rounding has {result.plain:.3g}"),
-            ("", f"on {result.scored_on}, held out from calibration"),
-            *[
-                ("Loops", "{0} in {2}, where the float model has {1}".format(*x))
-                for x in [result.runaways]
-                if x
-            ],
-            *[("Run it", result.client)] * result.verification.passed,
-        ]
-    )
+    _table(rows)
 
 
 def _number(name: str, value: Any) -> str:

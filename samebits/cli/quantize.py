@@ -52,10 +52,9 @@ _log = logging.getLogger(__name__)
 
 _FEWEST_TOKENS, _TOKENS_PER_INPUT = 24_576, 8
 """A language model's calibration: in all, and for each input of its widest matrix."""
-_SMALL_WHISPER, _ITS_BATCHES = 50e6, 40
-"""A decoder gets only a hundred positions from each window. Under so many parameters, more are cheap."""
-_NARROW_SPEECH_BATCHES = 40
-"""At 3 bits or fewer, rounding fits its data closely enough to need more of it."""
+_SMALL_WHISPER, _MORE_BATCHES = 50e6, 40
+"""A decoder gets only a hundred positions from each window. Under so many parameters, more are cheap.
+At 3 bits or fewer, any speech model's rounding fits its data closely enough to need them."""
 _CPU_STEP_WORK, _STEP_OVERHEAD, _FEWEST_STEPS = 1.8e13, 1000, 40
 """On a CPU, steps at 3 bits or fewer get about a quarter of an hour of one core. That is counted in
 parameters times positions, and handling the weights costs a step as much as a thousand positions."""
@@ -235,10 +234,8 @@ def _settled(
         tokens = max(min(_FEWEST_TOKENS, 64 * widest), _TOKENS_PER_INPUT * widest)
         batches = batches or math.ceil(tokens / task.random_inputs()["ids"].size)
         config = dataclasses.replace(config, plan_batches=max(batches // 24, 1))
-    elif task.model.writes_times and summarize(task.model).parameters < _SMALL_WHISPER:
-        batches = batches or _ITS_BATCHES
-    elif is_narrow:
-        batches = batches or _NARROW_SPEECH_BATCHES
+    elif is_narrow or (task.model.writes_times and summarize(task.model).parameters < _SMALL_WHISPER):
+        batches = batches or _MORE_BATCHES
     config = dataclasses.replace(config, calibration_batches=batches or config.calibration_batches, distill=1)
     return config if needs_data else dataclasses.replace(config, calibrate=False, steps=0)
 

@@ -1,7 +1,6 @@
 """Speech as another take of it might sound: faster or slower, louder or softer, and over some noise."""
 
 import numpy as np
-import scipy.signal
 
 _SPEEDS = (88, 112)
 """In per cent. The pitch changes along with the speed, so the voice sounds like another speaker's."""
@@ -11,6 +10,8 @@ _GAINS, _SIGNAL_TO_NOISE = (-15, 5), (10, 45)
 
 def varied(audio: np.ndarray, seed: int, most_samples: int) -> np.ndarray:
     """The same seed gives the same change. Speech is slowed only as far as it still fits `most_samples`."""
+    import scipy.signal  # Importing it would slow every other command.
+
     generator = np.random.default_rng(seed)
     slowest = max(_SPEEDS[0], -(-100 * len(audio) // most_samples))
     audio = scipy.signal.resample_poly(audio, 100, generator.integers(slowest, _SPEEDS[1], endpoint=True))

@@ -1,12 +1,11 @@
 """Ways to round one matrix. A method is pure JAX on a `Problem`, and knows no file or device."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
 
 from samebits.calibration.statistics.hessians import Factored, Hessian
-from samebits.quant.format import Format, State
+from samebits.quant.format import State
 
 
 class Problem(NamedTuple):
@@ -31,6 +30,3 @@ class Solution(NamedTuple):
     """What each entry had been moved to when it was rounded."""
     optimum: Array
     """The best matrix of real numbers, from which the errors are measured."""
-
-
-Method = Callable[[Format, Problem], Solution]
