@@ -1,17 +1,14 @@
 """Parsing the arguments, and turning errors into messages and exit statuses."""
 
 import argparse
-import contextlib
 import dataclasses
 import importlib.metadata
 import io
 import logging
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import tyro
@@ -22,7 +19,6 @@ from samebits.errors import InputError, RunError
 from samebits.progress import bar, console
 from samebits.train.config import LENGTHS
 
-_CACHE_BYTES = 1 << 31
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
 _DESCRIPTION = "Quantize or train a model in its deployment format, export it, and prove that the bits match."
 
@@ -63,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _quieten_libraries()
         _check_names(command := _parse(arguments))
         if is_program:
-            _keep_compilations()
+            _keep_compilations(command)
         with bar(f"samebits {arguments[0]}:"):  # For whatever has no bar of its own.
             return command.run()
     except InputError as error:
@@ -105,18 +101,12 @@ def _check_names(command: Any) -> None:
         check_name(recipe)
 
 
-def _keep_compilations() -> None:
-    """Unless the user has chosen a place. Each host has its own, since CPU code is made for one processor."""
-    import jax
+def _keep_compilations(command: Any) -> None:
+    """A run on several hosts keeps its own."""
+    from samebits.train import compilations, devices
 
-    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
-        return
-    with contextlib.suppress(OSError, RuntimeError):  # There may be no home, or a read-only one.
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        (folder := home / "samebits" / platform.node()).mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    if not (isinstance(command, Train) and devices.is_to_join(asked=command.distributed)):
+        compilations.keep_on_this_host()
 
 
 def _parse(arguments: list[str]) -> Any:

@@ -25,9 +25,14 @@ AnyMesh = Mesh | AbstractMesh
 _COORDINATOR, _COUNT, _NUMBER = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
 
 
+def is_to_join(*, asked: bool) -> bool:
+    """Whether a run has other processes: if that was `asked` for, or the environment names a coordinator."""
+    return asked or bool(os.environ.get(_COORDINATOR))
+
+
 def join(*, asked: bool) -> None:
-    """Joins the other processes of a run, if it was `asked` for or the environment names a coordinator."""
-    if jax.distributed.is_initialized() or not (asked or os.environ.get(_COORDINATOR)):
+    """Joins the other processes of a run, if it has any."""
+    if jax.distributed.is_initialized() or not is_to_join(asked=asked):
         return
     try:
         count, number = (int(os.environ[name]) if name in os.environ else None for name in (_COUNT, _NUMBER))

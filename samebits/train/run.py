@@ -14,7 +14,7 @@ from samebits.errors import InputError, RunError
 from samebits.layers.placement import sharded_weights
 from samebits.machine import release_freed_memory
 from samebits.storage import run_folder
-from samebits.train import account, checkpoints, devices, migration, signals, store
+from samebits.train import account, checkpoints, compilations, devices, migration, signals, store
 from samebits.train.arguments import Inputs
 from samebits.train.config import TrainConfig
 from samebits.train.evaluation import Evaluator
@@ -74,7 +74,7 @@ def _train_in(folder: Path, job: Job, on_step: OnStep | None, *, scores: bool) -
     record.write(progress, pending=last is not None and last.pending)
     account.before(job, stages, progress)
     devices.barrier("recorded")
-    with store.opened(folder, record) as opened:
+    with compilations.kept_by_each_process(folder), store.opened(folder, record) as opened:
         runner = _Runner(job, progress or Progress.new(), opened, on_step)
         if last is None and scores:
             record.note_first_scores(account.first_scores(job))

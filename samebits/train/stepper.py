@@ -18,7 +18,7 @@ from samebits.layers.slots import slots
 from samebits.layers.variables import Tree, assign, values_of, variables, with_values
 from samebits.machine import Device, current_device, release_freed_memory
 from samebits.tasks.base import SummedLoss
-from samebits.train import devices, signals
+from samebits.train import compilations, devices, signals
 from samebits.train.config import TrainConfig
 from samebits.train.optimizer import OptimizerOptions, default_optimizer
 from samebits.train.state import TrainState
@@ -49,7 +49,10 @@ class _Program:
         key = structure, tuple(getattr(x, "shape", ()) for x in leaves)
         if key not in self._compiled:
             with signals.deferred(jax.process_count() > 1):
-                self._compiled[key] = _in_another_thread(self._jitted.lower(*arguments).compile)
+                lowered = self._jitted.lower(*arguments)
+                self._compiled[key] = compilations.compiled(
+                    lowered, lambda: _in_another_thread(lowered.compile)
+                )
             release_freed_memory()
         return self._compiled[key](*arguments)
 
@@ -190,7 +193,10 @@ def plain_copy(teacher: nnx.Module, dtype: str) -> nnx.Module:
 
 
 def _buffers_apart(function: Any) -> Any:
-    return lambda state, buffers, *rest: function(state._replace(buffers=buffers), *rest)
+    def training_step(state: TrainState, buffers: Tree, *rest: Any) -> Any:
+        return function(state._replace(buffers=buffers), *rest)
+
+    return training_step
 
 
 def _put(values: Tree, shapes: Tree) -> Tree:

@@ -94,6 +94,35 @@ def test_a_run_on_several_devices_resumes_on_one(processes, devices, tmp_path):
     assert np.linalg.norm(moves[0] - moves[1]) < 0.01 * np.linalg.norm(moves[1])
 
 
+RESUMING = """
+import contextlib, os, signal, sys
+import samebits
+from samebits.train import stepper
+
+def refuse(_):
+    raise AssertionError("it compiles again")
+
+if is_resumed := sys.argv[2] == "resumed":
+    stepper._in_another_thread = refuse
+with contextlib.suppress(*() if is_resumed else (samebits.RunError,)):
+    samebits.finetune(
+        model="new:gpt2", data=sys.argv[1] + ".npy", out=sys.argv[1], steps=20, batch_size=2,
+        architecture={"vocab_size": 16, "n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 8},
+        on_step=lambda step, _: step == 1 and os.kill(os.getpid(), signal.SIGTERM),
+    )
+"""
+
+
+@pytest.mark.slow
+def test_no_process_of_a_resumed_run_compiles_its_step_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    np.save(tmp_path / "run.npy", np.arange(256) % 16)
+    for start, kept in ("new", 2), ("resumed", 0):
+        launch(["-c", RESUMING, run := tmp_path / "run", start], 2, 1)
+        assert json.loads((run / "run.json").read_text())["finished"] == (not kept)
+        assert len(list(tmp_path.glob("samebits/steps-*/*"))) == kept
+
+
 @pytest.mark.parametrize(
     ("shape", "shard"), [((8, 96), (2, 96)), ((7, 256), (7, 64)), ((7, 128), (7, 128))], ids=str
 )
