@@ -34,7 +34,7 @@ def trained(row: Row) -> Path:
     if not (checkpoint := row.folder / "checkpoint").exists():
         settings = {"steps": 600, "learning_rate": 2e-3, "weight_decay": 0.1, "batch_size": 4}
         model = samebits.finetune(
-            "new:deltanet", TRAIN, architecture=SHAPE, out=row.folder / "run", **settings
+            model="new:deltanet", data=TRAIN, architecture=SHAPE, out=row.folder / "run", **settings
         )
         samebits.export(model, checkpoint, "safetensors")
     return checkpoint

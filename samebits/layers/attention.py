@@ -1,5 +1,6 @@
-"""Softmax attention, its masks, its key-value cache, and rotary positions."""
+"""Softmax attention and its key-value caches."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -7,62 +8,49 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from samebits.layers import cudnn
+from samebits.layers import fused_attention
 from samebits.layers.long_attention import attend_in_blocks
+from samebits.layers.mask import Mask
 from samebits.layers.operations import exporting, operation, softmax
 from samebits.layers.products import wide_einsum
 
 _SCORES_AT_ONCE = 1 << 19
 """With more scores than this in one head, they are computed in blocks and not kept."""
 
-most_documents = jax.make_user_context(None)
-"""Inside `with most_documents(n):`, no row of `segments` may have more than `n` documents, or padding
-anywhere but at its end. cuDNN needs that bound to take packed rows."""
+unpacked_rows = jax.make_user_context(False)
+"""`with unpacked_rows(True):` promises that each row has one document, and padding only at its end. A causal
+kernel can then do without `segments`."""
 
 
-class Causal(NamedTuple):
-    """Each token sees itself and the earlier tokens of its own segment. `segments` is `[batch, time]`."""
-
-    segments: Array | None = None
-
-    def dense(self, time: int) -> Array:
-        """`[batch or 1, time, time]`."""
-        mask, segments = jnp.tri(time, dtype=bool)[None], self.segments
-        return mask if segments is None else mask & (segments[:, :, None] == segments[:, None, :])
-
-
-def attend(
-    q: Array, k: Array, v: Array, mask: Array | Causal | None = None, *, scale: float | None = None
-) -> Array:
+def attend(q: Array, k: Array, v: Array, mask: Mask | Array, *, scale: float | None = None) -> Array:
     """`softmax(scale * q k^T) v`, as `[batch, time, heads, size]`.
 
     q: `[batch, time, heads, size]`. k, v: `[batch, keys, kv_heads, size]`, each shared by consecutive heads.
-    A mask `[batch or 1, time, keys]` is true where a query may look. `scale` defaults to `size ** -0.5`.
+    In place of a `Mask`, an array `[batch or 1, time, keys]` is true where a query may look. `scale`
+    defaults to `size ** -0.5`.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if exporting():
-        visible = mask.dense(q.shape[1]) if isinstance(mask, Causal) else mask
+        visible = mask.dense(q.shape[1]) if isinstance(mask, Mask) else mask
         if (group := q.shape[2] // k.shape[2]) > 1:
             k, v = (jnp.repeat(x, group, axis=2) for x in (k, v))
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
         return _attention(q, k, v, _as_bias(visible), scale=scale).swapaxes(1, 2)
     q = q * scale
-    if isinstance(mask, Causal | None):
-        segments = None if mask is None else mask.segments
-        documents = None if mask is None else 1 if segments is None else most_documents.value
-        if (mask is None or documents) and cudnn.is_usable(q, k, documents):
-            return lax.platform_dependent(
-                cuda=lambda: cudnn.attend(q, k, v, segments, documents),
-                default=lambda: _in_xla(q, k, v, mask),
-            )
+    if isinstance(mask, Mask):
+        simpler = dataclasses.replace(mask, segments=None) if mask.causal and unpacked_rows.value else mask
+        if kernels := fused_attention.usable(q, k, simpler):
+            return lax.platform_dependent(q, k, v, simpler, default=_in_xla, **kernels)
     return _in_xla(q, k, v, mask)
 
 
 def attend_with_cache(
-    q: Array, k: Array, v: Array, mask: Causal, cache: "Cache | None", *, scale: float | None = None
+    q: Array, k: Array, v: Array, mask: Mask, cache: "Cache | None", *, scale: float | None = None
 ) -> tuple[Array, "Cache | None"]:
-    """Causal self-attention, and the longer cache if there is one. A cache makes its own mask."""
-    return (attend(q, k, v, mask, scale=scale), None) if cache is None else cache.attend(q, k, v, scale)
+    """Causal self-attention, and the longer cache if there is one. A cached row is one document."""
+    if cache is None:
+        return attend(q, k, v, mask, scale=scale), None
+    return cache.attend(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 @operation("attention")
@@ -77,15 +65,12 @@ def _as_bias(visible: Array | None) -> Array | None:
     return None if visible is None else jnp.where(visible[:, None], 0, np.float32(np.finfo(np.float16).min))
 
 
-def _in_xla(q: Array, k: Array, v: Array, mask: Array | Causal | None) -> Array:
-    batch, time, heads, _ = q.shape
+def _in_xla(q: Array, k: Array, v: Array, mask: Mask | Array) -> Array:
+    _, time, heads, _ = q.shape
     q, k, v = (jnp.repeat(x, heads // x.shape[2], axis=2).transpose(0, 2, 1, 3) for x in (q, k, v))
-    if isinstance(mask, Causal | None) and time * k.shape[2] > _SCORES_AT_ONCE:
-        segments = None
-        if isinstance(mask, Causal):
-            segments = jnp.ones((batch, time), jnp.int32) if mask.segments is None else mask.segments
-        return attend_in_blocks(q, k, v, segments).transpose(0, 2, 1, 3)
-    return _attend(q, k, v, mask.dense(time) if isinstance(mask, Causal) else mask).transpose(0, 2, 1, 3)
+    if isinstance(mask, Mask) and time * k.shape[2] > _SCORES_AT_ONCE:
+        return attend_in_blocks(q, k, v, mask).transpose(0, 2, 1, 3)
+    return _attend(q, k, v, mask.dense(time) if isinstance(mask, Mask) else mask).transpose(0, 2, 1, 3)
 
 
 def _attend(q: Array, k: Array, v: Array, mask: Array | None) -> Array:
@@ -120,18 +105,18 @@ class KVCache(NamedTuple):
         """Those of the next tokens, as `[1, time]`."""
         return self.length + jnp.arange(time)[None]
 
-    def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "KVCache"]:
-        longer, mask = self.append(k, v)
-        return attend(q, longer.keys, longer.values, mask, scale=scale), longer
+    def attend(self, q: Array, k: Array, v: Array, mask: Mask, scale: float) -> tuple[Array, "KVCache"]:
+        longer, visible = self.append(k, v, mask)
+        return attend(q, longer.keys, longer.values, visible, scale=scale), longer
 
-    def append(self, k: Array, v: Array) -> tuple["KVCache", Array]:
-        """The longer cache, and the causal mask `[1, time, capacity]` of the new tokens."""
+    def append(self, k: Array, v: Array, mask: Mask) -> tuple["KVCache", Array]:
+        """The longer cache, and which of its places the new tokens see, as `[1, time, capacity]`."""
         keys = lax.dynamic_update_slice_in_dim(self.keys, k.astype(self.keys.dtype), self.length, axis=1)
         values = lax.dynamic_update_slice_in_dim(
             self.values, v.astype(self.values.dtype), self.length, axis=1
         )
-        mask = jnp.arange(keys.shape[1]) <= self.length + jnp.arange(k.shape[1])[:, None]
-        return KVCache(keys, values, self.length + k.shape[1]), mask[None]
+        visible = mask.allows(self.length + jnp.arange(k.shape[1])[:, None], jnp.arange(keys.shape[1]))
+        return KVCache(keys, values, self.length + k.shape[1]), visible[None]
 
 
 class GrowingCache(NamedTuple):
@@ -147,10 +132,11 @@ class GrowingCache(NamedTuple):
     def positions(self, time: int) -> Array:
         return self.position_ids
 
-    def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "GrowingCache"]:
-        scale = q.shape[-1] ** -0.5 if scale is None else scale
+    def attend(self, q: Array, k: Array, v: Array, mask: Mask, scale: float) -> tuple[Array, "GrowingCache"]:
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-        y, keys, values = _cached_attention(q, k, v, self.keys, self.values, self.real, scale=scale)
+        y, keys, values = _cached_attention(
+            q, k, v, self.keys, self.values, self.real, scale=scale, window=mask.window
+        )
         return y.swapaxes(1, 2), self._replace(keys=keys, values=values)
 
 
@@ -159,12 +145,20 @@ Cache = KVCache | GrowingCache
 
 @operation("cached_attention")
 def _cached_attention(
-    q: Array, k: Array, v: Array, keys: Array, values: Array, real: Array | None, *, scale: float
+    q: Array,
+    k: Array,
+    v: Array,
+    keys: Array,
+    values: Array,
+    real: Array | None,
+    *,
+    scale: float,
+    window: int | None,
 ) -> tuple[Array, Array, Array]:
     """Causal `_attention` over the cached `keys` and `values` and the new ones, and both of them joined."""
     new = keys.shape[2] + jnp.arange(q.shape[2])[:, None]
     keys, values = jnp.concatenate([keys, k], axis=2), jnp.concatenate([values, v], axis=2)
-    visible = (jnp.arange(keys.shape[2]) <= new)[None]
+    visible = Mask(causal=True, window=window).allows(new, jnp.arange(keys.shape[2]))[None]
     if real is not None:
         visible &= real[:, None]
     return attend_to_cache(q, keys, values, visible, scale), keys, values

@@ -1,75 +1,153 @@
-"""cuDNN's fused attention, which holds no scores and no mask. Arrays are `[batch, time, heads, size]`."""
+"""The accelerators' attention kernels, which keep no scores: cuDNN's on a GPU, and splash attention on a TPU.
 
+Arrays are `[batch, time, heads, size]`, and the queries are already scaled. Neither kernel can be split by
+XLA, so on a mesh each device calls it on its own rows and heads.
+"""
+
+import dataclasses
 import functools
 import logging
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from samebits.layers.mask import Mask
+from samebits.layers.placement import step_mesh
+from samebits.layers.stack import COSTLY
+
 _log = logging.getLogger(__name__)
 
+Kernel = Callable[[Array, Array, Array, Mask], Array]
+
 _TRIAL_TIME = 512
+_LONGEST_PACKED_ROW = 16_384
+"""For cuDNN, whose mask for such a row takes 0.5 GB."""
+_LANES, _LARGEST_BLOCK = 128, 512
+"""Splash attention works in blocks of positions, which have to be multiples of a TPU's lanes."""
 
 
-def attend(q: Array, k: Array, v: Array, segments: Array | None, documents: int | None) -> Array:
-    """With a number of `documents`, it is causal, and a row has at most that many, besides final padding."""
-    if documents is None or documents == 1:
-        return jax.nn.dot_product_attention(
-            q, k, v, scale=1, is_causal=bool(documents), implementation="cudnn"
-        )
-    # JAX has no public way to packed rows, and takes the keys' offsets by the queries' number of heads.
-    from jax._src.cudnn import fused_attention_stablehlo as fused
-
-    assert segments is not None
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    lengths, offsets = spans(segments, documents)
-    return fused.dot_product_attention(
-        q, k, v, None, None, lengths, lengths, offsets, offsets, mask_type=fused.MaskType.PADDING_CAUSAL
+def cudnn(q: Array, k: Array, v: Array, mask: Mask) -> Array:
+    """Only the borders between packed documents need a mask in memory."""
+    same = Mask(segments=mask.segments).dense(q.shape[1])
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        mask=None if same is None else same[:, None],
+        scale=1,
+        is_causal=mask.causal,
+        local_window_size=None if mask.window is None else (mask.window - 1, 0),
+        implementation="cudnn",
     )
 
 
-def spans(segments: Array, documents: int) -> tuple[Array, Array]:
-    """Each document's length `[batch, documents]` and start `[batch, documents + 1]`; -1 where there is none.
+def splash(q: Array, k: Array, v: Array, mask: Mask, *, interpret: bool = False) -> Array:
+    """Rows are padded to whole blocks with a document of their own. `interpret` runs it without a TPU."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as tpu
 
-    Padding that has no place of its own joins the last document, which cannot see it.
-    """
-    starts = jnp.pad(segments[:, 1:] != segments[:, :-1], ((0, 0), (1, 0)))
-    numbers = jnp.minimum(starts.cumsum(1), documents - 1)
-    lengths = (numbers[:, None] == jnp.arange(documents + 1)[:, None]).sum(-1, dtype=jnp.int32)
-    offsets = lengths.cumsum(1) - lengths
-    return jnp.where(lengths > 0, lengths, -1)[:, :-1], jnp.where(lengths > 0, offsets, -1)
+    (batch, time, heads, _), keys = q.shape, k.shape[1]
+    shape = _in_lanes(time), _in_lanes(keys)
+    reach = None if mask.window is None else mask.window - 1
+    pattern = tpu.LocalMask(shape, (reach, 0), 0) if mask.causal else tpu.FullMask(shape)
+    rows, columns = (math.gcd(size, _LARGEST_BLOCK) for size in shape)
+    blocks = tpu.BlockSizes(
+        rows, columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
+    )
+    with jax.ensure_compile_time_eval():
+        kernel = tpu.make_splash_mha_single_device(
+            tpu.MultiHeadMask([pattern] * heads),
+            block_sizes=blocks,
+            residual_checkpoint_name=COSTLY,
+            interpret=interpret,
+        )
+
+    def padded(x: Array, value: int = 0) -> Array:
+        widths = [(0, 0), (0, _in_lanes(x.shape[1]) - x.shape[1]), *[(0, 0)] * (x.ndim - 2)]
+        return jnp.pad(x, widths, constant_values=value)
+
+    def numbers(length: int) -> Array:
+        return padded(jnp.zeros((batch, length), jnp.int32) if mask.segments is None else mask.segments, -1)
+
+    needs_numbers = mask.segments is not None or shape != (time, keys)
+    documents = tpu.SegmentIds(numbers(time), numbers(keys)) if needs_numbers else None
+    found: Any = jax.vmap(kernel)(*(padded(x).swapaxes(1, 2) for x in (q, k, v)), documents)
+    return found.swapaxes(1, 2)[:, :time]
 
 
-def is_usable(q: Array, k: Array, documents: int | None) -> bool:
-    """Whether this machine has a cuDNN that is right for such arrays, on a shorter sequence."""
-    times = (min(x.shape[1], _TRIAL_TIME + x.shape[1] % 64) for x in (q, k))
-    return q.dtype == jnp.bfloat16 and _passes_trial(*times, q.shape[2] // k.shape[2], q.shape[3], documents)
+def _in_lanes(size: int) -> int:
+    return size + -size % _LANES
+
+
+KERNELS: dict[str, Kernel] = {"cuda": cudnn, "tpu": splash}
+
+
+def usable(q: Array, k: Array, mask: Mask) -> dict[str, Kernel]:
+    """By platform, the kernels that are right for such arrays on this machine."""
+    is_placed = step_mesh.value is not None or jax.device_count() == 1
+    if q.dtype != jnp.bfloat16 or not is_placed:
+        return {}
+    is_packed = mask.segments is not None
+    times = [min(x.shape[1], _TRIAL_TIME + x.shape[1] % _LANES) for x in (q, k)]
+    pattern = Mask(causal=mask.causal, window=mask.window and min(mask.window, times[0] // 2 + 1))
+    return {
+        platform: functools.partial(_on_each_device, kernel)
+        for platform, kernel in KERNELS.items()
+        if not (kernel is cudnn and is_packed and q.shape[1] > _LONGEST_PACKED_ROW)
+        and _passes_trial(platform, *times, q.shape[2] // k.shape[2], q.shape[3], pattern, is_packed)
+    }
+
+
+def _on_each_device(kernel: Kernel, q: Array, k: Array, v: Array, mask: Mask) -> Array:
+    """Rows go over the mesh's first axis, and heads over its second. What does not divide is repeated."""
+    if (mesh := step_mesh.value) is None:
+        return kernel(q, k, v, mask)
+    rows, heads = (
+        name if size % parts == 0 else None
+        for name, parts, size in zip(mesh.axis_names, mesh.axis_sizes, q.shape[::2], strict=True)
+    )
+    if heads is not None:
+        copies = math.lcm(k.shape[2], mesh.axis_sizes[1]) // k.shape[2]
+        k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
+    each = jax.P(rows, None, heads)
+    return jax.shard_map(
+        kernel, mesh=mesh, in_specs=(each, each, each, jax.P(rows)), out_specs=each, check_vma=False
+    )(q, k, v, mask)
 
 
 @functools.cache
-def _passes_trial(time: int, keys: int, sharing: int, size: int, documents: int | None) -> bool:
-    """What it supports depends on the card, its version and the shapes, so each is tried against XLA's."""
+def _passes_trial(
+    platform: str, time: int, keys: int, sharing: int, size: int, mask: Mask, is_packed: bool
+) -> bool:
+    """What a kernel supports depends on the device, its libraries and the shapes, so it is tried on a short
+    sequence, against plain attention."""
+    try:
+        device = jax.local_devices(backend=platform)[0]
+    except RuntimeError:
+        return False
     generator = np.random.default_rng(0)
     shapes = (2, time, 2 * sharing, size), (2, keys, 2, size), (2, keys, 2, size)
     inputs = [generator.normal(0, 0.5, shape).astype(jnp.bfloat16) for shape in shapes]
-    segments = np.arange(time) * np.array([[1], [documents or 1]]) // time
-    mask = (
-        None
-        if documents is None
-        else ((segments[:, :, None] == segments[:, None]) & np.tri(time, dtype=bool))[:, None]
-    )
+    if is_packed:
+        mask = dataclasses.replace(mask, segments=np.int32(np.arange(time) * np.array([[1], [3]]) // time))
 
-    def gradients(function: functools.partial[Array]) -> np.ndarray:
-        found = jax.jit(jax.grad(lambda x: jnp.square(function(*x)).sum()))(inputs)
+    def gradients(kernel: Kernel) -> np.ndarray:
+        found = jax.jit(jax.grad(lambda x: jnp.square(kernel(*x, mask)).sum()))(inputs)
         return np.concatenate([np.ravel(x) for x in found], dtype=np.float32)
 
     try:
-        with jax.core.eval_context(), jax.default_device(jax.local_devices(backend="cuda")[0]):
-            found = gradients(functools.partial(attend, segments=jnp.asarray(segments), documents=documents))
-            expected = gradients(functools.partial(jax.nn.dot_product_attention, mask=mask, scale=1))
+        with jax.core.eval_context(), jax.default_device(device):
+            found, expected = gradients(KERNELS[platform]), gradients(_plain)
     except Exception as error:  # JAX and XLA raise many kinds.
-        _log.debug("cuDNN's attention is not used: %s", error)
+        _log.debug("The %s kernel for attention is not used: %s", platform, error)
         return False
     return bool(np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected))
+
+
+def _plain(q: Array, k: Array, v: Array, mask: Mask) -> Array:
+    visible = mask.dense(q.shape[1])
+    return jax.nn.dot_product_attention(q, k, v, mask=None if visible is None else visible[:, None], scale=1)

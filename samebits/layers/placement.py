@@ -14,6 +14,10 @@ from samebits.quant.format import Format, Shape
 
 _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 
+step_mesh = jax.make_user_context(None)
+"""`with step_mesh(mesh):` tells the layers the mesh of the step that is being traced. A batch's examples lie
+along its first axis."""
+
 
 def sharding_of(shape: Shape, mesh: Mesh | AbstractMesh, format: Format | None = None) -> NamedSharding:
     """Rows over all devices, since groups run along a row. Failing that, columns, if no group is cut."""

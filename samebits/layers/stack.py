@@ -9,6 +9,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
+from samebits.layers.placement import step_mesh
+
 COSTLY = "costly"
 
 
@@ -21,21 +23,20 @@ class Layer(nnx.Module):
     """Outside `jit`, call a compiled function that all layers of this structure share."""
     scanned = False
     """`run_layers` makes a loop of the layers that repeat, so that their body is compiled once."""
-    mesh: Any = None
-    """With a mesh, the examples of the first input are held to the mesh's first axis."""
 
     forward: Callable[..., Any]
 
     def __call__(self, x: Array, *rest: Any) -> Any:
         if self.recompute or self.compiled_alone:
             return traced_once(self, x, *rest, recompute=bool(self.recompute))
-        return self.forward(self.by_example(x), *rest)
+        return self.forward(_by_example(x), *rest)
 
-    def by_example(self, x: Array) -> Array:
-        """Without this, XLA may follow the weights' sharding, and split the features."""
-        if self.mesh is None:
-            return x
-        return lax.with_sharding_constraint(x, jax.NamedSharding(self.mesh, jax.P(self.mesh.axis_names[0])))
+
+def _by_example(x: Array) -> Array:
+    """Holds the examples to the mesh's first axis, lest XLA follow the weights and split the features."""
+    if (mesh := step_mesh.value) is None:
+        return x
+    return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(mesh.axis_names[0])))
 
 
 def traced_once(layer: Layer, *inputs: Any, recompute: bool) -> Any:
@@ -44,8 +45,7 @@ def traced_once(layer: Layer, *inputs: Any, recompute: bool) -> Any:
 
 
 def _layer_forward(structure: nnx.GraphDef[Any], state: nnx.State, x: Array, *rest: Any) -> Any:
-    layer = nnx.merge(structure, state)
-    return layer.forward(layer.by_example(x), *rest)
+    return nnx.merge(structure, state).forward(_by_example(x), *rest)
 
 
 _stored = jax.jit(_layer_forward, static_argnums=0)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from samebits.layers.attention import KVCache
+from samebits.layers.mask import Mask
 
 
 class StepCache(NamedTuple):
@@ -30,15 +31,17 @@ class StepCache(NamedTuple):
     def positions(self, time: int) -> Array:
         return self.length + jnp.arange(time)[None]
 
-    def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "StepCache"]:
+    def attend(self, q: Array, k: Array, v: Array, mask: Mask, scale: float) -> tuple[Array, "StepCache"]:
         (batch, _, heads, size), kv_heads = q.shape, k.shape[2]
         keys, values = (
             lax.dynamic_update_slice_in_dim(old, new.reshape(batch, 1, -1), self.length, axis=1)
             for old, new in ((self.keys, k), (self.values, v))
         )
         own = np.eye(kv_heads, dtype=bool).repeat(heads // kv_heads, axis=0)[:, :, None]
-        wide = jnp.where(own, q[:, 0, :, None] * (size**-0.5 if scale is None else scale), 0)
+        wide = jnp.where(own, q[:, 0, :, None] * scale, 0)
         scores = jnp.einsum("bhd,bsd->bhs", wide.reshape(batch, heads, -1), keys)
-        weights = jax.nn.softmax(jnp.where(jnp.arange(keys.shape[1]) <= self.length, scores, -jnp.inf))
+        weights = jax.nn.softmax(
+            jnp.where(mask.allows(self.length, jnp.arange(keys.shape[1])), scores, -jnp.inf)
+        )
         mixed = jnp.einsum("bhs,bsd->bhd", weights, values).reshape(batch, heads, -1, size)
         return jnp.where(own, mixed, 0).sum(2)[:, None], StepCache(keys, values, self.length + 1)

@@ -11,9 +11,10 @@ from jax import Array
 from samebits import schema
 from samebits.data import midi
 from samebits.errors import InputError
-from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in
+from samebits.layers.attention import Cache, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
 from samebits.layers.chains import Chain, after_norm, between
+from samebits.layers.mask import Mask
 from samebits.layers.rotary import Rotary, rotate
 from samebits.layers.site import NamedSite, Site, residual_sites
 from samebits.layers.stack import Layer, run_layers
@@ -78,9 +79,9 @@ class Block(Layer):
         ]
 
     def forward(
-        self, x: Array, positions: Array, mask: Causal, cache: Cache | None
+        self, x: Array, positions: Array, mask: Mask, cache: Cache | None
     ) -> tuple[Array, Cache | None]:
-        """x: `[batch, time, width]`. With a cache, the mask is the cache's own."""
+        """x: `[batch, time, width]`."""
         size = self.config.head_dim
         q, k, v = jnp.split(self.mixed_qkv(self.norm1(x)).reshape(*x.shape[:2], -1, size), 3, axis=2)
         q, k = (rotate(part, positions, rotary=self.config.rotary) for part in (q, k))
@@ -124,7 +125,13 @@ class Aria(LanguageModel):
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
         time = ids.shape[1]
         positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
-        x, _ = run_layers(self.encode_layers, self.tok_embeddings(ids), positions, Causal(segments), None)
+        x, _ = run_layers(
+            self.encode_layers,
+            self.tok_embeddings(ids),
+            positions,
+            Mask(causal=True, segments=segments),
+            None,
+        )
         return self.out_layer_norm(x)
 
     def head_matrix(self) -> Array:
@@ -141,7 +148,9 @@ class Aria(LanguageModel):
 
     def extend(self, ids: Array, cache: list[KVCache]) -> tuple[Array, list[KVCache | None]]:
         positions = cache[0].positions(ids.shape[1])
-        x, extended = run_layers(self.encode_layers, self.tok_embeddings(ids), positions, None, each=[cache])
+        x, extended = run_layers(
+            self.encode_layers, self.tok_embeddings(ids), positions, Mask(causal=True), each=[cache]
+        )
         return self.project(self.out_layer_norm(x), self.head_matrix()), extended
 
 

@@ -9,9 +9,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from samebits.layers.attention import Cache, Causal, KVCache, attend_with_cache, positions_in
+from samebits.layers.attention import Cache, KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, Linear, RMSNorm
 from samebits.layers.chains import Chain, after_norm, between
+from samebits.layers.mask import Mask
 from samebits.layers.operations import exporting
 from samebits.layers.rotary import rotate
 from samebits.layers.site import NamedSite, Site, residual_sites
@@ -37,7 +38,8 @@ def gated(x: Array, gate: Array) -> Array:
 class Attention(nnx.Module):
     """Grouped-query attention. `head_norm` makes the norms of each head's query and key, if it has them.
 
-    With `output_gate`, `q_proj` has, for each head, the rows of its query and then those of its gate.
+    With `output_gate`, `q_proj` has, for each head, the rows of its query and then those of its gate. With a
+    sliding `window`, a token sees only that many tokens.
     """
 
     def __init__(
@@ -47,8 +49,9 @@ class Attention(nnx.Module):
         *,
         qkv_bias: bool,
         output_gate: bool = False,
+        window: int | None = None,
     ) -> None:
-        self.config, self.output_gate = config, output_gate
+        self.config, self.output_gate, self.window = config, output_gate, window
         width, size, init = config.hidden_size, config.head_dim, matrix_init(config)
         queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
         self.q_proj = Linear(width, (1 + output_gate) * queries, bias=qkv_bias, init=init)
@@ -86,7 +89,8 @@ class Attention(nnx.Module):
             positions = cache.positions(time)
         q, k = (site(rotate(y, positions, rotary=rotary)) for site, y in ((self.query, q), (self.key, k)))
         scale = None if rotary.scaling is None else rotary.scaling.gain**2 * size**-0.5
-        y, cache = attend_with_cache(q, k, v, Causal(segments), cache, scale=scale)
+        mask = Mask(causal=True, window=self.window, segments=segments)
+        y, cache = attend_with_cache(q, k, v, mask, cache, scale=scale)
         y = y.astype(x.dtype) if gate is None else y.astype(x.dtype) * jax.nn.sigmoid(gate)
         return self.o_proj(y.reshape(batch, time, -1)), cache
 

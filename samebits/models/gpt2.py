@@ -13,9 +13,10 @@ from jax import Array
 
 from samebits import schema
 from samebits.errors import InputError
-from samebits.layers.attention import Causal, KVCache, attend_with_cache, positions_in
+from samebits.layers.attention import KVCache, attend_with_cache, positions_in
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
 from samebits.layers.chains import Chain, after_norm, between
+from samebits.layers.mask import Mask
 from samebits.layers.operations import gelu
 from samebits.layers.site import Site
 from samebits.layers.stack import Layer, run_layers
@@ -129,7 +130,7 @@ class Attention(nnx.Module):
         batch, time, _ = x.shape
         q, k, v = jnp.unstack(self.c_attn(x).reshape(batch, time, 3, self.heads, -1), axis=2)
         run: Any = self._step_by_step if self._rounds() else self._at_once
-        mixed, cache = run(q, k, v, Causal(segments), cache, scale=self.scale)
+        mixed, cache = run(q, k, v, Mask(causal=True, segments=segments), cache, scale=self.scale)
         return self.resid_dropout(self.c_proj(mixed.astype(x.dtype).reshape(x.shape))), cache
 
     def _inner_sites(self) -> list[Any]:
@@ -148,18 +149,19 @@ class Attention(nnx.Module):
         return attend_with_cache(self.matmul.input(q), self.matmul.multiplier(k), *rest, scale=scale)
 
     def _step_by_step(
-        self, q: Array, k: Array, v: Array, causal: Causal, cache: KVCache | None, *, scale: float
+        self, q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None, *, scale: float
     ) -> tuple[Array, KVCache | None]:
         """`attend_with_cache` through the sites, on operands `[batch, heads, rows, columns]`, as upstream."""
-        mask, real = causal.dense(q.shape[1]), None if causal.segments is None else causal.segments != 0
+        visible: Any = mask.dense(q.shape[1])
+        real = None if mask.segments is None else mask.segments != 0
         if cache is not None:
-            cache, mask = cache.append(k, v)
-            k, v, real = cache.keys.astype(q.dtype), cache.values.astype(q.dtype), mask[:, -1]
+            cache, visible = cache.append(k, v, mask)
+            k, v, real = cache.keys.astype(q.dtype), cache.values.astype(q.dtype), visible[:, -1]
         if real is not None:
             # Values may share a scale across positions, and padding must have no say in it.
             k, v = (jnp.where(real[:, :, None, None], x, 0) for x in (k, v))
         scores = self.matmul(q.swapaxes(1, 2), k.transpose(0, 2, 3, 1)).astype(jnp.float32) * scale
-        weights = self.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
+        weights = self.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min))
         mixed = self.matmul_1(self.attn_dropout(weights).astype(v.dtype), v.swapaxes(1, 2))
         return mixed.swapaxes(1, 2), cache
 

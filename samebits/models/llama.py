@@ -32,9 +32,17 @@ class LlamaConfig:
     rms_norm_eps: float = 1e-5
     max_position_embeddings: int = 8192
     tie_word_embeddings: bool = True
+    sliding_window: int | None = None
+    """How many tokens each one sees, its own included. None means all the earlier ones."""
+    full_layers: int = 0
+    """In a Qwen with a sliding window, how many of the first layers do without it."""
 
     def __post_init__(self) -> None:
-        schema.check_positive(self, *(f.name for f in dataclasses.fields(self) if f.type in (int, float)))
+        sizes = {f.name for f in dataclasses.fields(self) if f.type in (int, float)} - {"full_layers"}
+        schema.check_positive(self, *sorted(sizes), "sliding_window")
+        is_unlike_mistral = self.full_layers or self.attention_bias or self.mlp_bias
+        if self.sliding_window and self.model_type == "llama" and is_unlike_mistral:
+            raise InputError("a llama with a sliding_window is a Mistral, which has no biases or full_layers")
         if self.num_attention_heads % self.num_key_value_heads:
             raise InputError(
                 f"num_attention_heads is {self.num_attention_heads}; it must be a multiple of "
@@ -50,6 +58,14 @@ class LlamaConfig:
     @property
     def rotary(self) -> Rotary:
         return Rotary(self.head_dim, self.rope_theta, self.rope_scaling)
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer < self.full_layers else self.sliding_window
+
+    def within_window(self) -> "LlamaConfig":
+        """The same model for texts that fit in the sliding window, where it is a plain one."""
+        longest = min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
+        return dataclasses.replace(self, max_position_embeddings=longest, sliding_window=None, full_layers=0)
 
 
 class Llama(Decoder):
@@ -69,9 +85,14 @@ class Llama(Decoder):
         layers = [
             Block(
                 norm,
-                Attention(config, head_norm if has_norms else None, qkv_bias=qkv_bias),
+                Attention(
+                    config,
+                    head_norm if has_norms else None,
+                    qkv_bias=qkv_bias,
+                    window=config.window_of(number),
+                ),
                 SwiGLU(config, bias=config.mlp_bias),
             )
-            for _ in range(config.num_hidden_layers)
+            for number in range(config.num_hidden_layers)
         ]
         super().__init__(config, layers, norm())

@@ -19,10 +19,11 @@ from samebits.data.languages import language_code
 from samebits.data.speech import train_transcript_tokenizer
 from samebits.data.subtitles import Segment
 from samebits.errors import InputError, at
-from samebits.layers.attention import Cache, Causal, KVCache, attend, attend_with_cache
+from samebits.layers.attention import Cache, KVCache, attend, attend_with_cache
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.dequantized import dequantized
+from samebits.layers.mask import Mask
 from samebits.layers.operations import operation
 from samebits.layers.site import Site, residual_sites
 from samebits.layers.slots import slots
@@ -103,11 +104,11 @@ class Attention(nnx.Module):
         return self._split(self.k_proj(x)), self._split(self.v_proj(x))
 
     def __call__(self, x: Array, keys: Array, values: Array) -> Array:
-        return self.out_proj(attend(self._split(self.q_proj(x)), keys, values).reshape(x.shape))
+        return self.out_proj(attend(self._split(self.q_proj(x)), keys, values, Mask()).reshape(x.shape))
 
     def causal(self, x: Array, cache: Cache | None) -> tuple[Array, Cache | None]:
         keys, values = self.keys_and_values(x)
-        mixed, cache = attend_with_cache(self._split(self.q_proj(x)), keys, values, Causal(), cache)
+        mixed, cache = attend_with_cache(self._split(self.q_proj(x)), keys, values, Mask(causal=True), cache)
         return self.out_proj(mixed.reshape(x.shape)), cache
 
     def _split(self, x: Array) -> Array:

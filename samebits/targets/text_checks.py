@@ -9,6 +9,7 @@ from samebits import schema, targets
 from samebits.errors import InputError, RunError, some
 from samebits.models.assets import GENERATION, Assets
 from samebits.models.base import LanguageModel, Model
+from samebits.models.llama import LlamaConfig
 from samebits.models.text_settings import TOKENIZER, TextSettings
 from samebits.targets import text_probes
 from samebits.targets.base import Check, Target
@@ -126,7 +127,11 @@ def check_config(stored: Model, model: Model, *, is_recorded: bool) -> list[Chec
     # A Conformer's config.json may be that of its checkpoint, which had another head or window.
     if model.family != "conformer" and "model_type" in (data := stored.assets.json("config.json")):
         try:
-            pairs.append((table.read_config(data, ()), table.read_config(table.write_config(model), ())))
+            stated = table.read_config(data, ())
+            # A GGUF file ends its context at the sliding window that the config.json beside it still states.
+            if isinstance(stated, LlamaConfig) and stated.within_window() == model.config:
+                stated = model.config
+            pairs.append((stated, table.read_config(table.write_config(model), ())))
         except InputError as error:
             return [Check("architecture", False, f"config.json: {error}")]
     for theirs, ours in (map(schema.plain_fields, pair) for pair in pairs):

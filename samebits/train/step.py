@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from samebits.layers.dequantized import substitute
 from samebits.layers.foreign import set_compute_dtype
-from samebits.layers.placement import sharding_of
+from samebits.layers.placement import sharding_of, step_mesh
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.layers.stack import Layer
@@ -142,7 +142,8 @@ class Step:
             self._configure(model, self.recompute or elements(batch) > self.recompute_above)
             if guide is not None:
                 self._configure(guide, False)
-            total, weight = self.loss(model, guide, batch)
+            with step_mesh(self.mesh):
+                total, weight = self.loss(model, guide, batch)
             return total, (weight, {p: x for p, x in values_of(buffers).items() if x is not before[p]})
 
         by_path = {path: value for path, value in values.items() if path in self._trained}
@@ -227,9 +228,7 @@ class Step:
         return model
 
     def _configure(self, model: nnx.Module, recompute: bool) -> None:
-        model.set_attributes(
-            Layer, recompute=recompute, scanned=self.stacked, mesh=self.mesh, raise_if_not_found=False
-        )
+        model.set_attributes(Layer, recompute=recompute, scanned=self.stacked, raise_if_not_found=False)
         if self.options.dtype != "float32":
             set_compute_dtype(model, self.options.dtype)
 

@@ -27,6 +27,8 @@ CONFIGS = {
         {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
     ),
     "qwen2": ("qwen2", {}),
+    "mistral's window": ("mistral", {"sliding_window": 9}),
+    "qwen2's window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16, "rope_parameters": SCALED | {"rope_type": "yarn"}}),
 }
 IDS = np.random.default_rng(0).integers(96, size=(2, 70), dtype=np.int32)
@@ -75,10 +77,14 @@ def test_missing_keys_mean_what_they_mean_in_transformers(kind):
     [
         ({"model_type": "qwen3_moe"}, "mixture-of-experts"),
         ({"model_type": "llama4"}, "another architecture"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding-window"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
         (
-            {"model_type": "qwen3", "num_hidden_layers": 1, "layer_types": ["sliding_attention"]},
-            "sliding-window",
+            {
+                "model_type": "qwen3",
+                "use_sliding_window": True,
+                "layer_types": ["sliding_attention", "full_attention"] * 16,
+            },
+            "full_attention first",
         ),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),

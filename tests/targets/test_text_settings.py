@@ -192,14 +192,13 @@ def test_a_full_disk_under_openvinos_tokenizer_is_named(base, tmp_path):
         samebits.export(base, tmp_path / "out", "openvino")
 
 
-@pytest.mark.parametrize(("window", "positions"), [(None, 256), (8, 8)])
-def test_a_mistral_runs_within_its_window_and_goes_back_as_one(window, positions, tmp_path):
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_mistral_goes_back_as_one(window, tmp_path):
     source = chat_models.tinyllama(tmp_path / "source", kind="mistral", sliding_window=window)
     model, ids = samebits.load(source), np.arange(100, 112)[None]
-    assert model.max_positions == positions
     out = samebits.export(model, tmp_path / "out", "safetensors")
     theirs, ours = map(transformers.AutoModelForCausalLM.from_pretrained, (source, out))
     assert type(ours) is transformers.MistralForCausalLM and ours.config.max_position_embeddings == 256
     with torch.no_grad():
         assert torch.equal(ours(torch.tensor(ids)).logits, logits := theirs(torch.tensor(ids)).logits)
-    assert relative_l2(model(ids[:, :8]), logits[:, :8]) < 1e-5
+    assert relative_l2(model(ids), logits) < 1e-5

@@ -12,6 +12,7 @@ from jax import Array
 from samebits.graph.tracing import Arrays, Input, Program
 from samebits.layers.attention import attend_to_cache
 from samebits.layers.basic import LayerNorm
+from samebits.layers.mask import Mask
 from samebits.layers.operations import exporting, log_softmax
 from samebits.layers.site import Site
 from samebits.models.base import LanguageModel
@@ -110,7 +111,7 @@ class FixedCache(NamedTuple):
     def positions(self, time: int) -> Array:
         return self.position_ids
 
-    def attend(self, q: Array, k: Array, v: Array, scale: float | None) -> tuple[Array, "FixedCache"]:
+    def attend(self, q: Array, k: Array, v: Array, mask: Mask, scale: float) -> tuple[Array, "FixedCache"]:
         places = jnp.arange(self.keys.shape[2])
         chosen = (places[:, None] == self.position_ids).astype(k.dtype)
         kept = 1 - chosen.sum(1, keepdims=True)
@@ -118,8 +119,8 @@ class FixedCache(NamedTuple):
             old * kept + jnp.einsum("ct,bthd->bhcd", chosen, new)
             for old, new in ((self.keys, k), (self.values, v))
         )
-        scale = q.shape[-1] ** -0.5 if scale is None else scale
-        y = attend_to_cache(q.swapaxes(1, 2), keys, values, places <= self.position_ids[..., None], scale)
+        visible = mask.allows(self.position_ids[..., None], places)
+        y = attend_to_cache(q.swapaxes(1, 2), keys, values, visible, scale)
         return y.swapaxes(1, 2), self._replace(keys=keys, values=values)
 
 

@@ -69,6 +69,8 @@ def metadata(config: Config, mtp_layers: int = 0) -> dict[str, Any]:
 
 
 def _keys(config: Config, mtp_layers: int) -> dict[str, Any]:
+    if isinstance(config, LlamaConfig):  # llama.cpp has no sliding window for these architectures.
+        config = config.within_window()
     keys = {key: getattr(config, field) for key, field in _COMMON.items()}
     keys |= {"attention.value_length": config.head_dim, "rope.dimension_count": config.rotary.size}
     if isinstance(config, DeltaNetConfig):

@@ -122,6 +122,10 @@ class GgufTarget(Target):
         notes = []
         if file.metadata.get("tokenizer.ggml.model") == "none":
             notes.append("The model has no tokenizer, so llama.cpp's programs cannot give it text.")
+        if window := getattr(model.config, "sliding_window", None):
+            notes.append(
+                f"llama.cpp has no sliding window for this model, so its context ends at {window} tokens."
+            )
         if model.carried and not mtp.count(file):
             notes.append(f"The gguf export leaves out {carried.MTP}.")
         return Written(notes=tuple(notes))
@@ -157,7 +161,8 @@ class GgufTarget(Target):
     def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:
         """8-bit inputs turn the last bit of a float into a whole step, so they are off for what is judged."""
         program = runtime.LlamaCpp(file := File.read(file_of(path)))
-        rows = [row[None] for batch in batches for row in np.asarray(batch["ids"])]
+        context = architecture.read_config(file).max_position_embeddings
+        rows = [row[None, :context] for batch in batches for row in np.asarray(batch["ids"])]
         whole = [(row, np.asarray(clients.forward(model, row))) for row in rows]
         start = [(whole[0][0][:, :_FEW_TOKENS], whole[0][1][:, :_FEW_TOKENS])]
 

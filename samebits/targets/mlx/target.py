@@ -90,6 +90,11 @@ class MlxTarget(Target):
     def check_recipe(self, model: Any) -> None:
         super().check_recipe(model)
         decoders.check_architecture(model.config)
+        if window := getattr(model.config, "sliding_window", None):
+            raise InputError(
+                "mlx-lm ignores this model's sliding window; if no text is longer, set "
+                f"max_position_embeddings to {window} in its config.json"
+            )
 
     def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
         self.check_recipe(model)
@@ -174,8 +179,7 @@ def _config(model: Any, weights: Mapping[str, Encoded]) -> dict[str, Any]:
         config = deltanet.qwen3_5_config(model)
         config["text_config"]["full_attention_interval"] = decoders.attention_interval(model.config)
     else:
-        # mlx-lm ignores a Mistral's sliding window, so the context ends where that would begin to slide.
-        config = llama.write_config(model) | {"max_position_embeddings": model.max_positions}
+        config = llama.write_config(model)
     config.get("text_config", config)["dtype"] = str(weights["norm.weight"].format or "float32")
     settings = {
         tensors.module_of(model.family, path): tensors.described(format)

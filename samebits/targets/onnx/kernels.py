@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from onnx import helper
 
+from samebits.errors import InputError
 from samebits.graph.nodes import Node, Value
 from samebits.layers.rotary import Rotary
 
@@ -61,8 +62,10 @@ def _top_k(g: "Lowering", node: Node, x: Value, *, count: int) -> str:
 
 
 def _cached_attention(
-    g: "Lowering", _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float
+    g: "Lowering", _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float, window: int | None
 ) -> list[str]:
+    if window is not None:
+        raise InputError("ONNX Runtime's sliding window needs a head size that 8 divides")
     return g.ops(3, "Attention", q, k, v, "", *past, is_causal=1, scale=scale)
 
 
@@ -73,11 +76,13 @@ def _grouped_attention(
     heads: int,
     kv_heads: int,
     scale: float,
+    window: int | None,
     packed: bool,
     rotates: bool,
 ) -> list[str]:
     operands: Sequence[Value | str] = [inputs[0], "", "", *inputs[1:]] if packed else inputs
     settings: Any = {"num_heads": heads, "kv_num_heads": kv_heads, "scale": scale, "do_rotary": int(rotates)}
+    settings |= {} if window is None else {"local_window_size": window}
     return g.ops(3, "GroupQueryAttention", *operands, domain=MICROSOFT, **settings)
 
 

@@ -110,7 +110,7 @@ def _grouped_attention(b: Builder, node: Node, inputs: Sequence[Value], decoder:
         [(x, decoder.dtype) for x in (shape, *(x.shape for x in node.outputs[1:]))],
         heads=heads,
         kv_heads=kv_heads,
-        scale=node.attributes["scale"],
+        **node.attributes,
         packed=whole is not None,
         rotates=bool(tables),
     )

@@ -44,7 +44,7 @@ _DEFAULTS = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
-_MISTRAL_WINDOW = 4096
+_WINDOW, _FULL_LAYERS = 4096, 28
 _BIASES = ("attention_bias", "mlp_bias")
 _UNUSED = {"llama": (), "mistral": _BIASES, "qwen2": _BIASES, "qwen3": ("mlp_bias",)}
 """Keys that transformers does not read for that model."""
@@ -57,9 +57,8 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> LlamaConfig:
             f"model_type {kind!r} is {what}; only dense {', '.join(_ARCHITECTURES)} are supported"
         )
     given = {key: value for key, value in data.items() if value is not None and key not in _UNUSED[kind]}
-    window, data = data.get("sliding_window", _MISTRAL_WINDOW), _COMMON | _DEFAULTS[kind] | given
-    if kind == "mistral":
-        data |= {"model_type": "llama", "max_position_embeddings": _within(window, data)}
+    window, data = data.get("sliding_window", _WINDOW), _COMMON | _DEFAULTS[kind] | given
+    data |= {"model_type": "llama" if kind == "mistral" else kind, "sliding_window": None, "full_layers": 0}
     if data.get("hidden_act", "silu") not in ("silu", "swish"):
         raise InputError(f"hidden_act is {data['hidden_act']!r}; only 'silu' is supported")
     rope = dict(section(data, "rope_scaling", None) or section(data, "rope_parameters", {}))
@@ -67,10 +66,7 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> LlamaConfig:
         raise InputError(f"partial_rotary_factor is {share}; only 1 is supported")
     theta = rope.pop("rope_theta", data["rope_theta"])
     sizes = config_from(LlamaConfig, data, rope_scaling=None, num_key_value_heads=1, rope_theta=theta)
-    if kind.startswith("qwen") and _slides(data, sizes.num_hidden_layers):
-        raise InputError(
-            "it has sliding-window attention, which is not supported; set use_sliding_window to false"
-        )
+    data |= _sliding(kind, window, data, sizes)
     implied = {
         "head_dim": sizes.hidden_size // sizes.num_attention_heads,
         "num_key_value_heads": sizes.num_attention_heads,
@@ -80,20 +76,26 @@ def read_config(data: dict[str, Any], names: Collection[str]) -> LlamaConfig:
     return config_from(LlamaConfig, implied | data, rope_scaling=scaling, rope_theta=theta)
 
 
-def _within(window: Any, data: dict[str, Any]) -> int:
-    """A Mistral is a Llama for as long as a text fits in its sliding window, so that is its longest text."""
-    sizes = [data["max_position_embeddings"], *([] if window is None else [window])]
-    if not all(type(size) is int and size > 0 for size in sizes):
-        raise InputError(f"max_position_embeddings and sliding_window have to be counts, not {sizes}")
-    return min(sizes)
-
-
-def _slides(data: dict[str, Any], layers: int) -> bool:
-    if "layer_types" in data:
-        return data["layer_types"] != ["full_attention"] * layers
-    return bool(data.get("use_sliding_window")) and data.get("max_window_layers", 28) not in range(
-        layers, 1 << 30
+def _sliding(kind: str, window: Any, data: dict[str, Any], sizes: LlamaConfig) -> dict[str, Any]:
+    """The config's fields for a sliding window, if any layer has one that a text can outgrow."""
+    if kind == "llama" or (kind != "mistral" and not data.get("use_sliding_window")) or window is None:
+        return {}
+    layers, full = (
+        sizes.num_hidden_layers,
+        0 if kind == "mistral" else data.get("max_window_layers", _FULL_LAYERS),
     )
+    if kind != "mistral" and isinstance(types := data.get("layer_types"), list):
+        full = types.count("full_attention")
+        if types != _layer_types(full, layers):
+            raise InputError("layer_types has to list full_attention first, and then sliding_attention")
+    config = config_from(LlamaConfig, vars(sizes), sliding_window=window, full_layers=full)
+    is_used = config.full_layers < layers and config.sliding_window < sizes.max_position_embeddings
+    return {"sliding_window": window, "full_layers": full} if is_used else {}
+
+
+def _layer_types(full: int, layers: int) -> list[str]:
+    """As config.json lists them, for a model whose first `full` layers have no sliding window."""
+    return ["full_attention"] * full + ["sliding_attention"] * (layers - full)
 
 
 def _scaling(rope: dict[str, Any], positions: int) -> dict[str, Any] | None:
@@ -111,13 +113,21 @@ def write_config(model: Llama) -> dict[str, Any]:
     """The rotary settings have their older names, which transformers and every converter read."""
     source, config = model.assets.json("config.json"), model.config
     data = {key: value for key, value in source.items() if key.endswith("_token_id")}
-    kind = "mistral" if source.get("model_type") == "mistral" else config.model_type
-    data |= {key: x for key, x in schema.plain_fields(config).items() if key not in _UNUSED[kind]}
-    if kind == "mistral":
-        own_window: dict[str, Any] = {
-            key: source[key] for key in ("max_position_embeddings", "sliding_window") if key in source
+    is_mistral = config.model_type == "llama" and (
+        config.sliding_window or source.get("model_type") == "mistral"
+    )
+    kind = "mistral" if is_mistral else config.model_type
+    unused = *_UNUSED[kind], "sliding_window", "full_layers"
+    data |= {key: x for key, x in schema.plain_fields(config).items() if key not in unused}
+    if is_mistral:
+        data |= {"model_type": kind, "sliding_window": config.sliding_window}
+    elif config.sliding_window:
+        data |= {
+            "use_sliding_window": True,
+            "sliding_window": config.sliding_window,
+            "max_window_layers": config.full_layers,
+            "layer_types": _layer_types(config.full_layers, config.num_hidden_layers),
         }
-        data |= {"model_type": kind, **own_window}
     if config.rope_scaling is not None:
         context, scaling = "original_max_position_embeddings", schema.plain_fields(config.rope_scaling)
         own = {

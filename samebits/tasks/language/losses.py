@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from samebits.layers.attention import most_documents
+from samebits.layers.attention import unpacked_rows
 from samebits.models.base import LanguageModel
 from samebits.tasks.base import Objective
 from samebits.tasks.losses import cross_entropy, kl_divergence, relative_squared_error
@@ -53,7 +53,7 @@ def summed_loss(
     targets, counted = next_tokens(batch)
     # A model that is its own teacher is at zero distance from it.
     teacher = teacher if share and teacher is not model else None
-    with most_documents(objective.most_documents):
+    with unpacked_rows(objective.most_documents == 1):
         hidden, head = _states(model, batch)
         wanted, teacher_head = lax.stop_gradient(_states(teacher, batch))
 
