@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks import calibration_writes
 from benchmarks.large_hybrid import SHAPE
 from samebits.calibration.engine import sequence, streams
-from samebits.calibration.engine.program import Program
+from samebits.calibration.engine.program import TracedPass
 from samebits.calibration.methods import gptq
 from samebits.calibration.statistics import hessians, sums
 from samebits.calibration.statistics.noise import predict
@@ -36,7 +36,7 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
-def of_the_passes(program: Program) -> Iterator[tuple[str, Any, Any]]:
+def of_the_passes(program: TracedPass) -> Iterator[tuple[str, Any, Any]]:
     """Each program's name, function and arguments."""
     for number, piece in enumerate(program.pieces):
         yield f"forward piece {number}", piece.step.function, piece.step.shapes
@@ -44,7 +44,7 @@ def of_the_passes(program: Program) -> Iterator[tuple[str, Any, Any]]:
         yield f"backward block {number}", block.step.function, block.step.shapes
 
 
-def of_a_matrix(slot: Slot, program: Program, rows: int) -> Iterator[tuple[str, Any, Any]]:
+def of_a_matrix(slot: Slot, program: TracedPass, rows: int) -> Iterator[tuple[str, Any, Any]]:
     (height, width), format, x = slot.shape, slot.format, program.inputs[slot.path].aval
     positions, outputs = math.prod(x.shape[:-1]), None
     added = _floats(positions, height) if program.residual(slot.path) is not None else None

@@ -7,12 +7,12 @@ import jax
 from flax import nnx
 
 from samebits.calibration.engine.curvature import SAVES
-from samebits.calibration.engine.program import Program
+from samebits.calibration.engine.program import TracedPass
 from samebits.calibration.sequential import roundable
 from samebits.calibration.statistics.sums import output_blocks
 
 
-def written(model: nnx.Module, programs: Sequence[Program]) -> dict[str, int]:
+def written(model: nnx.Module, programs: Sequence[TracedPass]) -> dict[str, int]:
     """Bytes, for tuned scales and activations that fit in memory. There is a program for each batch."""
     found, first = dict.fromkeys(("output Hessians", "positions", "codes"), 0), programs[0]
     for path, slot in roundable(model).items():

@@ -13,7 +13,7 @@ from samebits.layers.compiled import compiled
 from samebits.layers.dequantized import dequantized
 from samebits.storage.sources import as_model
 from samebits.targets.onnx import names
-from samebits.targets.onnx.graph import Graph
+from samebits.targets.onnx.graph import OnnxFile
 from samebits.targets.onnx.recorded import WhisperSessions
 from samebits.targets.onnx.session import Session
 from samebits.targets.openvino.graph import ENCODER
@@ -67,7 +67,7 @@ class SpeechJudge:
             runtime = OpenVinoRuntime(path / ENCODER, None, self.teacher, exact=exact)
             run = lambda batch: runtime.encode(**batch)  # noqa: E731
         elif isinstance(path, Path) and (path / names.ENCODER).exists():
-            session = WhisperSessions([Graph(path / names.ENCODER)], self.teacher)
+            session = WhisperSessions([OnnxFile(path / names.ENCODER)], self.teacher)
             run = lambda batch: session.encode(**batch)  # noqa: E731
         else:
             model = dequantized(as_model(path))
@@ -96,7 +96,7 @@ class TextJudge:
 
     def __call__(self, path: Path | str) -> dict[str, Any]:
         graph, teacher = Path(path) / "model.onnx", self.teacher if self.with_kl else None
-        runtime = Session(Graph(graph), self.teacher.max_positions) if graph.exists() else None
+        runtime = Session(OnnxFile(graph), self.teacher.max_positions) if graph.exists() else None
         task = task_for(self.teacher if runtime else samebits.load(path), teacher, samebits.DataOptions())
         scores = language_scores.example_scores(task, self.dataset, runtime)
         return summary(scores, *["kl"] * self.with_kl, "perplexity")

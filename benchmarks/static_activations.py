@@ -25,7 +25,7 @@ from benchmarks.released_models import Row
 from samebits import output
 from samebits.targets import programs
 from samebits.targets.onnx import names
-from samebits.targets.onnx.graph import Graph
+from samebits.targets.onnx.graph import OnnxFile
 from samebits.targets.onnx.session import Loaded, Session
 from samebits.targets.openvino.graph import ENCODER, MODEL
 from samebits.targets.openvino.runtime import Compiled, LanguageRequests
@@ -105,7 +105,7 @@ class WhisperSuite(Suite):
                 encoders[name] = Compiled(out / ENCODER)
                 encoders[f"{name}, default settings"] = Compiled(out / ENCODER, exact=False)
             else:
-                encoders[name] = Loaded(Graph(out / names.ENCODER))
+                encoders[name] = Loaded(OnnxFile(out / names.ENCODER))
         window = self.feeds("onnx")[0]
 
         def milliseconds(run: Any) -> float:
@@ -138,13 +138,15 @@ class SmolLMSuite(Suite):
             rest = {"position_ids": np.arange(length)[None], "beam_idx": np.zeros(1, np.int32)}
             return [{"input_ids": ids, "attention_mask": np.ones_like(ids), **rest} for ids in rows]
         rest = {names.LAST_INDEX: np.int32([length - 1]), names.TOTAL_LENGTH: np.array(length, np.int32)}
-        empty = Session(Graph(self.float_graph(target)), length).new_cache().states
+        empty = Session(OnnxFile(self.float_graph(target)), length).new_cache().states
         return [{names.TOKENS: ids, **rest, **empty} for ids in rows]
 
     def scores(self, out: Path) -> dict[str, Any]:
         is_ir, found = (out / MODEL).exists(), {}
         runtime = (
-            LanguageRequests(Compiled(out / MODEL), 256) if is_ir else Session(Graph(out / names.GRAPH), 256)
+            LanguageRequests(Compiled(out / MODEL), 256)
+            if is_ir
+            else Session(OnnxFile(out / names.GRAPH), 256)
         )
         for kind, (batch, logits) in self.bench.windows.items():
             sums = []

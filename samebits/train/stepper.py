@@ -37,7 +37,7 @@ class StepResult(NamedTuple):
         return StepResult(*(x.item() for x in jax.device_get(self)))
 
 
-class _Program:
+class _Compiled:
     """`lean_jit`, which gives the compiler's memory back to the system before a step takes its own."""
 
     def __init__(self, function: Any, **options: Any) -> None:
@@ -76,10 +76,10 @@ class Stepper:
         self.step, self.model, self._teacher = step, model, teacher
         self._variables = variables(model)
         self._is_local = not (isinstance(step.mesh, jax.sharding.Mesh) and step.mesh.is_multi_process)
-        self._values, self._gradient = _Program(step.values), _Program(step.gradient)
+        self._values, self._gradient = _Compiled(step.values), _Compiled(step.gradient)
         # Steps write over the memory of all but the buffers.
         self._step, self._update = (
-            _Program(_buffers_apart(f), donate_argnums=0) for f in (step, step.update)
+            _Compiled(_buffers_apart(f), donate_argnums=0) for f in (step, step.update)
         )
         self._state: TrainState | None = None
 

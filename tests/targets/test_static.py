@@ -21,7 +21,7 @@ from samebits.layers.variables import variables
 from samebits.models.base import Origin
 from samebits.quant import ChannelInt, StaticInt
 from samebits.targets.onnx import names
-from samebits.targets.onnx.graph import Graph
+from samebits.targets.onnx.graph import OnnxFile
 from samebits.targets.onnx.session import Session
 from samebits.tasks.setup import sample_inputs
 from tests import flax_models
@@ -112,7 +112,7 @@ def test_onnxruntime_genai_generates_what_the_model_does(tmp_path):
 def test_the_residual_stream_may_have_16_bits(tmp_path):
     model = calibrated("whisper", "onnx-w8a8", Rule("encoder.*.residual", StaticInt(bits=16)))
     verified(out := exported(model, tmp_path / "a"), model)
-    zero_point = Graph(out / "encoder_model.onnx").constants["encoder.layers.0.residual.1_zero_point"]
+    zero_point = OnnxFile(out / "encoder_model.onnx").constants["encoder.layers.0.residual.1_zero_point"]
     assert zero_point.data_type == onnx.TensorProto.UINT16
 
 
@@ -186,7 +186,7 @@ def feeds_for(model, graph):
     if graph.suffix == ".xml":
         rest = {"position_ids": np.arange(ids[0].shape[1])[None], "beam_idx": np.zeros(1, np.int32)}
         return [{"input_ids": x, "attention_mask": np.ones_like(x), **rest} for x in ids]
-    length, empty = ids[0].shape[1], Session(Graph(graph), 24).new_cache().states
+    length, empty = ids[0].shape[1], Session(OnnxFile(graph), 24).new_cache().states
     rest = {names.LAST_INDEX: np.int32([length - 1]), names.TOTAL_LENGTH: np.array(length, np.int32)}
     return [{names.TOKENS: x, **rest, **empty} for x in ids]
 
@@ -244,7 +244,7 @@ def test_a_vendors_static_model_loads_with_its_scales(name, to, tmp_path, caplog
 def test_a_run_goes_on_from_a_vendors_scales(tmp_path, speech):
     out = quantized_by_vendor("whisper", "onnx", tmp_path, bits=7, method="MinMax")
     before = site_states(model := samebits.load(out))
-    theirs = Graph(out / names.ENCODER)
+    theirs = OnnxFile(out / names.ENCODER)
     product = next(
         node
         for node in theirs.nodes

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from samebits.calibration.engine.program import Backward, Program, Values
+from samebits.calibration.engine.program import Backward, TracedPass, Values
 from samebits.calibration.engine.room import Held, Room
 from samebits.calibration.engine.saved import Saved
 from samebits.calibration.engine.streams import Stream, arguments, device_of, fixed_values
@@ -106,7 +106,7 @@ class Curvature:
 class _Pass:
     """A program's backward pass. `names` has the path for each variable whose gradient is measured."""
 
-    def __init__(self, program: Program, products: Collection[str], tables: Collection[str]) -> None:
+    def __init__(self, program: TracedPass, products: Collection[str], tables: Collection[str]) -> None:
         self.names = {v: path for path, v in program.zeros.items() if path in products}
         self.names |= {v: _TABLE + path for v, path in program.weights.items() if path in tables}
         self.blocks: list[Backward] = program.backward(self.names)
@@ -136,7 +136,7 @@ class _Gradients:
         self._saved_at = blocks
 
     def through(
-        self, before: Stream, passes: dict[Program, _Pass], index: int
+        self, before: Stream, passes: dict[TracedPass, _Pass], index: int
     ) -> Iterator[tuple[str, int, Array]]:
         """Moves to the start of a block, and yields each measured gradient in it with its name and batch."""
         fixed, running = fixed_values(before.weights), dict[Any, Any]()
@@ -181,7 +181,7 @@ def _in_reverse(
 
 
 class _OfProduct:
-    def __init__(self, path: str, programs: Sequence[Program], power: float) -> None:
+    def __init__(self, path: str, programs: Sequence[TracedPass], power: float) -> None:
         shapes = [program.zeros[path].aval.shape for program in programs]
         blocks = sums.output_blocks(shapes[0][-1], sum(math.prod(shape[:-1]) for shape in shapes))
         self._path, self._power, self._sum = path, power, sums.Sum(sums.of_outputs(blocks, power))

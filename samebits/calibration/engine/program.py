@@ -72,7 +72,7 @@ class Backward:
     wanted: list[Any]
 
 
-class Program:
+class TracedPass:
     """`function(weights, constants, batch)`, traced for the shapes of one batch. Its result is one number.
 
     `weights` has only shapes: a piece is given their values when it runs. A program that is `like` another
@@ -86,7 +86,7 @@ class Program:
         constants: Any,
         batch: Any,
         executables: Executables,
-        like: "Program | None" = None,
+        like: "TracedPass | None" = None,
     ) -> None:
         order: list[str] = []
 
@@ -117,7 +117,7 @@ class Program:
         self._splits: list[bool] = []
         self._cut([*sharing, self.result], like)
 
-    def _cut(self, ends: Sequence[Any], like: "Program | None") -> None:
+    def _cut(self, ends: Sequence[Any], like: "TracedPass | None") -> None:
         runs = self._equations_for(ends)
         sizes = self._bytes_needed(runs, ends)
         narrowest = [len(held) - 1 - int(np.argmin(held[::-1])) for held in sizes]

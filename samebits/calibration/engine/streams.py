@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from samebits.calibration.engine.program import Executables, Program, Step, Values
+from samebits.calibration.engine.program import Executables, Step, TracedPass, Values
 from samebits.calibration.engine.room import Held, Room
 from samebits.calibration.statistics.noise import Forward, random_projection
 from samebits.layers.dequantized import substitute
@@ -24,13 +24,13 @@ from samebits.machine import release_freed_memory
 
 Weights = Callable[[str], Array]
 """The value that a model computes with, by its slot's path."""
-Fixed = Callable[[Program, Any, Any], Array]
+Fixed = Callable[[TracedPass, Any, Any], Array]
 """`fixed(program, variable, device)`: a weight or a constant."""
 
 
 def trace(
     model: nnx.Module, batches: Sequence[Any], forward: Forward, executables: Executables
-) -> list[Program]:
+) -> list[TracedPass]:
     """A program for each batch; those of one shape get the same. The weights are its inputs."""
     (model := nnx.clone(model)).eval()
     graph, variables = nnx.split(model)
@@ -45,10 +45,10 @@ def trace(
         key = jax.random.fold_in(jax.random.key(0), seeded[1])
         return probe(model, lambda copy: random_projection(copy, seeded[0], forward, key))
 
-    shapes, traced = [str(jax.tree.map(jax.typeof, batch)) for batch in batches], dict[str, Program]()
+    shapes, traced = [str(jax.tree.map(jax.typeof, batch)) for batch in batches], dict[str, TracedPass]()
     for key, batch in dict(zip(shapes, batches, strict=True)).items():
         like = next(iter(traced.values()), None)
-        traced[key] = Program(function, weights, variables, (batch, np.uint32(0)), executables, like)
+        traced[key] = TracedPass(function, weights, variables, (batch, np.uint32(0)), executables, like)
     return [traced[key] for key in shapes]
 
 
@@ -62,7 +62,7 @@ def fixed_values(weights: Weights) -> Fixed:
     weight = functools.cache(weights)
 
     @functools.cache
-    def fixed(program: Program, v: Any, device: Any) -> Array:
+    def fixed(program: TracedPass, v: Any, device: Any) -> Array:
         return (
             on_device(program.weights[v], device)
             if v in program.weights
@@ -73,7 +73,7 @@ def fixed_values(weights: Weights) -> Fixed:
     return fixed
 
 
-def arguments(program: Program, step: Step, values: Values, fixed: Fixed, device: Any) -> list[Array]:
+def arguments(program: TracedPass, step: Step, values: Values, fixed: Fixed, device: Any) -> list[Array]:
     return [
         values[program.numbers[v]] if v in program.numbers else fixed(program, v, device) for v in step.inputs
     ]
@@ -83,7 +83,7 @@ class Stream:
     """All the batches, before the same piece of their programs."""
 
     def __init__(
-        self, programs: Sequence[Program], batches: Sequence[Any], weights: Weights, room: Room
+        self, programs: Sequence[TracedPass], batches: Sequence[Any], weights: Weights, room: Room
     ) -> None:
         self.programs, self.weights, self._batches, self._room = programs, weights, batches, room
         self._position = 0

@@ -11,7 +11,7 @@ import numpy as np
 from samebits import files
 from samebits.errors import InputError, at
 from samebits.targets.coreml import blobs
-from samebits.targets.coreml.program import Constant, Op, Program
+from samebits.targets.coreml.program import Constant, MILProgram, Op
 from samebits.targets.coreml.protobuf import ProgramProto
 from samebits.targets.coreml.text import ProgramText
 
@@ -44,7 +44,7 @@ class Container:
         ).read_bytes()
         with at(self.file):
             self._source = ProgramProto(data) if self.is_package else ProgramText(_decode(data))
-        self.program: Program = self._source.program
+        self.program: MILProgram = self._source.program
         self.metadata: dict[str, str] = getattr(self._source, "metadata", {})
         self._weights = self.file.parent / _WEIGHTS
         self.has_weights = self._weights.exists()

@@ -9,7 +9,7 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.targets.coreml.blobs import numpy_dtype
 from samebits.targets.coreml.kernels import KERNELS, MOVES, SparseKernel
-from samebits.targets.coreml.program import Argument, Constant, Function, Op, Program
+from samebits.targets.coreml.program import Argument, Constant, Function, MILProgram, Op
 
 Observer = Callable[[Function, Op, np.ndarray], None]
 """Is shown the result of each op that is not a constant, before any rounding."""
@@ -25,7 +25,7 @@ class Evaluator:
     `dequantize` change nothing.
     """
 
-    def __init__(self, program: Program, *, float_inputs: bool = False) -> None:
+    def __init__(self, program: MILProgram, *, float_inputs: bool = False) -> None:
         self.program = program
         self._skipped = ("quantize", "dequantize") if float_inputs else ()
         self._kept: dict[object, tuple[object, np.ndarray]] = {}

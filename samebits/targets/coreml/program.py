@@ -180,7 +180,7 @@ class Function:
 
 
 @dataclasses.dataclass
-class Program:
+class MILProgram:
     functions: dict[str, Function]
 
     def constants(self) -> Iterator[tuple[Op, Constant]]:

@@ -11,7 +11,7 @@ from samebits.errors import InputError, require
 from samebits.quant.format import Shape
 from samebits.quant.packing import packed_size
 from samebits.targets.coreml import blobs
-from samebits.targets.coreml.program import Constant, Function, Op, Program, Var
+from samebits.targets.coreml.program import Constant, Function, MILProgram, Op, Var
 
 _FIELDS = {
     "bool": "bools",
@@ -54,7 +54,7 @@ class ProgramProto:
         if not functions:
             raise InputError(f"holds a {self._model.WhichOneof('Type')} model, not an ML Program")
         self.metadata = dict(self._model.description.metadata.userDefined)
-        self.program = Program({name: self._read_function(name) for name in sorted(functions)})
+        self.program = MILProgram({name: self._read_function(name) for name in sorted(functions)})
 
     def render(self) -> bytes:
         model = type(self._model)()

@@ -28,7 +28,7 @@ from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.coreml import conformer, presets, traced
 from samebits.targets.coreml import container as containers
 from samebits.targets.coreml.container import Container
-from samebits.targets.coreml.program import Program
+from samebits.targets.coreml.program import MILProgram
 from samebits.targets.record import Contents
 
 _NEURAL_ENGINE_BYTES = 1e9
@@ -53,7 +53,7 @@ def _family(name: str) -> Family:
     return cast(Family, importlib.import_module(f"samebits.targets.coreml.{name}"))
 
 
-def _family_of(program: Program) -> str:
+def _family_of(program: MILProgram) -> str:
     """By the ops that mark it. The family's own reader checks the rest."""
     kinds = {op.kind for function in program.functions.values() for op in function.ops}
     if {"conv", "layer_norm", "softmax"} <= kinds:

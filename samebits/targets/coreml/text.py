@@ -11,7 +11,7 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.quant.format import Shape
 from samebits.targets.coreml import blobs
-from samebits.targets.coreml.program import Argument, Constant, Function, Op, Program, Var
+from samebits.targets.coreml.program import Argument, Constant, Function, MILProgram, Op, Var
 
 _TYPE = r"(?:tensor<(\w+), *\[([\d, ]*)\]>|(\w+))"
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -36,7 +36,7 @@ class ProgramText:
             raise InputError("is not the text of an ML Program, which starts with `program(1.3)`")
         self._plain_scalars = header[1] != "1.0"
         self._parts: list[str | Function] = []
-        self.program = Program({})
+        self.program = MILProgram({})
         opening: tuple[str, list[Var]] | None = None
         ops: list[Op] = []
         blank = ""

@@ -20,7 +20,7 @@ from samebits.quant.ort import ORTActivations
 from samebits.targets import clients, static_checks
 from samebits.targets.base import Batch, Check
 from samebits.targets.onnx import contracts, existing, language, qdq, recorded
-from samebits.targets.onnx.graph import Graph, attribute
+from samebits.targets.onnx.graph import OnnxFile, attribute
 from samebits.targets.onnx.names import GENAI_CONFIG
 from samebits.targets.onnx.presets import is_float16
 from samebits.targets.onnx.session import Loaded, Session
@@ -33,7 +33,7 @@ _HALF_LIMIT = 5e-3
 """For a float16 model, where each result is off by up to 5e-4."""
 
 
-def check(graph: Graph, model: LanguageModel, batches: Sequence[Batch]) -> list[Check]:
+def check(graph: OnnxFile, model: LanguageModel, batches: Sequence[Batch]) -> list[Check]:
     """Int8 activations turn the last bit of a float into a whole step, so they are off for what is judged."""
     rounds = any(attribute(node, "accuracy_level") == 4 for node in graph.nodes)
     stated = {} if qdq.has_pairs(graph) else survey(graph).config
@@ -52,24 +52,24 @@ def check(graph: Graph, model: LanguageModel, batches: Sequence[Batch]) -> list[
     return [dataclasses.replace(c, detail=f"{c.detail}, in {session.name}") if c.error else c for c in checks]
 
 
-def check_fusion(graphs: Sequence[Graph]) -> list[Check]:
+def check_fusion(graphs: Sequence[OnnxFile]) -> list[Check]:
     """Counts the integer kernels in what the runtime makes of the graphs that have static activations."""
     counts, name = [], ""
     for graph in filter(qdq.has_pairs, graphs):
         with tempfile.TemporaryDirectory() as folder:
             name = Loaded(graph, optimized=(path := Path(folder) / "optimized.onnx")).name
-            fused = sum(node.op_type in _INTEGER_PRODUCTS for node in Graph(path).all_nodes)
+            fused = sum(node.op_type in _INTEGER_PRODUCTS for node in OnnxFile(path).all_nodes)
         counts.append((fused, *qdq.count_products(graph)))
     return [static_checks.check_fusion(name, *map(sum, zip(*counts, strict=True)))] if counts else []
 
 
-def _narrows(graph: Graph) -> bool:
+def _narrows(graph: OnnxFile) -> bool:
     """Whether the graph computes in float16. A float16 model in a float32 graph keeps the tight limit."""
     casts = (attribute(node, "to") for node in graph.nodes if node.op_type == "Cast")
     return TensorProto.FLOAT16 in (graph.proto.graph.output[0].type.tensor_type.elem_type, *casts)
 
 
-def check_settings(path: Path, graphs: Sequence[Graph], model: nnx.Module) -> list[Check]:
+def check_settings(path: Path, graphs: Sequence[OnnxFile], model: nnx.Module) -> list[Check]:
     """A failed check for what changes a client's results, and cannot show in the outputs that are judged."""
     faults = list(_client_faults(path, graphs[0], model)) if path.is_dir() else []
     if isinstance(model, LanguageModel) and not qdq.has_pairs(graphs[0]):
@@ -81,7 +81,7 @@ def check_settings(path: Path, graphs: Sequence[Graph], model: nnx.Module) -> li
     return [Check("settings", False, some(faults, separator="; "))] if faults else []
 
 
-def _client_faults(folder: Path, graph: Graph, model: nnx.Module) -> Iterator[str]:
+def _client_faults(folder: Path, graph: OnnxFile, model: nnx.Module) -> Iterator[str]:
     is_ours = any(entry.key == KEY for entry in graph.proto.metadata_props)
     if isinstance(model, LanguageModel) and is_ours and token_input(graph) == "input_ids":
         expected = language.genai_config(model)

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from samebits.errors import InputError
-from samebits.targets.onnx.graph import Constant, Graph, byte_size, is_external
+from samebits.targets.onnx.graph import Constant, OnnxFile, byte_size, is_external
 from samebits.targets.onnx.names import DATA, GRAPH
 
 _ALIGNMENT = 64
@@ -40,7 +40,7 @@ class DataFile:
         return tensor
 
 
-def rewrite(graph: Graph, values: Iterable[tuple[Constant, np.ndarray]], out: Path) -> None:
+def rewrite(graph: OnnxFile, values: Iterable[tuple[Constant, np.ndarray]], out: Path) -> None:
     """Saves the graph in `out` with new values for some constants. The others keep theirs.
 
     Tensors keep their offsets, so the same values give the same file. Exporters store equal tensors once;
@@ -79,7 +79,7 @@ def rewrite(graph: Graph, values: Iterable[tuple[Constant, np.ndarray]], out: Pa
     (out / GRAPH).write_bytes(graph.proto.SerializeToString())
 
 
-def _offsets(graph: Graph) -> tuple[dict[int, int], int]:
+def _offsets(graph: OnnxFile) -> tuple[dict[int, int], int]:
     """Where each external tensor goes, by its `id`, in one file; and the size of that file."""
     offsets, end = {}, 0
     for tensor in sorted(graph.external, key=graph.place):
@@ -89,7 +89,7 @@ def _offsets(graph: Graph) -> tuple[dict[int, int], int]:
     return offsets, end
 
 
-def _data_name(graph: Graph) -> str:
+def _data_name(graph: OnnxFile) -> str:
     """The name of the graph's one data file, which applications spell out, unless the export needs it."""
     places = {graph.place(tensor)[0].relative_to(graph.path.parent) for tensor in graph.external}
     if len(places) == 1 and (place := places.pop()).suffix not in (".onnx", ".json", ".txt") and place.name:

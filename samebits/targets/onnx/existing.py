@@ -19,7 +19,7 @@ from samebits.quant.format import Encoded, Format, are_copies
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe, Rule, rules_for
 from samebits.targets.onnx.datafile import rewrite
-from samebits.targets.onnx.graph import Constant, Graph
+from samebits.targets.onnx.graph import Constant, OnnxFile
 from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH
 from samebits.targets.onnx.presets import input_site
 from samebits.targets.onnx.qdq_import import Quantized
@@ -42,7 +42,7 @@ _NOT_IN_THE_NODES = (
 """Fields in which a model may differ from the graph that it goes into, as long as its shapes fit."""
 
 
-def read(graph: Graph) -> Model:
+def read(graph: OnnxFile) -> Model:
     graph = (quantized := Quantized(graph)).plain
     found, assets = survey(graph), Assets.read(graph.path.parent)
     with at(graph.path.parent):
@@ -91,7 +91,7 @@ def _activation_rules(found: Survey, model: nnx.Module) -> list[Rule]:
     return rules_for(by_site)
 
 
-def recipe(graph: Graph, model: nnx.Module) -> Recipe:
+def recipe(graph: OnnxFile, model: nnx.Module) -> Recipe:
     """The graph's formats, for a model with its weights."""
     found, by_path = survey(graph), slots(model)
     _check_paths(graph, found, by_path)
@@ -101,7 +101,7 @@ def recipe(graph: Graph, model: nnx.Module) -> Recipe:
     return Recipe(rules_for(by_weight), _activation_rules(found, model))
 
 
-def fill(graph: Graph, model: Model, out: Path) -> None:
+def fill(graph: OnnxFile, model: Model, out: Path) -> None:
     """Saves the graph with the model's weights."""
     found, by_path = survey(graph), slots(model)
     _check_paths(graph, found, by_path)
@@ -136,7 +136,7 @@ def rounds_alike(found: Survey, model: nnx.Module) -> bool:
     )
 
 
-def _check_paths(graph: Graph, found: Survey, by_path: Mapping[str, Slot]) -> None:
+def _check_paths(graph: OnnxFile, found: Survey, by_path: Mapping[str, Slot]) -> None:
     if differing := sorted((by_path.keys() - {ADAPTER_PATH}) ^ found.weights.keys()):
         raise InputError(
             f"{graph.path}: only one of this {found.family} graph and the model has {some(differing, 3)}; "
@@ -160,7 +160,7 @@ def _check_config(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
 
 
 def _missing_rotary(
-    graph: Graph, rotary: Mapping[str, Constant], config: Any
+    graph: OnnxFile, rotary: Mapping[str, Constant], config: Any
 ) -> Iterator[tuple[Constant, np.ndarray]]:
     """Computes again what went with the graph's weight file."""
     for kind, constant in rotary.items():

@@ -72,7 +72,7 @@ def byte_size(tensor: TensorProto) -> int:
     return packed_size(math.prod(tensor.dims), 4 if tensor.data_type in FOUR_BIT_TYPES else 8 * item)
 
 
-class Graph:
+class OnnxFile:
     """Opening one reads no external data, and checks that all of it is said to lie in the graph's folder."""
 
     def __init__(self, path: Path, edited: onnx.ModelProto | None = None) -> None:

@@ -11,7 +11,7 @@ from samebits.errors import InputError
 from samebits.layers.slots import slots, static_sites
 from samebits.quant.format import Encoded, State
 from samebits.quant.static import ChannelInt, StaticInt
-from samebits.targets.onnx.graph import Graph, nodes_at_any_depth
+from samebits.targets.onnx.graph import OnnxFile, nodes_at_any_depth
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
@@ -53,11 +53,11 @@ def weight_arrays(encoded: Encoded, *, transposed: bool) -> dict[str, np.ndarray
     }
 
 
-def has_pairs(graph: Graph) -> bool:
+def has_pairs(graph: OnnxFile) -> bool:
     return any(node.op_type == DEQUANTIZE for node in graph.all_nodes)
 
 
-def rounds_with(graph: Graph, parts: Mapping[str, str]) -> bool:
+def rounds_with(graph: OnnxFile, parts: Mapping[str, str]) -> bool:
     """Whether both nodes of a pair take those constants."""
     grid = [parts["scale"], parts["zero_point"]]
     return {node.op_type for node in graph.all_nodes if node.input[1:] == grid} >= {QUANTIZE, DEQUANTIZE}
@@ -73,7 +73,7 @@ def remove_pairs(proto: onnx.ModelProto) -> None:
             del node.input[1:], node.attribute[:]
 
 
-def count_products(graph: Graph) -> tuple[int, int]:
+def count_products(graph: OnnxFile) -> tuple[int, int]:
     """Of the products of a rounded input and an integer weight: the 8-bit matrix products, and the others.
 
     The CPU provider fuses no 16-bit pair, and a convolution only if its output is rounded too.

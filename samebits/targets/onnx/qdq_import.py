@@ -14,7 +14,7 @@ from samebits.errors import InputError, at
 from samebits.quant.format import Encoded
 from samebits.quant.static import ChannelInt
 from samebits.targets.onnx import qdq
-from samebits.targets.onnx.graph import Graph, attribute
+from samebits.targets.onnx.graph import OnnxFile, attribute
 from samebits.targets.static_import import Roundings, beside, channel_weight
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
@@ -24,7 +24,7 @@ _OPERATOR_FORM = ("QLinearMatMul", "QLinearConv", "QGemm", "MatMulInteger", "Con
 class Quantized:
     """`plain` is the graph without its pairs, and with each weight decoded under its earlier name."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxFile) -> None:
         self._graph = graph
         self._weights: dict[str, NodeProto] = {}
         self._pairs: dict[str, NodeProto] = {}
@@ -38,7 +38,7 @@ class Quantized:
                 raise InputError(f"{graph.path}: rounds inside a branch or a loop; leave this graph in float")
         self.plain = self._without_pairs() if qdq.has_pairs(graph) else graph
 
-    def _without_pairs(self) -> Graph:
+    def _without_pairs(self) -> OnnxFile:
         graph, proto, earlier = self._graph, onnx.ModelProto(), dict[str, str]()
         proto.CopyFrom(graph.proto)
         del proto.graph.node[:]
@@ -59,7 +59,7 @@ class Quantized:
                 proto.graph.node[-1].input[:] = [earlier.get(name, name) for name in node.input]
         for output in proto.graph.output:
             output.name = earlier.get(output.name, output.name)
-        return Graph(graph.path, proto)
+        return OnnxFile(graph.path, proto)
 
     def _arrays(self, node: NodeProto, first: int) -> dict[str, np.ndarray]:
         names = dict(list(zip(("codes", "scale", "zero_point"), node.input, strict=False))[first:])

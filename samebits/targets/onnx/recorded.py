@@ -18,7 +18,7 @@ from samebits.quant.static import ChannelInt
 from samebits.targets import clients, programs, record
 from samebits.targets.base import Batch, Check
 from samebits.targets.onnx import contracts, nbits, qdq
-from samebits.targets.onnx.graph import Graph, attribute
+from samebits.targets.onnx.graph import OnnxFile, attribute
 from samebits.targets.onnx.presets import input_site
 from samebits.targets.onnx.qdq_import import Quantized
 from samebits.targets.onnx.session import Loaded
@@ -26,7 +26,7 @@ from samebits.targets.onnx.stored import HALF_TYPES
 from samebits.targets.static_import import channel_weight
 
 
-def record_of(graph: Graph) -> record.Record | None:
+def record_of(graph: OnnxFile) -> record.Record | None:
     """None for another writer's graph, and for a language model's that is read by its nodes."""
     text = {entry.key: entry.value for entry in graph.proto.metadata_props}.get(record.KEY, "")
     if '"tensors"' not in text:
@@ -35,7 +35,7 @@ def record_of(graph: Graph) -> record.Record | None:
         return record.Record.parse(text)
 
 
-def contents(graphs: Sequence[Graph]) -> record.Contents | None:
+def contents(graphs: Sequence[OnnxFile]) -> record.Contents | None:
     records = [found for graph in graphs if (found := record_of(graph))]
     if len(records) < len(graphs):
         return None
@@ -57,7 +57,7 @@ def contents(graphs: Sequence[Graph]) -> record.Contents | None:
     )
 
 
-def activation_rules(graphs: Sequence[Graph]) -> list[Rule]:
+def activation_rules(graphs: Sequence[OnnxFile]) -> list[Rule]:
     """One for the input of each product at accuracy level 4."""
     rules: list[Rule] = []
     for graph in graphs:
@@ -70,20 +70,20 @@ def activation_rules(graphs: Sequence[Graph]) -> list[Rule]:
     return list(dict.fromkeys(rules))
 
 
-def _arrays(graph: Graph, tensor: record.Tensor) -> Any:
+def _arrays(graph: OnnxFile, tensor: record.Tensor) -> Any:
     if missing := [name for name in tensor.parts.values() if name not in graph.constants]:
         raise InputError(f"has lost its tensor {missing[0]}; give the graph as samebits wrote it")
     return {part: graph.values(graph.constants[name], name) for part, name in tensor.parts.items()}
 
 
-def _read_site(graph: Graph, site: record.Tensor) -> Encoded:
+def _read_site(graph: OnnxFile, site: record.Tensor) -> Encoded:
     found = qdq.site_from(_arrays(graph, site))
     if found.format != site.format or not qdq.rounds_with(graph, site.parts):
         raise InputError(f"is not rounded as {site.format}; give the graph as samebits wrote it")
     return found
 
 
-def _read(graph: Graph, tensor: record.Tensor) -> Encoded:
+def _read(graph: OnnxFile, tensor: record.Tensor) -> Encoded:
     arrays = _arrays(graph, tensor)
     if isinstance(tensor.format, ORTInt):
         matrix = nbits.from_arrays(arrays, tensor.format, tensor.shape[:2])
@@ -101,7 +101,7 @@ def _read(graph: Graph, tensor: record.Tensor) -> Encoded:
 
 
 class WhisperSessions(clients.WhisperRuntime):
-    def __init__(self, graphs: Sequence[Graph], model: Whisper, *, float_inputs: bool = False) -> None:
+    def __init__(self, graphs: Sequence[OnnxFile], model: Whisper, *, float_inputs: bool = False) -> None:
         encoder = Loaded(graphs[0], float_inputs=float_inputs)
         self._decoder = functools.cache(lambda: Loaded(graphs[1], float_inputs=float_inputs))
         super().__init__(encoder.name, encoder, model, has_decoder=len(graphs) > 1)
@@ -124,13 +124,13 @@ class WhisperSessions(clients.WhisperRuntime):
         return extend
 
 
-def runtime(graphs: Sequence[Graph], model: nnx.Module) -> SpeechRuntime:
+def runtime(graphs: Sequence[OnnxFile], model: nnx.Module) -> SpeechRuntime:
     if isinstance(model, Whisper):
         return WhisperSessions(graphs, model)
     return clients.NemoRuntime((encoder := Loaded(graphs[0])).name, encoder)
 
 
-def check(graphs: Sequence[Graph], model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
+def check(graphs: Sequence[OnnxFile], model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
     """Int8 activations turn the last bit of a float into a whole step, so the strict checks have them off."""
     if isinstance(model, Whisper):
         whisper = WhisperSessions(graphs, model, float_inputs=True)

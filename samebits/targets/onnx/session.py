@@ -12,7 +12,7 @@ from onnx import ValueInfoProto, helper
 from samebits.errors import InputError, RunError, require
 from samebits.models.runtime import LanguageRuntime
 from samebits.targets.clients import Decoding
-from samebits.targets.onnx.graph import Graph, attribute, nodes_at_any_depth
+from samebits.targets.onnx.graph import OnnxFile, attribute, nodes_at_any_depth
 from samebits.targets.onnx.names import LAST_INDEX, TOTAL_LENGTH
 from samebits.targets.onnx.qdq import QUANTIZE, remove_pairs
 from samebits.targets.onnx.survey import token_input
@@ -34,7 +34,7 @@ class Loaded:
     The graph that the runtime makes of it is saved to `optimized`, if that is given.
     """
 
-    def __init__(self, graph: Graph, *, float_inputs: bool = False, optimized: Path | None = None) -> None:
+    def __init__(self, graph: OnnxFile, *, float_inputs: bool = False, optimized: Path | None = None) -> None:
         onnxruntime = require("onnxruntime", "onnx")
         for tensor in graph.external:
             graph.check_data(tensor)
@@ -79,7 +79,7 @@ class Loaded:
 class Session(Loaded, LanguageRuntime):
     """A language model's graph, with the cache that it has, if any."""
 
-    def __init__(self, graph: Graph, max_length: int, *, float_inputs: bool = False) -> None:
+    def __init__(self, graph: OnnxFile, max_length: int, *, float_inputs: bool = False) -> None:
         super().__init__(graph, float_inputs=float_inputs)
         self.tokens = token_input(graph)
         self.fixed_length = _dims(self.inputs[self.tokens])[-1]

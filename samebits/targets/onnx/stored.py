@@ -16,7 +16,7 @@ from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTGatherInt, ORTInt
 from samebits.quant.static import ChannelInt
 from samebits.targets.onnx import nbits
-from samebits.targets.onnx.graph import FOUR_BIT_TYPES, Constant, Graph, attribute
+from samebits.targets.onnx.graph import FOUR_BIT_TYPES, Constant, OnnxFile, attribute
 
 HALF_TYPES: dict[Format | None, np.dtype] = {Float16(): np.dtype("f2"), BFloat16(): np.dtype(jnp.bfloat16)}
 
@@ -57,7 +57,7 @@ class Stored:
     def is_shared_with(self, other: "Stored") -> bool:
         return [part.name for part in self.parts.values()] == [part.name for part in other.parts.values()]
 
-    def read(self, graph: Graph) -> Encoded:
+    def read(self, graph: OnnxFile) -> Encoded:
         arrays = {part: graph.array(constant) for part, constant in self.parts.items()}
         if isinstance(self.format, ORTInt):
             with at(f"{graph.path}: {self.parts['codes'].name}"):
@@ -100,7 +100,7 @@ class Stored:
             yield constant, rows
 
 
-def floats(graph: Graph, node: NodeProto, index: int, rank: int | None = None) -> Stored | None:
+def floats(graph: OnnxFile, node: NodeProto, index: int, rank: int | None = None) -> Stored | None:
     """The float weight at one input of a node."""
     constant = graph.constant(node, index)
     if constant is None or not constant.is_float or rank not in (None, len(constant.shape)):
@@ -109,7 +109,7 @@ def floats(graph: Graph, node: NodeProto, index: int, rank: int | None = None) -
     return Stored(node, constant.shape, format, {"codes": constant})
 
 
-def matrix(graph: Graph, node: NodeProto) -> Stored | None:
+def matrix(graph: OnnxFile, node: NodeProto) -> Stored | None:
     """The weight of a matrix product."""
     if node.op_type == "MatMulNBits":
         if any(node.input[4:5]):
@@ -123,7 +123,7 @@ def matrix(graph: Graph, node: NodeProto) -> Stored | None:
     )
 
 
-def table(graph: Graph, node: NodeProto, width: int) -> Stored | None:
+def table(graph: OnnxFile, node: NodeProto, width: int) -> Stored | None:
     """The weight of a lookup in rows of `width` values."""
     if node.op_type == "GatherBlockQuantized" and (codes := graph.constant(node, 0)) and codes.shape:
         if attribute(node, "gather_axis", 0) or attribute(node, "quantize_axis", 1) not in (1, -1):
@@ -133,7 +133,7 @@ def table(graph: Graph, node: NodeProto, width: int) -> Stored | None:
     return weight if weight and weight.shape[1] == width else None
 
 
-def _integers(graph: Graph, node: NodeProto, codes_at: int, shape: Shape) -> Stored:
+def _integers(graph: OnnxFile, node: NodeProto, codes_at: int, shape: Shape) -> Stored:
     codes, scales, zero_points = (graph.constant(node, index) for index in (codes_at, 2, 3))
     if codes is None or scales is None or (zero_points is None and any(node.input[3:4])) or min(shape) < 1:
         raise InputError(f"{node.name} does not have its weight in constants; the file is damaged")

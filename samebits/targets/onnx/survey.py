@@ -18,7 +18,7 @@ from samebits import files, models, schema
 from samebits.errors import InputError, at
 from samebits.layers.slots import slots
 from samebits.targets.onnx import stored
-from samebits.targets.onnx.graph import Constant, Graph, attribute
+from samebits.targets.onnx.graph import Constant, OnnxFile, attribute
 from samebits.targets.onnx.stored import Stored
 from samebits.targets.record import KEY
 from samebits.targets.sizes import declare
@@ -53,7 +53,7 @@ class _Norm(NamedTuple):
     eps: float | None
 
 
-def survey(graph: Graph) -> Survey:
+def survey(graph: OnnxFile) -> Survey:
     described = {entry.key: entry.value for entry in graph.proto.metadata_props}.get(KEY)
     with at(graph.path):
         own = files.parse_json(described, "its metadata") if described else {}
@@ -65,7 +65,7 @@ def survey(graph: Graph) -> Survey:
         return dataclasses.replace(found, config=found.config | config)
 
 
-def _by_name(graph: Graph, name: str, config: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
+def _by_name(graph: OnnxFile, name: str, config: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
     users = collections.defaultdict(list)
     for node in graph.nodes:
         if constant := graph.constant(node, 0 if node.op_type.startswith("Gather") else 1):
@@ -89,7 +89,7 @@ def _by_name(graph: Graph, name: str, config: dict[str, Any]) -> Iterator[tuple[
         yield path, weight
 
 
-def _by_flow(graph: Graph) -> Survey:
+def _by_flow(graph: OnnxFile) -> Survey:
     norms = [norm for node in graph.nodes if (norm := _norm(graph, node))]
     matrices = [weight for node in graph.nodes if (weight := stored.matrix(graph, node))]
     width = norms[0].weight.shape[0] if norms else 0
@@ -110,24 +110,24 @@ def _by_flow(graph: Graph) -> Survey:
     )
 
 
-def token_input(graph: Graph) -> str:
+def token_input(graph: OnnxFile) -> str:
     names = [value.name for value in graph.inputs]
     return next((name for name in ("tokens", "input_ids") if name in names), names[0] if names else "")
 
 
-def _looks_up_tokens(graph: Graph, node: NodeProto) -> bool:
+def _looks_up_tokens(graph: OnnxFile, node: NodeProto) -> bool:
     name = node.input[1]
     while name in graph.producers and graph.producers[name].op_type in ("Cast", "Identity", "Reshape"):
         name = graph.producers[name].input[0]
     return name == token_input(graph)
 
 
-def _vector(graph: Graph, node: NodeProto, *indices: int) -> Stored | None:
+def _vector(graph: OnnxFile, node: NodeProto, *indices: int) -> Stored | None:
     found = (stored.floats(graph, node, index, rank=1) for index in indices)
     return next((weight for weight in found if weight and weight.shape[0] > 1), None)
 
 
-def _norm(graph: Graph, node: NodeProto) -> _Norm | None:
+def _norm(graph: OnnxFile, node: NodeProto) -> _Norm | None:
     if node.op_type in ("LayerNormalization", "SkipLayerNormalization"):
         first, default = (1, 1e-5) if node.op_type == "LayerNormalization" else (2, 1e-12)
         weight, bias = _vector(graph, node, first), _vector(graph, node, first + 1)
@@ -143,7 +143,7 @@ def _norm(graph: Graph, node: NodeProto) -> _Norm | None:
     return None
 
 
-def _bias(graph: Graph, weight: Stored) -> Stored | None:
+def _bias(graph: OnnxFile, weight: Stored) -> Stored | None:
     node = weight.node
     if node.op_type in _BIAS_INPUTS and (bias := _vector(graph, node, _BIAS_INPUTS[node.op_type])):
         return bias
@@ -152,7 +152,7 @@ def _bias(graph: Graph, weight: Stored) -> Stored | None:
     return next(filter(None, found), None)
 
 
-def _heads(graph: Graph) -> int | None:
+def _heads(graph: OnnxFile) -> int | None:
     """From an attention node, or else from a cache `[batch, heads, past, size]`."""
     counts = [attribute(n, name) for n in graph.nodes for name in ("num_heads", "q_num_heads")]
     shapes = (value.type.tensor_type.shape.dim for value in graph.inputs)
@@ -168,7 +168,7 @@ def _known(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _aria(graph: Graph, table: Stored, norms: list[_Norm], matrices: list[Stored]) -> Survey:
+def _aria(graph: OnnxFile, table: Stored, norms: list[_Norm], matrices: list[Stored]) -> Survey:
     blocks = [f"encode_layers.{layer}" for layer in range(len(norms) // 2)]
     weights = _norm_weights([*(f"{b}.norm{n}" for b in blocks for n in (1, 2)), "out_layer_norm"], norms)
     weights |= {"tok_embeddings.weight": table, HEAD: matrices[-1]}
@@ -196,7 +196,7 @@ def _aria(graph: Graph, table: Stored, norms: list[_Norm], matrices: list[Stored
     return Survey("aria", config, weights, rotary)
 
 
-def _rotary(graph: Graph, pairs: int | None) -> dict[str, Constant]:
+def _rotary(graph: OnnxFile, pairs: int | None) -> dict[str, Constant]:
     for node in graph.nodes:
         first = {"GroupQueryAttention": 7, "RotaryEmbedding": 2 if node.domain else 1}.get(node.op_type)
         if first and (cos := graph.constant(node, first)) and (sin := graph.constant(node, first + 1)):
@@ -209,7 +209,7 @@ def _rotary(graph: Graph, pairs: int | None) -> dict[str, Constant]:
     return {}
 
 
-def _rotary_base(graph: Graph, rotary: Mapping[str, Constant]) -> float | None:
+def _rotary_base(graph: OnnxFile, rotary: Mapping[str, Constant]) -> float | None:
     source = rotary.get("sin") or rotary.get("frequencies")
     if source is None or not graph.has_data(source.tensor):
         return None
@@ -223,7 +223,7 @@ def _rotary_base(graph: Graph, rotary: Mapping[str, Constant]) -> float | None:
 
 
 def _gpt2(
-    graph: Graph,
+    graph: OnnxFile,
     tables: tuple[Stored, Stored],
     norms: list[_Norm],
     matrices: list[Stored],

@@ -33,7 +33,7 @@ from samebits.targets.safetensors.tensors import SINGLE, write_tensors
 from samebits.targets.text_probes import TextRuntime
 
 if TYPE_CHECKING:
-    from samebits.targets.onnx.graph import Graph
+    from samebits.targets.onnx.graph import OnnxFile
 
 
 class OnnxTarget(Target):
@@ -165,12 +165,12 @@ class OnnxTarget(Target):
         return recorded.runtime(graphs, model)
 
 
-def _open(path: Path) -> "Graph":
+def _open(path: Path) -> "OnnxFile":
     require("onnx", "onnx")
-    from samebits.targets.onnx.graph import Graph
+    from samebits.targets.onnx.graph import OnnxFile
 
-    return Graph(graph_file(path))
+    return OnnxFile(graph_file(path))
 
 
-def _open_all(path: Path) -> list["Graph"]:
+def _open_all(path: Path) -> list["OnnxFile"]:
     return [_open(file) for file in graph_files(path)]

@@ -14,7 +14,7 @@ from samebits.models.whisper import Whisper
 from samebits.targets import clients, programs, static_checks
 from samebits.targets.base import Batch, Check
 from samebits.targets.openvino import fake_quantize, recorded
-from samebits.targets.openvino.graph import Graph, graph_files
+from samebits.targets.openvino.graph import WhisperIR, graph_files
 from samebits.targets.openvino.ir import Ir
 from samebits.targets.openvino.runtime import Compiled, OpenVinoRuntime
 from samebits.targets.record import Record
@@ -71,7 +71,7 @@ def _check_whisper(path: Path, model: Whisper, batches: Sequence[Batch]) -> list
 def _holds_decoder(xml: Path, model: Whisper) -> bool:
     """False where the decoder was left as --like had it. If it should be the model's, its tensors fail."""
     by_path, contents = slots(model), recorded.contents([xml])
-    tensors = Graph(xml, "decoder").tensors() if contents is None else contents.tensors
+    tensors = WhisperIR(xml, "decoder").tensors() if contents is None else contents.tensors
     return all(
         path in by_path and np.array_equal(t.decode(), by_path[path].value()) for path, t in tensors.items()
     )

@@ -28,7 +28,7 @@ def graph_files(path: Path) -> tuple[Path, Path | None]:
     return path / ENCODER, path / DECODER if (path / DECODER).exists() else None
 
 
-class Graph:
+class WhisperIR:
     def __init__(self, xml: Path, part: Part) -> None:
         self.ir, self.part = Ir(xml), part
         with at(xml):

@@ -29,7 +29,7 @@ from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.openvino import contracts, recorded, text
 from samebits.targets.openvino.bindings import FLOATS
 from samebits.targets.openvino.checks import check_fusion, check_outputs
-from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL, Graph, graph_files
+from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL, WhisperIR, graph_files
 from samebits.targets.openvino.ir import Ir
 from samebits.targets.openvino.presets import PRESETS, choices
 from samebits.targets.openvino.runtime import Compiled, LanguageRequests, OpenVinoRuntime
@@ -40,9 +40,9 @@ from samebits.targets.sizes import declare
 _DECODER_WITH_PAST = "openvino_decoder_with_past_model.xml"
 
 
-def _graphs(path: Path) -> list[Graph]:
+def _graphs(path: Path) -> list[WhisperIR]:
     encoder, decoder = graph_files(path)
-    return [Graph(encoder, "encoder"), *([Graph(decoder, "decoder")] if decoder else [])]
+    return [WhisperIR(encoder, "encoder"), *([WhisperIR(decoder, "decoder")] if decoder else [])]
 
 
 class OpenVinoTarget(Target):
@@ -209,7 +209,7 @@ def _read_whisper(path: Path, settings: dict[str, str]) -> Whisper:
     return model
 
 
-def _write_decoder(model: Whisper, graph: Graph, out: Path, quantized_head: bool) -> Written:
+def _write_decoder(model: Whisper, graph: WhisperIR, out: Path, quantized_head: bool) -> Written:
     """`out` has a copy of the graph already. It stays if the model has nothing of its own to put there."""
     if model.has_head:
         graph.check_fits(model)

@@ -15,7 +15,7 @@ from samebits.errors import InputError
 from samebits.models.conformer import ConformerConfig
 from samebits.models.conformer.convolutions import EPSILON
 from samebits.quant.format import Shape
-from samebits.targets.coreml.program import Argument, Constant, Function, Op, Program, Var
+from samebits.targets.coreml.program import Argument, Constant, Function, MILProgram, Op, Var
 
 ACTIVATIONS = ("silu", "relu")
 HEADROOM = 16
@@ -64,7 +64,7 @@ class Match:
         return None if self.masked else self.window
 
 
-def match(program: Program) -> Match:
+def match(program: MILProgram) -> Match:
     if len(program.functions) != 1:
         raise InputError(f"has {len(program.functions)} functions; a FastConformer program has one")
     return _Matcher(*program.functions.values()).match()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits.errors import InputError
-from samebits.targets.coreml.deltanet.graph import Graph
+from samebits.targets.coreml.deltanet.graph import HybridFunction
 
 _LENGTHS = (16, 32, 64, 96)
 
@@ -20,7 +20,7 @@ def windows(batches: Sequence[np.ndarray], length: int, vocab_size: int) -> np.n
     return np.resize(stream, (-(-stream.size // length), length))
 
 
-def call(graph: Graph, ids: np.ndarray, last: int | None = None) -> dict[str, np.ndarray]:
+def call(graph: HybridFunction, ids: np.ndarray, last: int | None = None) -> dict[str, np.ndarray]:
     """The inputs for `ids: [rows, time]`, with rows repeated and zeros on the right, which change nothing."""
     time = ids.shape[1]
     inputs = {graph.ids: np.pad(np.resize(ids, (graph.batch, time)), ((0, 0), (0, graph.length - time)))}

@@ -16,7 +16,7 @@ from samebits.targets.base import Batch, Check
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.deltanet import tables
 from samebits.targets.coreml.deltanet.calls import call, windows
-from samebits.targets.coreml.deltanet.graph import Graph, Use, graphs_of
+from samebits.targets.coreml.deltanet.graph import HybridFunction, Use, graphs_of
 from samebits.targets.coreml.deltanet.scales import scaled_eps
 from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.running import Case, Runner, check_cases
@@ -47,7 +47,7 @@ def check(container: Container, model: DeltaNet, batches: Sequence[Batch]) -> li
     return check_cases(container, cases, judge, "; export again with --data, which chooses the scales again")
 
 
-def _cases(graph: Graph, ids: np.ndarray, expected: np.ndarray) -> list[Case]:
+def _cases(graph: HybridFunction, ids: np.ndarray, expected: np.ndarray) -> list[Case]:
     name = graph.function.name
     if graph.last is None:
         return [
@@ -73,7 +73,7 @@ def _judge(
     detail = f"log-probabilities differ by up to {error:.1e}"
     if error > _LIMIT:
         function = container.program.functions[name.partition(",")[0]]
-        with _unrounded(Graph(function), config):
+        with _unrounded(HybridFunction(function), config):
             evaluator, own = Evaluator(container.program), [c for c in cases if c.function == function.name]
             exact = [evaluator.run(function.name, case.inputs)[function.outputs[0]] for case in own]
         judged = float(np.abs(np.concatenate(exact) - expected).max())
@@ -82,7 +82,7 @@ def _judge(
 
 
 @contextmanager
-def _unrounded(graph: Graph, config: DeltaNetConfig) -> Iterator[None]:
+def _unrounded(graph: HybridFunction, config: DeltaNetConfig) -> Iterator[None]:
     """Puts exact values in place of the constants that are those values to fp16's full precision."""
     exact: list[tuple[Use, Any, float]] = [(use, config.head_dim**-0.5, 0) for use in graph.score_scales]
     exact += [(norm.eps, scaled_eps(graph, norm, config.rms_norm_eps), 0) for norm in graph.norms.values()]
@@ -120,7 +120,7 @@ class ProgramRuntime(LanguageRuntime):
         parts = [self._logits(graph, ids[at : at + graph.batch]) for at in range(0, len(ids), graph.batch)]
         return np.concatenate(parts)[: len(ids)]
 
-    def _logits(self, graph: Graph, ids: np.ndarray) -> np.ndarray:
+    def _logits(self, graph: HybridFunction, ids: np.ndarray) -> np.ndarray:
         name, time = graph.function.name, ids.shape[1]
         if graph.last is not None:
             return np.stack([self._runner.run(name, call(graph, ids, last)) for last in range(time)], axis=1)

@@ -7,7 +7,7 @@ from samebits.errors import InputError, some
 from samebits.layers.slots import Slot
 from samebits.quant.format import Encoded
 from samebits.targets.coreml import compressed
-from samebits.targets.coreml.deltanet.graph import Graph, Use
+from samebits.targets.coreml.deltanet.graph import HybridFunction, Use
 from samebits.targets.coreml.program import Constant, Function, Op
 from samebits.targets.layout import Row
 
@@ -24,13 +24,13 @@ def terms_by_tensor(rows: Sequence[Row], by_path: Mapping[str, Slot]) -> dict[st
     return found
 
 
-def _sources(graphs: Sequence[Graph], name: str) -> Iterator[tuple[Function, Op]]:
+def _sources(graphs: Sequence[HybridFunction], name: str) -> Iterator[tuple[Function, Op]]:
     for graph in graphs:
         ops = (graph.function.producer(use.op.inputs[use.parameter][0]) for use in graph.tensors[name])
         yield from ((graph.function, op) for op in dict.fromkeys(ops) if op is not None)
 
 
-def store(graphs: Sequence[Graph], name: str, terms: compressed.Terms) -> None:
+def store(graphs: Sequence[HybridFunction], name: str, terms: compressed.Terms) -> None:
     """Makes the ops that give this tensor the `constexpr` of `terms`. Their blobs keep the tensor's place."""
     ((kind, arguments),) = terms.items()
     for function, op in _sources(graphs, name):
@@ -46,7 +46,7 @@ def store(graphs: Sequence[Graph], name: str, terms: compressed.Terms) -> None:
         op.kind, op.inputs, op.attributes = kind, dict(sorted(inputs.items())), {}
 
 
-def expand(graphs: Sequence[Graph], name: str) -> None:
+def expand(graphs: Sequence[HybridFunction], name: str) -> None:
     """Makes the ops that give this tensor plain constants again, without values."""
     for function, op in _sources(graphs, name):
         if op.kind != "const":
@@ -56,7 +56,7 @@ def expand(graphs: Sequence[Graph], name: str) -> None:
             op.attributes = {"val": Constant("fp16", op.output.shape, offset=offset)}
 
 
-def read(graph: Graph, use: Use, row: Row, by_path: Mapping[str, Slot]) -> dict[str, Encoded]:
+def read(graph: HybridFunction, use: Use, row: Row, by_path: Mapping[str, Slot]) -> dict[str, Encoded]:
     """The weights in a tensor, with their codes, or nothing if it is a plain constant."""
     op = graph.function.producer(use.op.inputs[use.parameter][0])
     if op is None or op.kind == "const":

@@ -11,7 +11,7 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.targets.coreml.compressed import LINEAR, PALETTE
 from samebits.targets.coreml.kernels import KERNELS, MOVES
-from samebits.targets.coreml.program import Constant, Function, Op, Program
+from samebits.targets.coreml.program import Constant, Function, MILProgram, Op
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Norm:
         return (self.product if self.weight is None else self.weight.op).output.name
 
 
-class Graph:
+class HybridFunction:
     """One function: `nL(ids, last)` gives a next-token distribution, and `tL(ids)` scores the tokens."""
 
     def __init__(self, function: Function) -> None:
@@ -316,10 +316,10 @@ class Graph:
                 gated.multiplier, gated.carriers = use, [use.op, *self._between(use.op, gated.square)]
 
 
-def graphs_of(program: Program) -> list[Graph]:
+def graphs_of(program: MILProgram) -> list[HybridFunction]:
     """Of all functions, which have to be one model."""
     try:
-        first, *others = graphs = [Graph(function) for function in program.functions.values()]
+        first, *others = graphs = [HybridFunction(function) for function in program.functions.values()]
     except (KeyError, IndexError) as error:
         raise InputError(f"is damaged: an op lacks an argument or an axis ({error})") from None
     for graph in others:

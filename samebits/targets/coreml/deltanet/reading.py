@@ -16,7 +16,7 @@ from samebits.quant.half import Float16
 from samebits.quant.recipe import Recipe
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.deltanet import compressing, layout, tables
-from samebits.targets.coreml.deltanet.graph import Graph, graphs_of
+from samebits.targets.coreml.deltanet.graph import HybridFunction, graphs_of
 from samebits.targets.coreml.deltanet.scales import recover_eps
 from samebits.targets.layout import Layout
 from samebits.targets.sizes import declare
@@ -55,7 +55,7 @@ def read(container: Container) -> DeltaNet:
     return model
 
 
-def check_biases(graphs: Sequence[Graph]) -> None:
+def check_biases(graphs: Sequence[HybridFunction]) -> None:
     for graph in graphs:
         for use in graph.biases:
             if (bias := graph.constant(use)).has_values and bias.array().any():
@@ -64,7 +64,7 @@ def check_biases(graphs: Sequence[Graph]) -> None:
                 )
 
 
-def _read_tensor(graphs: Sequence[Graph], name: str) -> np.ndarray:
+def _read_tensor(graphs: Sequence[HybridFunction], name: str) -> np.ndarray:
     (_, first), *others = [(graph, graph.constant(use)) for graph in graphs for use in graph.tensors[name]]
     values = first.array()
     if not np.isfinite(values).all():
@@ -80,7 +80,7 @@ def _read_tensor(graphs: Sequence[Graph], name: str) -> np.ndarray:
     return values
 
 
-def rotary_base(graphs: Sequence[Graph]) -> tuple[float, float]:
+def rotary_base(graphs: Sequence[HybridFunction]) -> tuple[float, float]:
     """From the longest tables, with their largest error under it."""
     longest = max(graphs, key=lambda graph: graph.length)
     cos, sin = (longest.constant(longest.rotary[kind][0]).array() for kind in ("cos", "sin"))
@@ -89,7 +89,7 @@ def rotary_base(graphs: Sequence[Graph]) -> tuple[float, float]:
     return tables.rotary_base(cos, sin)
 
 
-def _read_config(graphs: Sequence[Graph]) -> DeltaNetConfig:
+def _read_config(graphs: Sequence[HybridFunction]) -> DeltaNetConfig:
     fields = {**graphs[0].sizes, "rms_norm_eps": recover_eps(graphs[0])}
     if size := fields.pop("rotary_dim", None):
         theta, error = rotary_base(graphs)

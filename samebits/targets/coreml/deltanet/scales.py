@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from samebits.errors import InputError, some
-from samebits.targets.coreml.deltanet.graph import Graph, Norm, Use
+from samebits.targets.coreml.deltanet.graph import HybridFunction, Norm, Use
 from samebits.targets.coreml.evaluator import Evaluator
-from samebits.targets.coreml.program import Constant, Function, Op, Program, const_op
+from samebits.targets.coreml.program import Constant, Function, MILProgram, Op, const_op
 from samebits.targets.coreml.ranges import OVERFLOW, RangeWatch
 
 _FLOOR, _CEILING = 2.0**-14, OVERFLOW / 2
@@ -28,11 +28,11 @@ class _Range:
     smallest_total: float = math.inf
 
 
-def _scale(graph: Graph, norm: Norm) -> float:
+def _scale(graph: HybridFunction, norm: Norm) -> float:
     return norm.fixed * graph.number(norm.multiplier)
 
 
-def recover_eps(graph: Graph) -> float:
+def recover_eps(graph: HybridFunction) -> float:
     """The roundest `rms_norm_eps` that agrees with the largest scaled one, which fp16 holds best."""
     norm = max((n for n in graph.norms.values() if n.true_eps is None), key=lambda n: graph.number(n.eps))
     stored, factor = graph.number(norm.eps), _scale(graph, norm) ** 2
@@ -41,18 +41,18 @@ def recover_eps(graph: Graph) -> float:
     return next(close, candidates[-1])
 
 
-def _set_number(graph: Graph, use: Use, value: float) -> None:
+def _set_number(graph: HybridFunction, use: Use, value: float) -> None:
     if isinstance(use.op.inputs[use.parameter][0], str):
         graph.function.unshare(*use)
     graph.constant(use).set(np.array(value, np.float16))
 
 
-def scaled_eps(graph: Graph, norm: Norm, eps: float) -> float:
+def scaled_eps(graph: HybridFunction, norm: Norm, eps: float) -> float:
     """What the norm's constant stands for, given the config's `eps`."""
     return (norm.true_eps or eps) * _scale(graph, norm) ** 2
 
 
-def set_eps(graph: Graph, norm: Norm, eps: float) -> None:
+def set_eps(graph: HybridFunction, norm: Norm, eps: float) -> None:
     _set_number(graph, norm.eps, max(scaled_eps(graph, norm, eps), _SMALLEST_EPS))
 
 
@@ -71,7 +71,7 @@ def _insert_multiplier(function: Function, norm: Norm) -> Use:
 
 
 def _measure(
-    program: Program, graph: Graph, calls: Sequence[Mapping[str, np.ndarray]]
+    program: MILProgram, graph: HybridFunction, calls: Sequence[Mapping[str, np.ndarray]]
 ) -> tuple[dict[str, _Range], RangeWatch]:
     """In float32, where one pass sees past any overflow."""
     ranges, watch = {name: _Range() for name in graph.norms}, RangeWatch()
@@ -117,9 +117,9 @@ def _choose_shift(seen: _Range, multiplier: float, eps: float, afresh: bool) -> 
 
 
 def choose_scales(
-    program: Program,
-    graphs: Sequence[Graph],
-    measured: Graph,
+    program: MILProgram,
+    graphs: Sequence[HybridFunction],
+    measured: HybridFunction,
     calls: Sequence[Mapping[str, np.ndarray]],
     eps: float,
     *,

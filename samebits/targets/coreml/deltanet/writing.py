@@ -19,7 +19,7 @@ from samebits.targets.coreml.building import built
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.deltanet import builder, compressing, layout, reading, scales, tables
 from samebits.targets.coreml.deltanet.calls import call, checked_lengths, windows
-from samebits.targets.coreml.deltanet.graph import Graph, Use, graphs_of
+from samebits.targets.coreml.deltanet.graph import HybridFunction, Use, graphs_of
 from samebits.targets.layout import Layout
 
 _REMEDY = "use the recipe coreml-fp16 (--recipe coreml-fp16)"
@@ -96,7 +96,7 @@ def _tensors(model: DeltaNet) -> dict[str, np.ndarray]:
     return dict(Layout(layout.rows(model.config)).write(halves.__getitem__))
 
 
-def _check_sizes(graph: Graph, config: DeltaNetConfig) -> None:
+def _check_sizes(graph: HybridFunction, config: DeltaNetConfig) -> None:
     for field, size in graph.sizes.items():
         if size != getattr(config, field):
             raise InputError(
@@ -105,7 +105,7 @@ def _check_sizes(graph: Graph, config: DeltaNetConfig) -> None:
             )
 
 
-def _check_placed(config: DeltaNetConfig, tensors: Mapping[str, np.ndarray], graph: Graph) -> None:
+def _check_placed(config: DeltaNetConfig, tensors: Mapping[str, np.ndarray], graph: HybridFunction) -> None:
     for row in layout.rows(config):
         values = tensors[row.theirs]
         shapes = {graph.constant(use).shape for use in graph.tensors.get(row.theirs, ())}
@@ -116,7 +116,7 @@ def _check_placed(config: DeltaNetConfig, tensors: Mapping[str, np.ndarray], gra
         raise InputError(f"{row.paths[0]}: the program has no place for it; {remedy}")
 
 
-def _assign(graph: Graph, uses: Sequence[Use], values: np.ndarray) -> None:
+def _assign(graph: HybridFunction, uses: Sequence[Use], values: np.ndarray) -> None:
     """Gives these uses the values, and no other op that a converter made read the same constant."""
     ops = {use.op for use in uses}
     for use in uses:
@@ -133,7 +133,7 @@ def _same_halves(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a.view(np.uint16), b.view(np.uint16))
 
 
-def _fill_tables(like: Container, graphs: Sequence[Graph], config: DeltaNetConfig) -> list[str]:
+def _fill_tables(like: Container, graphs: Sequence[HybridFunction], config: DeltaNetConfig) -> list[str]:
     """Keeps the tables of a weight file, except rotary ones of another base, and computes the others."""
     notes = []
     if "rotary_dim" in graphs[0].sizes:
@@ -155,7 +155,7 @@ def _fill_tables(like: Container, graphs: Sequence[Graph], config: DeltaNetConfi
 
 def _choose_scales(
     container: Container,
-    graphs: Sequence[Graph],
+    graphs: Sequence[HybridFunction],
     config: DeltaNetConfig,
     batches: Sequence[Batch] | None,
     afresh: bool,
