@@ -39,7 +39,10 @@ def calibrate(
     batches: Sequence[Any],
     forward: Forward,
 ) -> None:
-    """Sets the chosen sites' ranges, in place. Of the weights with codes, the `free` ones may change."""
+    """Equalizes the channels that the chosen sites see, and then sets each site's range, in place.
+
+    Equalization rescales weights. Of those that have codes, it may change only the `free` ones.
+    """
     chains, reaches = _chains(model, chosen), dict[activations.Place, float]()
     if movable := _movable(model, chains, free):
         before = None if isinstance(model, Model) else nnx.clone(model)
@@ -58,7 +61,7 @@ def calibrate(
 
 
 def take_extremes(model: nnx.Module, batches: Sequence[Any], forward: Forward) -> None:
-    """The plain way, to compare with: each site covers all its values, and nothing is equalized."""
+    """Sets each site's range to its least and largest value, as a baseline for `calibrate`."""
     found = activations.histograms(model, dict.fromkeys(chosen := static_sites(model)), batches, forward)
     _set_ranges(chosen, {place: activation_range.extremes(x) for place, x in found.items()})
 

@@ -131,7 +131,7 @@ def _round(
 
 
 def roundable(model: nnx.Module, only: Collection[str] | None = None) -> dict[str, Slot]:
-    """The slots that data can help to round."""
+    """Returns the slots whose rounding calibration can improve, by path."""
     named = _named(model, only)
     return {path: slot for path, slot in slots(model).items() if path in named and _can_gain(slot)}
 

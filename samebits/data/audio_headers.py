@@ -12,7 +12,7 @@ _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 
 
 def is_cut_short(file: BinaryIO) -> bool:
-    """For WAV, AIFF, Ogg, and MP3 with a Xing header. Any other file passes."""
+    """True if a WAV, AIFF, Ogg, or MP3 with a Xing header lacks its end. Any other file passes."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     start = file.read(10)

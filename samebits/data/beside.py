@@ -34,7 +34,7 @@ def _by_id(path: Path) -> dict[str, tuple[str, str]]:
 
 
 def kaldi(listing: Path, bad_rows: BadRows) -> Iterator[Entry]:
-    """From `wav.scp`, and any `segments`, `text` and `utt2lang` beside it."""
+    """Reads Kaldi's `wav.scp`, and any `segments`, `text` and `utt2lang` beside it."""
     recordings = _by_id(listing)
     segments, texts, languages = (
         _by_id(listing.with_name(name)) for name in ("segments", "text", "utt2lang")
@@ -69,7 +69,10 @@ def _kaldi_audio(folder: Path, name: str) -> Path:
 def with_own_transcripts(
     recordings: Sequence[Path], others: Sequence[Path], bad_rows: BadRows
 ) -> Iterator[Entry]:
-    """`a.wav` takes its text from `a.txt` or `a.wav.txt` among `others`, or its parts from `a.srt`."""
+    """Pairs recordings with the transcripts that lie beside them.
+
+    `a.wav` takes its text from `a.txt` or `a.wav.txt` among `others`, or its parts from `a.srt`.
+    """
     by_name = {(path.parent, path.name.lower()): path for path in others}
     for recording in recordings:
         stems = recording.stem.lower(), recording.name.lower()

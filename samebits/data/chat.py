@@ -48,7 +48,7 @@ _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 
 
 def from_json_text(name: str, value: Any) -> Any:
-    """Tables often hold a list or an object as its JSON text."""
+    """Parses a list or an object that a table holds as its JSON text."""
     return (
         (files.parse_json_value(value, f"`{name}`") if value.strip() else None)
         if isinstance(value, str)
@@ -57,7 +57,7 @@ def from_json_text(name: str, value: Any) -> Any:
 
 
 def read_tools(tools: Any, functions: Any = None) -> list[Any]:
-    """With OpenAI's older `functions` as tools."""
+    """Reads a conversation's tools. OpenAI's older `functions` count as tools."""
     found: list[Any] = []
     for name, value in (("tools", tools), ("functions", functions)):
         items = from_json_text(name, value) or []
@@ -278,7 +278,7 @@ class ChatTemplate:
 
 
 def read_template_options(options: Sequence[str]) -> dict[str, Any]:
-    """From texts such as `enable_thinking=false`."""
+    """Parses template variables from texts such as `enable_thinking=false`."""
     found = {}
     for option in [options] if isinstance(options, str) else map(str, options):
         name, equals, value = map(str.strip, option.partition("="))

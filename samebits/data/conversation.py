@@ -22,7 +22,10 @@ class ModelError(Exception):
 
 
 class RowEncoder:
-    """`codec` is called only for a row that has text. `variables` are for the chat template."""
+    """Turns a row into token ids, and says which of them are scored.
+
+    `codec` is called only for a row that has text. `variables` are for the chat template.
+    """
 
     retimes_midi = True
 

@@ -65,7 +65,10 @@ class Entry:
 def read_entry(
     given: Mapping[Any, Any], folder: Path, place: str, bad_rows: BadRows, store: AudioStore | None = None
 ) -> Entry:
-    """Paths are relative to `folder`. With a `store`, the row may hold the audio's bytes or samples."""
+    """Reads one row of a listing.
+
+    Paths are relative to `folder`. With a `store`, the row may hold the audio's bytes or samples.
+    """
     row = _by_key(given)
     for key in AUDIO_COLUMNS:
         if isinstance(row.get(key), Mapping):
@@ -155,7 +158,10 @@ def find_audio(folder: Path, name: str) -> Path:
 
 
 def locate_audio(folder: Path, name: str) -> Path | None:
-    """Paths are relative to the listing. Corpora leave out their audio folder, the extension, or both."""
+    """Finds the audio file that a row names.
+
+    Paths are relative to the listing. Corpora leave out their audio folder, the extension, or both.
+    """
     name = name.strip()
     # macOS stores accents decomposed, and Windows writes backslashes.
     forms = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]

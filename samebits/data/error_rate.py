@@ -21,7 +21,7 @@ def lowered(text: str, *, turkish: bool) -> str:
 
 
 def normalize(text: str, *, turkish: bool = False) -> str:
-    """No case, and no punctuation but apostrophes inside words.
+    """Removes case, and all punctuation but apostrophes inside words.
 
     In scripts that are written without spaces, each character becomes a word.
     """

@@ -26,7 +26,10 @@ def is_time(key: str) -> bool:
 
 
 def read_span(row: Mapping[str, Any]) -> Span | None:
-    """`row` has `column_key`s. A duration alone only describes the file."""
+    """Reads the span that a row names. The row's keys are `column_key`s.
+
+    A duration alone only describes the file.
+    """
     named = {
         key: found for key, value in row.items() if (found := _COLUMN.fullmatch(key)) and str(value).strip()
     }
@@ -61,7 +64,7 @@ def _per_second(key: str, unit: str, row: Mapping[str, Any]) -> float:
 
 
 def seconds(name: str, value: Any) -> float:
-    """From a number, its text, or a clock's `1:02:03.5`."""
+    """Parses a time: a number, its text, or a clock's `1:02:03.5`."""
     number = value
     if isinstance(value, str):
         if clock := _CLOCK.fullmatch(value):

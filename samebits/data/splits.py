@@ -10,7 +10,10 @@ _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|validation|valid|val|dev|eval|tes
 
 
 def check_one_split(paths: Sequence[Path], folder: Path) -> None:
-    """Among many other files, one called `test` and one called `train` are not taken for splits."""
+    """Refuses files that belong to several splits.
+
+    Among many other files, one called `test` and one called `train` are not taken for splits.
+    """
     names = [path.relative_to(folder).as_posix().lower() for path in paths]
     tags = [_SPLIT.findall(name)[:1] for name in names]
     splits = {tag[0]: path for tag, path in zip(tags, paths, strict=True) if tag}

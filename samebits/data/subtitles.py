@@ -54,7 +54,7 @@ def timed_segments(text: str, seconds: float) -> tuple[tuple[Segment, ...], floa
 
 
 def text_of(segments: Iterable[Segment]) -> str:
-    """Of a model's segments, which begin with a space where their script has one."""
+    """Joins the text of a model's segments, which begin with a space where their script has one."""
     return "".join(segment.text for segment in segments).strip()
 
 

@@ -84,7 +84,7 @@ def is_json(path: Path) -> bool:
 
 
 def kind_of(path: Path) -> Kind:
-    """By the suffix, except that JSON Lines are also known by their first row."""
+    """Tells a file's kind by its suffix. JSON Lines are also known by their first row."""
     suffix = _suffix(check_not_packed(path))
     if suffix in _SPREADSHEETS:
         raise InputError(

@@ -24,7 +24,10 @@ _MARGIN = 1024
 
 
 class TextCodec:
-    """`assets` has the contents of the tokenizer's other files, by name."""
+    """A tokenizer with its special tokens and chat templates.
+
+    `assets` has the contents of the tokenizer's other files, by name.
+    """
 
     def __init__(self, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         self.tokenizer, self._assets = tokenizer, assets

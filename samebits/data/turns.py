@@ -44,7 +44,10 @@ def _shared(a: str, b: str) -> int:
 
 
 class Turns:
-    """`text` is what `write` makes of `messages`. `learned` are the indices of the turns that are scored."""
+    """Finds the assistant's turns in a rendered conversation.
+
+    `text` is what `write` makes of `messages`. `learned` are the indices of the turns that are scored.
+    """
 
     def __init__(self, write: Writer, messages: Sequence[Message], text: str, learned: Sequence[int]) -> None:
         self._write, self._messages, self._text, self._learned = write, messages, text, learned

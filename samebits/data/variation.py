@@ -9,7 +9,10 @@ _GAINS, _SIGNAL_TO_NOISE = (-15, 5), (10, 45)
 
 
 def varied(audio: np.ndarray, seed: int, most_samples: int) -> np.ndarray:
-    """The same seed gives the same change. Speech is slowed only as far as it still fits `most_samples`."""
+    """Changes a recording's speed, level and noise at random.
+
+    The same seed gives the same change. Speech is slowed only as far as it still fits `most_samples`.
+    """
     import scipy.signal  # Importing it would slow every other command.
 
     generator = np.random.default_rng(seed)

@@ -26,7 +26,7 @@ _CUT_OFF_SECONDS = (0.3, 5)
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Window:
-    """Clips end to end. Without any, it is faint noise of this `seed`."""
+    """Clips laid end to end. A window without clips is faint noise, drawn from `seed`."""
 
     clips: tuple[Clip, ...]
     directions: Directions = Directions()  # noqa: RUF009

@@ -37,7 +37,7 @@ class Reference(nnx.Module):
 
 
 def resolved(graph: Graph) -> Graph:
-    """With each reference replaced by its path."""
+    """Returns the graph with each site's `Reference` replaced by the site's path."""
 
     def rule(b: Builder, node: Node, inputs: list[Value]) -> Mapping[Value, Value] | None:
         if node.op not in ("smoothed", "rounded"):

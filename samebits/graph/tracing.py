@@ -29,7 +29,10 @@ _DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """A size that is a name is free. Inputs that use the same name have the same size there."""
+    """The shape and dtype of a graph's input.
+
+    A size that is a name is free. Inputs that use the same name have the same size there.
+    """
 
     shape: Sequence[int | str]
     dtype: Any = np.float32
@@ -54,7 +57,9 @@ def trace(
     kernels: Collection[str],
     substitutes: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Graph:
-    """`kernels` names the operations to keep as single nodes, and `substitutes` has other forms of some.
+    """Traces a program of the model into a graph.
+
+    `kernels` names the operations to keep as single nodes, and `substitutes` has other forms of some.
 
     Static sites become nodes, other activation formats are left out, and
     what the model computes in bfloat16 is float32.

@@ -257,7 +257,7 @@ def _by_site(model: nnx.Module, static: Mapping[str, Encoded]) -> dict[str, list
 
 
 def check_finite(slot: Slot, values: np.ndarray) -> np.ndarray:
-    """Returns the slot's decoded `values` if a file can hold them."""
+    """Returns the slot's decoded `values`, or raises an `InputError` if a file could not hold them."""
     # Integer codes would hide a NaN, so the weight behind them is looked at too.
     peak = float(np.abs(to_host(slot.weight.unquantized())).max())
     if not np.isfinite(peak):

@@ -165,7 +165,10 @@ def _cached_attention(
 
 
 def attend_to_cache(q: Array, keys: Array, values: Array, visible: Array, scale: float) -> Array:
-    """For export, with the heads before the time. `visible` is `[batch or 1, time, keys]`."""
+    """Attention over a cache's keys and values, for export. Arrays have the heads before the time.
+
+    `visible` is `[batch or 1, time, keys]`.
+    """
     batch, kv_heads, total, size = keys.shape
     shape = batch, kv_heads, q.shape[1] // kv_heads, total, size
     k, v = (jnp.broadcast_to(x[:, :, None], shape).reshape(batch, -1, total, size) for x in (keys, values))

@@ -53,7 +53,7 @@ def convolve(x: Array, weight: Array, bias: Array | None, stride: int, padding: 
 
 @operation("embed")
 def embed(table: Array, ids: Array) -> Array:
-    """An id beyond the table gives NaN, never another row."""
+    """Looks up rows of a table. An id beyond it gives NaN, and never another row."""
     return jnp.take(table, ids, axis=0, mode="fill", fill_value=math.nan)
 
 
@@ -73,7 +73,7 @@ def rms_norm(x: Array, weight: Array, *, eps: float) -> Array:
 
 @operation("l2_norm")
 def l2_norm(x: Array, *, eps: float) -> Array:
-    """In float32."""
+    """Divides `x` by its length along the last axis, in float32."""
     wide = x.astype(jnp.float32)
     return wide * lax.rsqrt(jnp.square(wide).sum(-1, keepdims=True) + eps)
 

@@ -1,4 +1,4 @@
-"""Chains: where a channel can be scaled down and its weights scaled up, for the same function."""
+"""Chains: where a channel can be scaled down and its weights scaled up, without changing the result."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -37,7 +37,10 @@ class Chain(NamedTuple):
 
 
 def after_norm(norm: Any, *layers: Any) -> Chain:
-    """One site serves all the layers, so that a runtime rounds their input once."""
+    """The chain from a norm to the layers that read it.
+
+    One site serves all the layers, so that a runtime rounds their input once.
+    """
     return Chain(norm.output, layers, norm)
 
 
@@ -60,6 +63,6 @@ def products(model: nnx.Module) -> list[Any]:
 
 
 def along_inputs(factors: Any, weight: Weight) -> Any:
-    """`[*stack, in]`, in the shape in which it multiplies the weight's columns."""
+    """Reshapes factors `[*stack, in]` so that they broadcast over the weight's input columns."""
     window = len(weight.shape) - len(weight.stack) - 2
     return factors.reshape(*weight.stack, 1, -1, *[1] * window)

@@ -24,7 +24,7 @@ _keep = functools.partial(checkpoint_name, name="kept")
 
 
 def one_by_one(state: Array, *inputs: Array) -> tuple[Array, Array]:
-    """For a CPU, in float32: a chunk's work stays in the cache, and there is the least of it."""
+    """The delta rule as a loop over chunks, in float32. It is for a CPU, where a chunk fits the cache."""
     return lax.scan(_one_chunk, state, tuple(x.astype(jnp.float32) for x in inputs))
 
 
@@ -48,7 +48,9 @@ def _one_chunk(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
 
 @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(COSTLY))
 def all_at_once(state: Array, q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, Array]:
-    """For an accelerator, which pays for each kernel that it starts: only the state's recurrence is a loop.
+    """The delta rule for all chunks together, with only the state's recurrence in a loop.
+
+    It is for an accelerator, where each kernel launch costs time.
 
     Operands have the dtype of `v`, and sums and the state are float32. The backward pass keeps the inputs,
     and each chunk's inverse and first state.

@@ -34,7 +34,7 @@ _FORGET = -1e4
 def delta_rule(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array | None, segments: Array | None
 ) -> tuple[Array, Array]:
-    """The form that suits the length."""
+    """The gated delta rule, token by token or in chunks, whichever suits the length."""
     rule = recurrent_delta_rule if exporting() or v.shape[1] == 1 else chunked_delta_rule
     return rule(q, k, v, g, beta, state, segments)
 
@@ -48,7 +48,10 @@ def recurrent_delta_rule(
     state: Array | None = None,
     segments: Array | None = None,
 ) -> tuple[Array, Array]:
-    """The definition, one token at a time. It serves decoding; its gradient keeps a state for every token."""
+    """The gated delta rule as it is defined, one token at a time.
+
+    It serves decoding. Its gradient keeps a state for every token.
+    """
 
     def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
         q, k, v, g, beta = token
@@ -74,7 +77,9 @@ def chunked_delta_rule(
     *,
     chunk: int | None = None,
 ) -> tuple[Array, Array]:
-    """The same, from matrix products over `chunk` tokens. Its gradient keeps one state for each chunk.
+    """The gated delta rule from matrix products over `chunk` tokens.
+
+    Its gradient keeps one state for each chunk.
 
     An accelerator multiplies in the dtype of `v`.
     """

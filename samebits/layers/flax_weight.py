@@ -47,7 +47,10 @@ class Axes:
 
 
 class FlaxWeight(nnx.Module):
-    """The layer reads it with `[...]`, and gets the quantized value in its own layout and dtype."""
+    """A `Weight` in the place of a Flax layer's parameter.
+
+    The layer reads it with `[...]`, and gets the quantized value in its own layout and dtype.
+    """
 
     def __init__(self, parameter: nnx.Variable[Any], kind: Kind, axes: Axes) -> None:
         value = parameter[...]

@@ -32,7 +32,7 @@ _LANES, _LARGEST_BLOCK = 128, 512
 
 
 def cudnn(q: Array, k: Array, v: Array, mask: Mask) -> Array:
-    """Only the borders between packed documents need a mask in memory."""
+    """cuDNN's attention. Only the borders between packed documents need a mask in memory."""
     same = Mask(segments=mask.segments).dense(q.shape[1])
     return jax.nn.dot_product_attention(
         q,
@@ -47,7 +47,10 @@ def cudnn(q: Array, k: Array, v: Array, mask: Mask) -> Array:
 
 
 def splash(q: Array, k: Array, v: Array, mask: Mask, *, interpret: bool = False) -> Array:
-    """Rows are padded to whole blocks with a document of their own. `interpret` runs it without a TPU."""
+    """JAX's splash attention. `interpret` runs it without a TPU.
+
+    Rows are padded to whole blocks, and the padding counts as a document of its own.
+    """
     from jax.experimental.pallas.ops.tpu import splash_attention as tpu
 
     (batch, time, heads, _), keys = q.shape, k.shape[1]
@@ -87,7 +90,7 @@ KERNELS: dict[str, Kernel] = {"cuda": cudnn, "tpu": splash}
 
 
 def usable(q: Array, k: Array, mask: Mask) -> dict[str, Kernel]:
-    """By platform, the kernels that are right for such arrays on this machine."""
+    """Returns the kernels that have passed a trial for such arrays on this machine, by platform."""
     is_placed = step_mesh.value is not None or jax.device_count() == 1
     if q.dtype != jnp.bfloat16 or not is_placed:
         return {}

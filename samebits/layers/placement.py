@@ -20,7 +20,10 @@ along its first axis."""
 
 
 def sharding_of(shape: Shape, mesh: Mesh | AbstractMesh, format: Format | None = None) -> NamedSharding:
-    """Rows over all devices, since groups run along a row. Failing that, columns, if no group is cut."""
+    """How a weight is split: by rows over all devices, since quantization groups run along a row.
+
+    If the rows do not divide, it is split by columns where that cuts no group, and otherwise not at all.
+    """
     spec = PartitionSpec()
     if shape and shape[0] % mesh.size == 0:
         spec = PartitionSpec(mesh.axis_names)

@@ -15,7 +15,10 @@ from samebits.layers.slots import slots
 
 
 class Probed(NamedTuple):
-    """Only a matrix's first use counts, since the inputs of a later one may depend on the matrix itself."""
+    """The result of a forward pass, with what each matrix was multiplied by.
+
+    Only a matrix's first use counts, since the inputs of a later one may depend on the matrix itself.
+    """
 
     result: Any
     inputs: dict[str, Array]
@@ -25,7 +28,7 @@ class Probed(NamedTuple):
 
 
 def probe(model: nnx.Module, forward: Callable[[Any], Any]) -> Probed:
-    """Calls `forward` on a copy of the model."""
+    """Calls `forward` on a copy of the model, and records each matrix's input."""
     copy = nnx.clone(model)
     copy.set_attributes(recompute=False, compiled_alone=False, scanned=False, raise_if_not_found=False)
     weights = {path: slot.weight for path, slot in slots(copy).items() if not slot.is_head}

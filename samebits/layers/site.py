@@ -15,7 +15,7 @@ from samebits.quant.static import StaticInt
 
 
 class Site(nnx.Module):
-    """A named identity on an activation. With a format it rounds.
+    """A named place on an activation. It rounds the activation if it has a format, and else does nothing.
 
     A `StaticInt` has a quantizer, whose state is calibrated, learned and saved. Any other format fits its
     state at each call. A layer's input and a tied table's output have `channels`, and can be smoothed.
@@ -95,7 +95,10 @@ class Site(nnx.Module):
 
 
 class NamedSite(Site):
-    """One that a stored recipe's wildcard, written before the site existed, must not come to reach."""
+    """A site that a recipe reaches only by name.
+
+    So the wildcards of stored recipes, which were written before it existed, keep their meaning.
+    """
 
     needs_naming = True
 

@@ -170,7 +170,7 @@ def sites(model: nnx.Module) -> dict[str, Site]:
 
 
 def static_sites(model: nnx.Module) -> dict[str, Site]:
-    """Those with a fixed range."""
+    """The sites whose formats have a fixed range, by path."""
     return {path: site for path, site in sites(model).items() if isinstance(site.format, StaticInt)}
 
 
@@ -192,7 +192,7 @@ def outside_slots(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
 
 
 def plain_parameters(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
-    """Those of `outside_slots` that an export stores by their paths. Any others become constants."""
+    """The variables of `outside_slots` that an export stores by their paths. Others become constants."""
     found = outside_slots(model).items()
     return {
         path: v for path, v in found if str(getattr(v.get_value(), "dtype", "")) in ("float32", "bfloat16")

@@ -15,7 +15,10 @@ COSTLY = "costly"
 
 
 class Layer(nnx.Module):
-    """A subclass writes `forward`. `model.set_attributes(recompute=True)` turns rematerialization on."""
+    """Base class of a model's repeated block. A subclass writes `forward`.
+
+    `model.set_attributes(recompute=True)` turns rematerialization on.
+    """
 
     recompute: bool | None = None
     """None leaves it to the model."""

@@ -24,7 +24,7 @@ from samebits.models.base import LanguageModel
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AriaConfig:
-    """The defaults are `aria-medium`, with 658,538,496 parameters."""
+    """Aria's sizes. The defaults are `aria-medium`'s, with 658,538,496 parameters."""
 
     vocab_size: int = 17_727
     hidden_size: int = 1536
@@ -93,7 +93,10 @@ class Block(Layer):
 
 
 class Aria(LanguageModel):
-    """The conditioned variant's `embedding_adapter` is kept, frozen; the model runs unconditioned."""
+    """A decoder of MIDI tokens.
+
+    The conditioned variant's `embedding_adapter` is kept, frozen; the model runs unconditioned.
+    """
 
     family = "aria"
     config_type = AriaConfig

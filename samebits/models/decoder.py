@@ -107,7 +107,7 @@ class SwiGLU(nnx.Module):
 
 
 class Block(Layer):
-    """Its mixer is either `self_attn` or `linear_attn`; the other is None."""
+    """A pre-norm block of a mixer and an MLP. Of `self_attn` and `linear_attn`, one is None."""
 
     def __init__(self, norm: Callable[[], RMSNorm], mixer: nnx.Module, mlp: SwiGLU) -> None:
         self.input_layernorm = norm()
@@ -143,7 +143,7 @@ class Head(nnx.Module):
 
 
 class Decoder(LanguageModel):
-    """Weights have transformers' names, without the leading `model.`."""
+    """A table, blocks, a norm and a head. Weights have transformers' names, without the leading `model.`."""
 
     def __init__(self, config: DecoderConfig, layers: Sequence[Block], norm: RMSNorm) -> None:
         super().__init__(config)

@@ -112,7 +112,10 @@ def _log_of_negative(rate: Array) -> Array:
 
 
 def rate_as_loaded(rate: np.ndarray) -> np.ndarray:
-    """A file's rates after loading. Another library's exponential gives a few that no `A_log` gives here."""
+    """The decay rates that the model computes with, once a file's `rate` has been loaded.
+
+    A file's rates after loading. Another library's exponential gives a few that no `A_log` gives here.
+    """
     return np.asarray(_negative_exp(_log_of_negative(jnp.asarray(rate))))
 
 
@@ -146,7 +149,10 @@ class Filters(nnx.Module):
 
 
 class GatedDelta(nnx.Module):
-    """Recipes see `A_log` as the rate `-exp(A_log)`, which is what deployed programs store."""
+    """A gated delta layer.
+
+    Recipes see `A_log` as the rate `-exp(A_log)`, which is what deployed programs store.
+    """
 
     def __init__(self, config: DeltaNetConfig) -> None:
         self.config = config
@@ -200,7 +206,10 @@ def _mixer(config: DeltaNetConfig, kind: LayerType) -> nnx.Module:
 
 
 class DeltaNet(Decoder):
-    """Weights have the names of transformers' `Qwen3_5ForCausalLM`, without the leading `model.`."""
+    """The hybrid language model.
+
+    Weights have the names of transformers' `Qwen3_5ForCausalLM`, without the leading `model.`.
+    """
 
     family = "deltanet"
     config_type = DeltaNetConfig

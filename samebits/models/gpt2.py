@@ -219,7 +219,10 @@ class Head(nnx.Module):
 
 
 class GPT2(LanguageModel):
-    """Paths are transformers' own. Its `Conv1D` matrices `[in, out]` are `[out, in]` here."""
+    """GPT-2 with its head.
+
+    Paths are transformers' own. Its `Conv1D` matrices `[in, out]` are `[out, in]` here.
+    """
 
     family = "gpt2"
     config_type = GPT2Config

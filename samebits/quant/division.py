@@ -9,14 +9,14 @@ _INFINITY = 0x7F800000
 
 
 def in_float64(a: Array, b: Array) -> Array:
-    """For CUDA. A float64 quotient has enough bits that rounding it again gives the right float32."""
+    """Divides in float64, for CUDA. That quotient has enough bits to round to the right float32."""
     with jax.enable_x64(True):
         # LLVM turns a division of two widened floats back into a float32 one, unless they are scaled.
         return (a.astype("float64") * 4 / (b.astype("float64") * 4)).astype("float32")
 
 
 def in_integers(a: Array, b: Array) -> Array:
-    """For a TPU, which has no float64: long division of the significands, in int32."""
+    """Divides the significands by long division in int32, for a TPU, which has no float64."""
     bits_a, bits_b = (lax.bitcast_convert_type(x, jnp.int32) for x in (a, b))
     size_a, size_b = bits_a & 0x7FFFFFFF, bits_b & 0x7FFFFFFF
     (top, top_exponent), (bottom, bottom_exponent) = _normalized(size_a), _normalized(size_b)

@@ -31,7 +31,10 @@ class Point:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
-    """`step` and `last_model` are the last checkpoint's. The fields after them are keys of `run.json`."""
+    """A run folder, as a report reads it.
+
+    `step` and `last_model` are the last checkpoint's. The fields after them are keys of `run.json`.
+    """
 
     folder: Path
     step: int

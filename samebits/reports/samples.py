@@ -76,7 +76,7 @@ def _marked_words(text: str, wanted: str) -> Marked:
 
 
 def prompts_of(windows: Sequence[Any]) -> list[Prompt]:
-    """From a few windows' longest documents: the start or, where only an answer is scored, the question."""
+    """Takes prompts from a few windows: a document's start or, where an answer is scored, its question."""
     prompts = []
     for index in _spread(range(len(windows)), _PROMPTS):
         window = windows[index]
@@ -104,7 +104,7 @@ def continued(model: LanguageModel, prompt: Prompt) -> list[int] | None:
 def continuation_samples(
     model: LanguageModel, prompts: Sequence[Prompt], written: Mapping[Stage, Sequence[list[int] | None]]
 ) -> list[Sample]:
-    """Each continuation is marked from where it leaves the first model's."""
+    """The models' continuations, each marked from where it differs from the first model's."""
     samples = []
     for index, prompt in enumerate(prompts):
         start = _shown(model, prompt.ids)

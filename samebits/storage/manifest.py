@@ -77,7 +77,7 @@ def check_version(data: dict[str, Any], place: Path) -> None:
 
 
 def check_replaceable(out: Path, kind: Kind, kept: Mapping[str, bytes] = {}) -> None:
-    """Only an empty folder, or our own earlier output of this kind as we wrote it, may be replaced.
+    """Refuses a place unless it is empty, or holds our own unchanged output of this kind.
 
     `kept` has files that the new output will hold. An edit that is among them is not lost.
     """

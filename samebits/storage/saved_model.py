@@ -58,7 +58,7 @@ def describe_checkpoint(model: nnx.Module, folder: Path) -> None:
 
 
 def read(folder: Path, description: dict[str, Any], into: nnx.Module | None, *, trial: bool = True) -> Any:
-    """Returns the model, which is `into` if given. With `trial`, a failure leaves `into` unchanged."""
+    """Reads a saved model, into `into` if that is given. With `trial`, a failure leaves `into` unchanged."""
     with at(folder / manifest.NAME):
         recipe = schema.build(Recipe, description.get("recipe"))
         model = _declare(description) if into is None else into

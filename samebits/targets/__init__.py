@@ -15,7 +15,7 @@ NAMES = ("openvino", "coreml", "onnx", "onnx-genai", "gguf", "whisper-cpp", "mlx
 
 
 def target(name: str) -> Target:
-    """A target's package imports its vendor's packages only when it needs them."""
+    """Returns the target of that name. Its vendor's packages are imported only when they are needed."""
     if name not in NAMES:
         raise InputError(f"unknown target {name!r}; {suggest(name, NAMES)}")
     return importlib.import_module(f"samebits.targets.{name.replace('-', '_')}").TARGET
@@ -26,7 +26,7 @@ def all_targets() -> Iterator[Target]:
 
 
 def target_for(model: nnx.Module) -> Target | None:
-    """The one that the model's recipe came from, or else the one that stores its formats."""
+    """The target that the model's recipe came from, or else the one that stores its formats."""
     if (recipe := recipe_of(model)).target is not None:
         return target(recipe.target)
     formats = [rule.format for rule in recipe.rules + recipe.activations]

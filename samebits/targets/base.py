@@ -1,4 +1,4 @@
-"""What every target does."""
+"""`Target`, the interface of a deployment format, and the values that its methods take and return."""
 
 import abc
 import contextlib

@@ -40,7 +40,11 @@ def check_early(to: str | None, out: Path, recipe: str | None = None) -> None:
 
 
 def choose(model: nnx.Module, out: Path, like: Path | None, trained_for: str | None) -> Target:
-    """The first of these that suits the suffix of `out`: `like`'s, `trained_for`, the recipe's, OpenVINO."""
+    """Picks the target of an export.
+
+    It is the first of these that suits the suffix of `out`: `like`'s, `trained_for`, the recipe's, and
+    OpenVINO.
+    """
     fillable = (target for target in targets.all_targets() if "like" in target.options)
     of_like = like and next((target for target in fillable if target.recognizes(like)), None)
     of_recipe = targets.target_for(model)

@@ -197,7 +197,7 @@ class Reference:
 def check_whisper_decoder(
     name: str, runtime: WhisperRuntime, model: Whisper, states: np.ndarray, limit: float | None
 ) -> Check:
-    """Random tokens, first a prefix and then a few at a time, against the model's single pass."""
+    """Compares an exported decoder with the model on random tokens: a prefix, and then a few at a time."""
     shape = len(states), min(16, model.max_tokens)
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=shape, dtype=np.int32)
     found = np.concatenate(in_steps(runtime.decoding(states), tokens), axis=1)
@@ -212,7 +212,7 @@ def check_language(
     *,
     cached: bool = True,
 ) -> list[Check]:
-    """Each row of ids as a whole prompt, and its last tokens through the cache."""
+    """Compares a runtime's logits with the model's, for whole prompts and through the cache."""
     prompts, steps = [], []
     for row in rows:
         expected = np.asarray(forward(model, row[None]))
@@ -234,7 +234,7 @@ def check_rounded_language(
     rows: Sequence[np.ndarray],
     limit: float = LIMIT,
 ) -> list[Check]:
-    """The export as it is, on the first two rows of ids, if the model has static sites."""
+    """Checks an export with static activations as it really runs, on the first two rows of ids."""
     if not static_sites(model):
         return []
     start, prompts = open_export(), [row[None] for row in rows[:2]]

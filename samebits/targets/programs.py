@@ -56,7 +56,10 @@ def _range_of(values: np.ndarray) -> tuple[float, float] | None:
 
 
 def own_model(arguments: Sequence[Argument]) -> Program:
-    """The result is `output`. A tuple's parts are `output_0` and so on, and a dict's keep their names."""
+    """The program that calls a user's own model.
+
+    The result is `output`. A tuple's parts are `output_0` and so on, and a dict's keep their names.
+    """
 
     def function(model: Any, inputs: Arrays) -> Arrays:
         try:
@@ -86,7 +89,10 @@ def _users_line(error: Exception) -> str:
 
 
 def nemo_encoder(model: Conformer) -> Program:
-    """NeMo's names and channels-first layout. A CTC model also gives `logprobs: [batch, frames', vocab]`."""
+    """A Conformer's encoder as NeMo exports it.
+
+    NeMo's names and channels-first layout. A CTC model also gives `logprobs: [batch, frames', vocab]`.
+    """
 
     def function(model: Conformer, inputs: Arrays) -> Arrays:
         model.hear_padding(None)  # A program gets a copy of the model, and this graph masks by `length`.
@@ -179,7 +185,10 @@ class Caches:
 
 
 def whisper_decoder(model: Whisper, memory: Callable[[Any, Arrays], Sequence[Array]]) -> Program:
-    """optimum's names. `memory(decoder, inputs)` gives each layer's keys and then values for the audio."""
+    """Whisper's decoder with its cache, under optimum's names.
+
+    `memory(decoder, inputs)` gives each layer's keys and then values for the audio.
+    """
     config = model.config
     heads = config.decoder_attention_heads
     empty = jax.eval_shape(lambda: KVCache.empty(1, 1, heads, config.d_model // heads))

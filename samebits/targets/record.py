@@ -41,13 +41,13 @@ class Tensor:
 
 
 def site(path: str, format: Format, state: State, name: str) -> Tensor:
-    """A static site whose constants have that `name`, with `{path}` and `{part}` filled in."""
+    """Records a static site. `name` is the pattern of its constants' names, with `{path}` and `{part}`."""
     parts = {part: name.format(path=path, part=part) for part in state}
     return Tensor(path, np.shape(state.get("factors")), format, parts)
 
 
 def floats(tensor: Tensor, stored: np.ndarray) -> Encoded:
-    """The tensor from its one constant, which has 32 or 16 bits and may have another shape."""
+    """Reads a float tensor from its one constant, which has 32 or 16 bits and may have another shape."""
     if stored.size != math.prod(tensor.shape):
         raise InputError(f"has {stored.size} values, not shape {list(tensor.shape)}; the file is damaged")
     values = np.ascontiguousarray(stored).reshape(tensor.shape)

@@ -57,7 +57,10 @@ def _joined(outputs: Any) -> np.ndarray:
 
 
 def check_fusion(runtime: str, fused: int, possible: int, others: int) -> Check:
-    """`possible` products have two 8-bit operands. For the `others`, this runtime has no integer kernel."""
+    """Passes if the runtime has `fused` all the `possible` products, which have two 8-bit operands.
+
+    The `others` are only reported, since the runtime has no integer kernel for them.
+    """
     detail = f"{runtime} runs {fused} layers in integers, and has kernels for {possible}"
     detail += f"; {others} more run in float on their rounded values" * bool(others)
     return Check("integer kernels", fused >= possible if possible else None, detail)

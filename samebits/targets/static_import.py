@@ -67,7 +67,9 @@ def _alike(a: Encoded, b: Encoded | None) -> bool:
 def channel_weight(
     codes: np.ndarray, scale: np.ndarray, shape: Shape, format: ChannelInt | None = None, bits: int = 8
 ) -> Encoded:
-    """`codes` has the output channels first, and `scale` one value for each of them, or for all.
+    """Reads a vendor's integer weight as a `ChannelInt` tensor.
+
+    `codes` has the output channels first, and `scale` one value for each of them, or for all.
 
     Without a `format`, codes that keep to the reduced range go on doing so.
     """

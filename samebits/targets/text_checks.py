@@ -31,7 +31,10 @@ _OF_A_HEAD = ("head", "decoder_layers")
 
 
 def check_text(target: Target, path: Path, stored: Assets, model: Model) -> list[Check]:
-    """`stored` has the small files that were read with the export at `path`."""
+    """Compares the export's token ids, chat template and end tokens with the model's.
+
+    `stored` has the small files that were read with the export at `path`.
+    """
     if target.holds_text and model.modality == "speech":  # The target itself compares the file's tokens.
         return []
     if TOKENIZER in model.assets and TOKENIZER not in stored and not target.holds_text:

@@ -23,7 +23,10 @@ from samebits.tasks.scores import Scores
 
 
 class CustomTask(Task):
-    """Its distance from the teacher is the relative squared error of what calling the model returns."""
+    """Trains and scores a user's own model.
+
+    Its distance from the teacher is the relative squared error of what calling the model returns.
+    """
 
     default_batch_size = 8
     unused_options = (

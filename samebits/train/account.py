@@ -1,4 +1,4 @@
-"""What a run tells its user: before the work, what it will do; and after it, what has come of it."""
+"""What a run prints: its plan before the work, and its results afterwards."""
 
 import dataclasses
 import logging
@@ -95,7 +95,7 @@ def _sample(job: Job) -> Dataset | None:
 
 
 def first_scores(job: Job) -> Metrics:
-    """Those of plain rounding if the run distils, and otherwise those of the float model."""
+    """Scores the model that the run starts from: plainly rounded if it distils, and otherwise in float."""
     if (sample := _sample(job)) is None:
         return {}
     model = job.task.model if job.objective.distill else in_float(job.task.model)
@@ -103,7 +103,7 @@ def first_scores(job: Job) -> Metrics:
 
 
 def after(job: Job, folder: Path, progress: Progress, first: Metrics) -> None:
-    """The score before and after, the size, and the command that ships the model."""
+    """Prints the score before and after the run, the size, and the command that exports the model."""
     if not _log.isEnabledFor(logging.INFO):
         return
     model, where = job.task.model, "the evaluation data" if job.config.eval_data else "the held-out data"

@@ -66,7 +66,7 @@ class Writer:
 
 @contextlib.contextmanager
 def writer(folder: Path, on_commit: Callable[[Progress], None]) -> Iterator[Writer]:
-    """However the block ends, a checkpoint that was begun is finished."""
+    """Yields a `Writer`. A checkpoint that was begun is finished, even if the block raises."""
     folder.mkdir(exist_ok=True)
     with arrays.for_orbax(folder) as path:
         opened = Writer(path, on_commit)
@@ -97,7 +97,7 @@ def restore_model(run: Path, checkpoint: Path, model: nnx.Module) -> None:
 
 
 def restore_optimizer(checkpoint: Path, model: nnx.Module, like: TrainState) -> tuple[Any, Tree | None]:
-    """What `Stepper.start` takes, on the devices that `like` names."""
+    """Reads the arguments of `Stepper.start` from a checkpoint, sharded as `like` is."""
     wanted = _beside_model(like)
     if progress.is_version_1(checkpoint):
         return migration.read_optimizer(checkpoint / run_folder.OPTIMIZER, model, like), None

@@ -34,7 +34,7 @@ def write(path: Path, codes: dict[str, np.ndarray]) -> None:
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
-    """Training does not need it, so a damaged file only costs the figure."""
+    """Reads the sample of a run's first codes. A damaged file gives a warning and an empty sample."""
     try:
         with path.open("rb") as file, np.load(file) as stored:
             return dict(stored)

@@ -45,7 +45,10 @@ def join(*, asked: bool) -> None:
 
 
 def mesh_shape(batch_size: int, devices: int) -> tuple[int, int]:
-    """Weights are spread over both axes, and a batch over as many devices as divide it."""
+    """Returns how many devices share a batch, and how many such groups there are.
+
+    Weights are spread over both axes of the mesh.
+    """
     sharing = math.gcd(batch_size, devices)
     return sharing, devices // sharing
 
@@ -83,7 +86,7 @@ def replicated(mesh: AnyMesh) -> NamedSharding:
 
 
 def put(value: Any, sharding: Any, *, agree: bool = False) -> jax.Array:
-    """Every process has the whole of `value`, and gives its own devices their parts.
+    """Shards a value that every process holds whole. Each gives its own devices their parts.
 
     With `agree`, all of them take the first process's value.
     """
@@ -97,7 +100,7 @@ def put(value: Any, sharding: Any, *, agree: bool = False) -> jax.Array:
 
 
 def fetch(value: jax.Array) -> Any:
-    """The whole of an array that is spread over processes. All of them have to call it."""
+    """Gathers an array that is spread over processes. All of them have to call it."""
     return from_storable(multihost_utils.process_allgather(to_storable(value), tiled=True), value)
 
 
@@ -112,5 +115,5 @@ def barrier(name: str) -> None:
 
 
 def any_process(flag: bool) -> bool:
-    """Whether any process says so."""
+    """True if `flag` is true in any process. All of them have to call it."""
     return bool(multihost_utils.process_allgather(np.array(flag)).any()) if jax.process_count() > 1 else flag

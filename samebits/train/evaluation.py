@@ -19,7 +19,7 @@ _CLEARLY_BETTER = 0.99
 
 
 def scores_of(model: nnx.Module, task: Task, data: Dataset, objective: Objective) -> Metrics:
-    """The scores of a model in the place of the task's own."""
+    """Scores `model` with the task's teacher and settings."""
     task = copy.copy(task)
     task.model = model
     return task.evaluate_with(data, objective.user_loss)

@@ -12,7 +12,10 @@ _log = logging.getLogger(__name__)
 
 
 class Events:
-    """Without a `folder`, nothing is written. TensorBoard forgets earlier events from `first_step` on."""
+    """Writes scalars to a TensorBoard log.
+
+    Without a `folder`, nothing is written. TensorBoard forgets earlier events from `first_step` on.
+    """
 
     def __init__(self, folder: Path | None, first_step: int) -> None:
         from tensorboardX.proto.event_pb2 import SessionLog

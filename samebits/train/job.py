@@ -1,4 +1,4 @@
-"""A run's checked inputs and choices, from which each stage gets its own tools."""
+"""A run's checked inputs and settings, and what builds each stage's batches, stepper and calibration."""
 
 import copy
 import dataclasses

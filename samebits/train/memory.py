@@ -33,7 +33,7 @@ _HEAD_SIZE, _LONGEST_BLOCK = 64, 2048
 
 @dataclasses.dataclass(frozen=True)
 class Needs:
-    """Bytes on one device."""
+    """The bytes that a training step needs on one device, by their use."""
 
     weights: int
     optimizer: int
@@ -53,6 +53,7 @@ class Needs:
 
 
 def needs(step: Step, batch: Any) -> Needs:
+    """Computes a step's `Needs` from shapes, by tracing it on the batch."""
     state, count = step.state, jax.ShapeDtypeStruct((), jnp.int32)
     values = jax.eval_shape(step.values, state, count)
     shapes = {x.shape for x in (*values.values(), *state.buffers.values())}
@@ -162,7 +163,11 @@ def _weight_bytes(model: nnx.Module) -> int:
 
 
 def logits_at_once(device: Device, devices_in_a_batch: int) -> int:
-    """A CPU's fit its cache. An accelerator's take about a tenth of its memory, with what comes of them."""
+    """How many logits the language loss computes at a time.
+
+    On a CPU they fit the cache. On an accelerator they take about a tenth of the memory, with their
+    gradients.
+    """
     return (
         int(device.memory / 160) * devices_in_a_batch if device.is_accelerator else Objective.logits_at_once
     )

@@ -27,32 +27,38 @@ _SEQUENCE_LENGTH = 256
 
 
 def add_sequence_length(begun: Begun, model: nnx.Module, teacher: nnx.Module | None) -> None:
-    """Those versions cut all rows at one length, conversations too."""
+    """Gives an old run the one length at which its version cut all rows, conversations too."""
     limits = [x.max_positions for x in (model, teacher) if isinstance(x, LanguageModel)]
     if begun.stages is None and limits and begun.config["sequence_length"] is None:
         begun.config["sequence_length"] = min(_SEQUENCE_LENGTH, *limits)
 
 
 def recipe(given: Recipe) -> Recipe:
-    """In those versions, a tied head without a format shared its table's codes."""
+    """Gives a recipe its old meaning, in which a tied head without a format shares its table's codes."""
     return dataclasses.replace(given, tied_head="shared")
 
 
 def choices(config: TrainConfig, facts: Facts, begun: Begun) -> Choices:
-    """Those versions stored no stages and no chosen `distill`. They chose as if no data had answers."""
+    """Works out the stages of an old run.
+
+    Those versions stored no stages and no chosen `distill`. They chose as if no data had answers.
+    """
     facts = dataclasses.replace(facts, has_answers=False, has_narrow_codes=False)
     begun.config["distill"] = choose_stages(schema.build(TrainConfig, begun.config), facts).config.distill
     return choose_stages(config, facts)
 
 
 def lacks_guided_rounding(progress: Progress, stages: Sequence[Stage]) -> bool:
-    """Version 1 stored step 0 before its guided rounding."""
+    """True for a version 1 checkpoint of step 0, which was stored before its guided rounding."""
     is_wanted = len(stages) > 1 and isinstance(stages[0], Calibrate) and stages[0].guided
     return is_wanted and progress.guided is False and progress.step == 0
 
 
 def current_progress(progress: Progress, stages: Sequence[Stage]) -> Progress:
-    """Version 2 could take a float step under step 0's scales for the best. The next score replaces it."""
+    """Brings an old run's progress up to date.
+
+    Version 2 could take a float step under step 0's scales for the best. The next score replaces it.
+    """
     in_float = max((x.stop for x in stages if isinstance(x, Steps) and not x.quantized), default=0)
     is_stale = progress.guided is not None and (progress.best_step or 0) < in_float
     return dataclasses.replace(progress, guided=None, best_step=None if is_stale else progress.best_step)

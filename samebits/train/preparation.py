@@ -45,7 +45,9 @@ _log = logging.getLogger(__name__)
 
 
 def prepare(config: TrainConfig, inputs: Inputs, spare: int = 0) -> Job:
-    """A module that the user gave is copied, and stays as it is. A run that has begun keeps its choices.
+    """Loads and checks a run's inputs, and chooses its settings and stages.
+
+    A module that the user gave is copied, and stays as it is. A run that has begun keeps its choices.
 
     Up to `spare` examples are set aside.
     """

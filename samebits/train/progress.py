@@ -13,7 +13,7 @@ FILE = "progress.json"
 
 @dataclasses.dataclass(kw_only=True)
 class Progress:
-    """It is stored in each checkpoint, and copied into `run.json`."""
+    """A run's step, losses and evaluations. It is stored in each checkpoint, and copied into `run.json`."""
 
     step: int = 0
     guided: bool | None = False
@@ -41,5 +41,5 @@ def read_progress(checkpoint: Path) -> Progress:
 
 
 def is_version_1(checkpoint: Path) -> bool:
-    """Format version 1 kept the progress beside the model and the optimizer, and had no checksum for it."""
+    """True for a checkpoint of format version 1, which has its progress in a file without a checksum."""
     return (checkpoint / FILE).is_file()

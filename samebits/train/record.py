@@ -45,8 +45,11 @@ _CHOSEN = (
 
 
 class RunRecord:
-    """The job's `contents` have a hash or a description of what each of the settings in `_BY_CONTENT` names,
-    a hash of the user's `optimizer`, and the value of the user's `loss` on one batch at the start."""
+    """Writes `run.json`, and refuses to resume a run whose settings or inputs have changed.
+
+    The job's `contents` have a hash or a description of what each of the settings in `_BY_CONTENT` names, a
+    hash of the user's `optimizer`, and the value of the user's `loss` on one batch at the start.
+    """
 
     def __init__(self, run: Path, job: Job) -> None:
         self.path, config = run / run_folder.RECORD, job.config

@@ -31,7 +31,7 @@ Values = dict[str, Array]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepOptions:
-    """The fields of `TrainConfig` that a step reads, what it runs on, and which variables learn."""
+    """A step's settings: some fields of `TrainConfig`, the device, and which variables learn."""
 
     dtype: Literal["float32", "bfloat16"]
     remat: bool | None
@@ -44,7 +44,7 @@ class StepOptions:
 
 
 class Sums(NamedTuple):
-    """What adds up over the batches of one step."""
+    """The loss, its weight and its gradients, summed over the batches of one step."""
 
     loss: Array
     weight: Array
@@ -53,7 +53,9 @@ class Sums(NamedTuple):
 
 
 class Step:
-    """It holds no arrays, so it can be traced, lowered and measured for a model that was never allocated.
+    """One training step, as pure functions from a `TrainState` and a batch to the next state.
+
+    It holds shapes and no arrays, so it can be compiled and measured for a model that was never allocated.
 
     `teacher` is a plain float model, whose weights have the dtype of the computation. Without `quantized`,
     the passes go around every quantizer, and the state is the same.
@@ -105,7 +107,7 @@ class Step:
         return self.update(state, changed, sums, step, teacher, [batch])
 
     def values(self, state: TrainState, step: Array) -> Values:
-        """Each weight as the forward pass uses it. With several batches in a step, this runs once."""
+        """Quantizes each weight, and casts it for the forward pass. A step does this only once."""
         values = self._decode(state.params | state.buffers, step)
         return {
             path: to_compute_dtype(self._slots[path], x, self.options.dtype) for path, x in values.items()
@@ -114,7 +116,7 @@ class Step:
     def gradient(
         self, state: TrainState, values: Values, teacher: Tree, batch: Any, count: Array
     ) -> tuple[Sums, Tree]:
-        """The summed loss, its weight and its gradient; and the buffers that the pass changed."""
+        """Returns one batch's `Sums`, and the buffers that the pass changed, such as batch norm's."""
         loss, trained = self.loss_function(state, values, teacher, batch, count)
         (total, (weight, changed)), (by_path, direct) = jax.value_and_grad(loss, has_aux=True)(trained)
         by_path = {path: self._shard(path, g).astype(jnp.float32) for path, g in by_path.items()}
@@ -127,7 +129,7 @@ class Step:
     def loss_function(
         self, state: TrainState, values: Values, teacher: Tree, batch: Any, count: Array
     ) -> tuple[Any, Any]:
-        """The summed loss as a function of what trains, and the point at which to take it."""
+        """Returns the summed loss as a function of what trains, and the argument to call it with."""
         dtype = self.options.dtype
         if isinstance(self._model, Model):  # A user's batch may hold targets, which keep their precision.
             batch = jax.tree.map(lambda x: x.astype(dtype) if x.dtype == "float32" else x, batch)
@@ -150,7 +152,7 @@ class Step:
         return summed_loss, (by_path, {path: state.params[path] for path in self._read_directly})
 
     def parameter_gradients(self, state: TrainState, sums: Sums, step: Array) -> Tree:
-        """The mean loss's gradient, taken back through the quantizers."""
+        """Takes the mean loss's gradient back through the quantizers, to the parameters."""
         by_path, direct = sums.gradients
 
         def trained(params: Tree) -> Any:
@@ -163,8 +165,11 @@ class Step:
     def update(
         self, state: TrainState, changed: Tree, sums: Sums, step: Array, teacher: Tree, batches: Sequence[Any]
     ) -> tuple[TrainState, Any]:
-        """The next state, with only the `changed` buffers; and the loss, the gradient's norm and whether both
-        were finite. If they were not, nothing changes. Only a line search reads `teacher` and `batches`."""
+        """Applies the optimizer. Returns the next state, and the loss, the gradient's norm and a flag.
+
+        The flag is false if the loss or the norm is not finite, and then nothing changes. Of the buffers, the
+        state has only the `changed` ones. Only a line search reads `teacher` and `batches`.
+        """
         gradients = self._if(
             jnp.isfinite(sums.loss),
             lambda _: self.parameter_gradients(state, sums, step),
@@ -255,11 +260,12 @@ class Step:
 
 
 def elements(batch: Any) -> int:
+    """The number of array elements in a batch."""
     return sum(x.size for x in jax.tree.leaves(batch))
 
 
 def to_compute_dtype(slot: Slot, value: Array, dtype: str) -> Array:
-    """Matrices have the dtype of the computation. Norms, biases and other vectors stay float32."""
+    """Casts a matrix to the dtype of the computation. Norms, biases and other vectors stay float32."""
     return value if slot.kind == "vector" else value.astype(dtype)
 
 

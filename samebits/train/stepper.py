@@ -1,4 +1,4 @@
-"""Running optimizer steps on the devices at hand."""
+"""Compiles a `Step`, keeps its state on the devices, and runs it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from samebits.train.step import Step, StepOptions, Sums, to_compute_dtype
 
 
 class StepResult(NamedTuple):
-    """Its scalars are on the device until `fetch`, which waits for the step."""
+    """What a step reports. The scalars stay on the device until `fetch`, which waits for the step."""
 
     loss: Any
     gradient_norm: Any
@@ -38,7 +38,10 @@ class StepResult(NamedTuple):
 
 
 class _Compiled:
-    """`lean_jit`, which gives the compiler's memory back to the system before a step takes its own."""
+    """A function that is compiled once for each shape of its arguments.
+
+    It frees the compiler's memory before the first call, and lets a signal interrupt the compilation.
+    """
 
     def __init__(self, function: Any, **options: Any) -> None:
         self._jitted = jax.jit(function, compiler_options=lean_options(), **options)
@@ -67,7 +70,9 @@ def _in_another_thread(function: Callable[[], Any]) -> Any:
 
 
 class Stepper:
-    """Trains a model in place. After a step, the model cannot be used until `sync`.
+    """Trains a model in place, one step for each call.
+
+    Steps reuse the memory of the model's arrays, so call `sync` before using the model again.
 
     The model gets the moving average of the parameters, if there is one.
     """
@@ -94,7 +99,10 @@ class Stepper:
         return self._state  # type: ignore[return-value]
 
     def start(self, optimizer_state: optax.OptState | None = None, params: Tree | None = None) -> None:
-        """Takes the state from the model. If that holds a moving average, give the `params` behind it."""
+        """Builds the training state from the model, with a new optimizer state unless one is given.
+
+        If the model holds a moving average, `params` are the parameters that it averages.
+        """
         shapes, current = self.step.state, {}
         for path, shape in shapes.params.items():
             # The teacher or the caller may share the memory that steps write over.
@@ -148,7 +156,7 @@ class Stepper:
         )
 
     def snapshot(self) -> nnx.Module:
-        """A copy of the model with the current values, left in their shards. The next step ends its life."""
+        """Returns a copy of the model with the current, sharded values. The next step invalidates it."""
         return with_values(self.model, self._current(average=True))
 
     def _current(self, average: bool) -> Tree:
@@ -181,7 +189,7 @@ def make_stepper(
 
 
 def plain_copy(teacher: nnx.Module, dtype: str) -> nnx.Module:
-    """The same forward pass from nothing but decoded values, in the dtype of the computation."""
+    """Returns a copy of the teacher whose weights are decoded constants, in the dtype of the computation."""
     copy = nnx.clone(teacher)
     for slot in slots(copy).values():
         weight = slot.weight

@@ -1,4 +1,4 @@
-"""All that a run writes into its folder while it works. The stages ask it, and know no path themselves."""
+"""Everything that a run writes into its folder while it works. Stages call it, and handle no paths."""
 
 import contextlib
 import errno
@@ -26,7 +26,10 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Store:
-    """Every process calls its methods. Each writes its own shards, and the first writes the rest."""
+    """Saves and reads a run's checkpoints, models and logs.
+
+    Every process calls its methods. Each writes its own shards, and the first writes the rest.
+    """
 
     def __init__(self, folder: Path, record: RunRecord, writer: checkpoints.Writer) -> None:
         self._folder, self._record, self._writer = folder, record, writer
@@ -98,7 +101,7 @@ class Store:
 
 @contextlib.contextmanager
 def opened(folder: Path, record: RunRecord) -> Iterator[Store]:
-    """However the block ends, a checkpoint that was begun is finished."""
+    """Yields the run's `Store`. A checkpoint that was begun is finished, even if the block raises."""
     with checkpoints.writer(folder / run_folder.CHECKPOINTS, record.write) as writer:
         yield Store(folder, record, writer)
 

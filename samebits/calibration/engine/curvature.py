@@ -33,7 +33,10 @@ SAVES = 4
 
 
 class Curvature:
-    """The statistics of all matrices would not fit in memory, so they wait in `saved`."""
+    """Measures and stores how much each position and each output of a matrix matters.
+
+    The statistics of all matrices would not fit in memory, so they are kept on the disk, in `saved`.
+    """
 
     def __init__(self, saved: Saved, power: float = 1) -> None:
         """A position counts by this `power` of the size of its gradient."""

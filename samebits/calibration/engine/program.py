@@ -33,7 +33,7 @@ _MOST_PIECES = 4
 
 @dataclasses.dataclass
 class Step:
-    """A function of numbered variables. It is compiled at its first call."""
+    """One piece of a traced pass, as a function of the jaxpr's variables. Its first call compiles it."""
 
     function: Callable[..., Any]
     inputs: list[Any]

@@ -1,4 +1,7 @@
-"""The rounded matrices. They wait on the disk, and go into the model only when all are done."""
+"""The matrices that calibration has rounded so far.
+
+They are kept on the disk, and go into the model only when all are done.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -77,7 +80,11 @@ class Results:
 
 @jax.jit
 def latent_values(solution: Solution) -> Array:
-    """Each weight's place inside its rounding cell, unless it was clipped from far outside."""
+    """Returns the real-valued weights that training goes on from.
+
+    Each keeps its place between its neighbouring codes. One that was clipped from far outside takes its
+    code's value.
+    """
     miss = jnp.abs(solution.targets - solution.rounded)
     usual = miss.mean(range(1, miss.ndim), keepdims=True)
     return jnp.where(miss <= 3 * usual, solution.targets, solution.rounded)

@@ -1,4 +1,4 @@
-"""Where the activations of all the batches wait: on their devices, in the host's memory, or on the disk."""
+"""Storage for the activations of all the batches: on their devices, in the host's memory, or on the disk."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,7 @@ _CPU_BYTES = 1e9
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """Bytes of activations."""
+    """How many bytes of activations the devices and the host may hold."""
 
     devices: float
     """On all the devices together."""
@@ -38,7 +38,7 @@ class Limits:
 
 
 class Held:
-    """One batch's values, which give their room back when this is dropped."""
+    """One batch's stored activations. Their room is freed when this object is dropped."""
 
     def __init__(self, values: dict[int, Any], device: Any) -> None:
         self._values, self._device = values, device
@@ -66,7 +66,7 @@ class _OnDisk(Held):
 
 
 class Room:
-    """So that more data costs time, and no more memory than the `limits`. `folder` is a private one."""
+    """Stores activations in memory up to the `limits`, and the rest in files in `folder`."""
 
     def __init__(self, limits: Limits, folder: Path) -> None:
         self.limits, self._folder = limits, folder

@@ -22,7 +22,7 @@ _LAYOUT = 3
 
 
 class Saved:
-    """Named sets of arrays, each of which is there whole or not at all."""
+    """A folder of named sets of arrays. Each set is written whole or not at all."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -76,7 +76,7 @@ class Saved:
 
 
 def fingerprint(model: nnx.Module, batches: Sequence[Any], settings: object) -> str:
-    """A name for all that the result depends on, so that other work's progress is never taken up."""
+    """Hashes all that calibration's result depends on, so that it resumes only the same work."""
     formats = [
         (path, slot.format, slot.quantizer and slot.quantizer.mode) for path, slot in slots(model).items()
     ]

@@ -1,4 +1,4 @@
-"""The engine itself: the float model and the quantized one side by side, from one matrix to the next."""
+"""Runs the float model and the quantized one side by side, from one matrix to the next."""
 
 import contextlib
 import math
@@ -33,7 +33,7 @@ from samebits.progress import advance, bar
 
 
 class Engine:
-    """Gives each matrix's `Problem` in turn. It leaves the model as it is. `opened` makes one."""
+    """Yields each matrix's `Problem` in turn, without changing the model. Make one with `opened`."""
 
     def __init__(
         self,
@@ -138,7 +138,9 @@ def opened(
     rough: bool,
     progress: Path | None,
 ) -> Iterator[Engine]:
-    """`weights` are the float model's. `rough` allows products in bfloat16, for errors that are much larger.
+    """Yields an `Engine` for the model, whose float weights come from `weights`.
+
+    `rough` allows products in bfloat16, which suits formats whose own error is much larger.
 
     The engine keeps its finished work in `progress`, or else in a temporary folder.
     """

@@ -31,7 +31,10 @@ Fixed = Callable[[TracedPass, Any, Any], Array]
 def trace(
     model: nnx.Module, batches: Sequence[Any], forward: Forward, executables: Executables
 ) -> list[TracedPass]:
-    """A program for each batch; those of one shape get the same. The weights are its inputs."""
+    """Traces the model's forward pass for each batch, with the weights as inputs.
+
+    Batches of one shape share a trace.
+    """
     (model := nnx.clone(model)).eval()
     graph, variables = nnx.split(model)
     weights = {
@@ -58,7 +61,7 @@ def device_of(batch: int) -> Any:
 
 
 def fixed_values(weights: Weights) -> Fixed:
-    """It fetches each value once for each device, and holds it for as long as it lives."""
+    """Returns a function that gives a trace's weights and constants, and copies each to a device once."""
     weight = functools.cache(weights)
 
     @functools.cache
@@ -80,7 +83,7 @@ def arguments(program: TracedPass, step: Step, values: Values, fixed: Fixed, dev
 
 
 class Stream:
-    """All the batches, before the same piece of their programs."""
+    """The activations of all the batches, paused at the same point of the forward pass."""
 
     def __init__(
         self, programs: Sequence[TracedPass], batches: Sequence[Any], weights: Weights, room: Room

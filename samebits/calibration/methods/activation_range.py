@@ -15,7 +15,10 @@ def extremes(histogram: Histogram) -> tuple[float, float]:
 
 
 def best(format: StaticInt, histogram: Histogram, reach: float = 0) -> tuple[float, float]:
-    """Its low and its high end. Both are stretched, if neither is as far from zero as `reach`."""
+    """Returns the low and the high end of the range with the least squared error on the histogram.
+
+    If neither end is as far from zero as `reach`, both are stretched until one is.
+    """
     low, high = _searched(format, histogram)
     stretch = max(reach / max(-low, high), 1) if low < high else 1
     return stretch * low, stretch * high

@@ -29,7 +29,9 @@ _NEAR_PEAK = 3
 def factors(
     w: Array, weight_noise: Array, seen: Channels, steps: Array, groups: Array
 ) -> tuple[Array, Array]:
-    """One for each channel of `w: [out, channels, taps]`, and the magnitude that the range then has to reach.
+    """Returns each channel's equalization factor, and the magnitude that the site's range has to reach.
+
+    `w` is `[out, channels, taps]`.
 
     `weight_noise: [out]` is each row's mean squared rounding error over its largest square. `steps` counts
     those of the site's range. Channels with the same number in `groups` get the same factor.
@@ -68,5 +70,5 @@ def factors(
 
 @jax.jit
 def weight_noise(w: Array, rounded: Array) -> Array:
-    """For `factors`, from `[out, channels, taps]` before and after plain rounding."""
+    """Each row's mean squared rounding error over its largest square, for `[out, channels, taps]`."""
     return jnp.nan_to_num(jnp.square(rounded - w).mean((1, 2)) / jnp.square(w).max((1, 2)), posinf=0)

@@ -39,6 +39,7 @@ Rounder = Callable[[Array, Array, Array], tuple[Array, Array, Any]]
 
 
 def solve(format: Format, problem: Problem) -> Solution:
+    """Rounds a matrix with GPTQ, after moving it to make up for the error that earlier layers left."""
     w, inputs = problem.w, problem.inputs
     group = tried_group(format, w.shape)
     factored = inputs.factored(group or 1)
@@ -61,7 +62,10 @@ def tried_group(format: Format, shape: tuple[int, ...]) -> int | None:
 def rounded_by_columns(
     format: Format, group: int | None, w: Array, state: State, inputs: Factored, outputs: Factored | None
 ) -> Solution:
-    """The work is on `[in, rows]`, in the orders of the two Hessians."""
+    """Rounds one input column at a time, and spreads each error over the weights that are left.
+
+    The matrix is transposed for this, and both of its axes are put in their Hessians' orders.
+    """
     height, matrix = len(w), w.reshape(len(w), -1)
     spare = 0 if group else -matrix.shape[1] % _COLUMNS
     padded = jax.tree.map(lambda x: jnp.pad(x, (0, spare)), inputs)

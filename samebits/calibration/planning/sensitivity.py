@@ -40,7 +40,7 @@ class _Costs(NamedTuple):
 def distances(
     model: Model, choices: Mapping[str, Sequence[Format | None]], batches: Sequence[Any]
 ) -> dict[str, list[float]]:
-    """The float model's distillation loss on the batches, under each of a weight's `choices`."""
+    """Estimates the distillation loss that each of a weight's `choices` would cause on the batches."""
     by_path = slots(model)
     found = {path: np.zeros(len(formats)) for path, formats in choices.items()}
 

@@ -1,4 +1,4 @@
-"""What passes the static sites of the float model: each channel's size, and a histogram of all values.
+"""Statistics of the activations at the static sites: each channel's size, and a histogram of all values.
 
 The sites report through callbacks, which also leave a loop over time or over stacked layers.
 """
@@ -52,7 +52,7 @@ class Histogram(NamedTuple):
 def channels(
     model: nnx.Module, paths: Collection[str], batches: Sequence[Any], forward: Forward
 ) -> dict[Place, Channels]:
-    """Along the last axis of what those sites get."""
+    """Measures the size of each channel, which is the last axis, at those sites."""
     peaks: dict[Place, np.ndarray] = {}
     squares, rows = collections.defaultdict[Place, Any](float), collections.Counter[Place]()
 
@@ -77,7 +77,7 @@ def _of_channels(x: Array, _: None) -> Any:
 def histograms(
     model: nnx.Module, costs: Mapping[str, Array | None], batches: Sequence[Any], forward: Forward
 ) -> dict[Place, Histogram]:
-    """Of what those sites round. A site that the batches never reach has none.
+    """Counts the values at those sites. A site that the batches never reach gets no histogram.
 
     A value counts as much as its channel's cost, if the site has those: `[*stack, channels]`.
     """

@@ -85,7 +85,7 @@ class Spectrum(NamedTuple):
 
 @jax.jit
 def spectrum(hessian: Array) -> Spectrum:
-    """Of one matrix, or of each block along the first axis."""
+    """Computes the `Spectrum` of one matrix, or of each block along the first axis."""
     if hessian.ndim > 2:
         return lax.map(spectrum, hessian)
     sizes = jnp.sqrt(jnp.diag(hessian))

@@ -27,12 +27,15 @@ def predict(model: Any, batch: Any) -> Any:
 
 
 def forward_for(model: nnx.Module, user_loss: Forward | None) -> Forward:
-    """A user's own model is run through the user's loss, if there is one, which knows how to call it."""
+    """Chooses how to run the model: through the user's loss, if a user's own model comes with one."""
     return predict if user_loss is None or isinstance(model, Model) else user_loss
 
 
 def random_projection(model: Any, batch: Any, forward: Forward, key: Array) -> Array:
-    """Where the outputs are not logits, the distance from the float model is their squared error."""
+    """Returns a random weighted sum of the outputs.
+
+    Where the outputs are not logits, the distance from the float model is their squared error.
+    """
     if isinstance(model, LanguageModel):
         return _of_next_tokens(model, batch, key)
     if _has_transcripts(model, batch):

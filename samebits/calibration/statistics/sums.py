@@ -97,7 +97,9 @@ def added(total: list[Products], transposed: list[list[Any]], vectors: list[list
 def of_inputs(
     weights: Array, own: Sequence[Array | None], wanted: Sequence[Array | None] | None
 ) -> list[list[Any]]:
-    """A `Term`, under the `weights: [positions, 1]`: the inputs `x`, with `x' - x` and `r' - r`.
+    """The `Term` for a matrix's inputs `x`: it sums their products with `x`, `x' - x` and `r' - r`.
+
+    `weights: [positions, 1]` says how much each position counts.
 
     `own` has the quantized model's `x`, and the residual stream `r` that the product is added to, if any.
     `wanted` has the float model's `x'` and `r'`.
@@ -109,7 +111,10 @@ def of_inputs(
 
 @functools.cache
 def of_outputs(blocks: int, power: float = 1) -> Term:
-    """For the sum of `g g^T |g|^(power - 2)`, in that many equal blocks along its diagonal."""
+    """The `Term` for the gradients `g` of a matrix's outputs: it sums `g g^T |g|^(power - 2)`.
+
+    Only `blocks` equal blocks along the diagonal are kept.
+    """
 
     def term(g: Array) -> list[list[Any]]:
         sizes = jnp.linalg.norm(g, axis=-1, keepdims=True)
@@ -132,7 +137,7 @@ def norms(g: Array) -> Array:
 
 
 def effective_count(weights: np.ndarray) -> float:
-    """How many equally weighted positions would tell as much."""
+    """The number of equally weighted positions that would give as precise a mean."""
     return float(1 / np.square(weights / weights.sum()).sum())
 
 

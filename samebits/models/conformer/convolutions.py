@@ -79,7 +79,10 @@ class DepthwiseConv(Conv):
 
 
 class BatchNorm(nnx.Module):
-    """It uses its running statistics, unless `learns_statistics` is set and the model is in training mode."""
+    """Batch norm that leaves padding out.
+
+    It uses its running statistics, unless `learns_statistics` is set and the model is in training mode.
+    """
 
     def __init__(self, width: int) -> None:
         self.weight, self.bias = Weight((width,), init=ONES), Weight((width,), init=ZEROS)

@@ -122,7 +122,10 @@ def _log_likelihood(
 def draw(
     decoder: Decoder, joint: Joint, heard: Array, lengths: Array, most_per_frame: int, key: Array
 ) -> Draws:
-    """Runs the search with random choices. A transcript is cut after two tokens for every three frames."""
+    """Draws transcripts from the transducer, by running its search with random choices.
+
+    A transcript is cut after two tokens for every three frames.
+    """
 
     def one(key: Array) -> Draws:
         timed, counts = transducer_greedy(decoder, joint, heard, lengths, most_per_frame, key)

@@ -30,7 +30,10 @@ Terms = dict[str, dict[str, Array]]
 
 
 def terms_of(encoded: Encoded, shape: Shape) -> Terms:
-    """`shape` has the weight's output channels first. It is empty for a format that needs no such op."""
+    """Returns the `constexpr` ops that decode a weight, and their arguments. A float weight needs none.
+
+    `shape` has the weight's output channels first.
+    """
     format, ones = encoded.format, [1] * len(shape)
     if isinstance(format, CoreMLInt):
         scale = encoded.state["scale"].astype(np.float16)
@@ -51,7 +54,7 @@ def terms_of(encoded: Encoded, shape: Shape) -> Terms:
 
 
 def encoded_of(arrays: Mapping[str, Array], shape: Shape) -> Encoded:
-    """From the arguments of all of a weight's terms."""
+    """Undoes `terms_of`, from the arguments of all of a weight's ops together."""
     if "data" in arrays:
         scale = arrays["scale"].values.astype(np.float32).reshape(shape[0], -1)
         blocks, bits = scale.shape[1], int(arrays["data"].dtype.removeprefix("int"))

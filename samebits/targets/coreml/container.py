@@ -157,7 +157,7 @@ def _write_first(writer: blobs.BlobWriter, constants: Sequence[Constant]) -> lis
 
 
 def check_name(out: Path, suffix: str) -> None:
-    """An output may not claim to be the other kind of container."""
+    """Refuses to write an `.mlpackage` under the suffix `.mlmodelc`, or the other way round."""
     if out.suffix in (PACKAGE, COMPILED) and out.suffix != suffix:
         cause = (
             "only Apple's compiler makes one from a package" if suffix == PACKAGE else "--like is compiled"

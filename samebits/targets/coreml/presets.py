@@ -53,7 +53,7 @@ def _format(preset: str, slot: Slot) -> Format:
 
 
 def choices(model: Model) -> dict[str, list[Format | None]]:
-    """The presets' own formats, for the matrices that a program holds."""
+    """The formats that a plan may choose from: the presets' own, for the matrices that a program holds."""
     if isinstance(model, Conformer):
         return conformer.choices(model)
     presets, head = (

@@ -19,7 +19,7 @@ _LOWEST_DECAY = -30.0
 
 
 def substitutes(positions: int) -> dict[str, Callable[..., Any]]:
-    """`positions` is one more than the last that the program takes."""
+    """Returns those forms by the operations' names, for a program of up to `positions` tokens."""
     return {
         "delta_rule": _delta_rule,
         "l2_norm": lambda x, *, eps: _unit(x, eps / x.shape[-1]) * x.shape[-1] ** -0.5,

@@ -1,4 +1,4 @@
-"""The `coreml` target.
+"""The `coreml` target: reads, writes and verifies Core ML packages.
 
 Two deployed programs have code of their own, which reads, fills and builds their very layout: the
 Conformer's, and the float16 hybrid's. Every other package is traced from the model.
@@ -36,6 +36,8 @@ _NEURAL_ENGINE_BYTES = 1e9
 
 
 class Family(Protocol):
+    """What the modules for the Conformer's and the hybrid's own programs provide."""
+
     def read(self, container: Container) -> Model:
         """The container has its weights. The caller adds the tokenizer files that lie in it."""
 

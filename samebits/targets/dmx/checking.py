@@ -65,7 +65,10 @@ def interpreter() -> Path | None:
 
 
 def environment_for(python: Path, scratch: Path) -> dict[str, str]:
-    """The vendor builds its kernel with the `ninja` beside its Python, and caches the state files."""
+    """The environment variables of the vendor's process.
+
+    It builds its kernel with the `ninja` beside its Python, and caches the state files in `scratch`.
+    """
     path = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
     return {
         **os.environ,

@@ -79,7 +79,7 @@ class Config:
 
 
 def read_config(path: Path, model: nnx.Module) -> Config:
-    """Reports all that is wrong together, each with its line."""
+    """Reads a config for this model. One error lists all that is wrong, each with its line."""
     table = document.read(path)
     if not isinstance(table, Table) or not table:
         raise InputError(f"{path}: is not a d-Matrix config, which has settings under each module's name")

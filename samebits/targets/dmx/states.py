@@ -36,7 +36,10 @@ _SWITCHES = (
 
 
 def write_state(folder: Path, tensors: Mapping[str, np.ndarray]) -> str:
-    """Returns the file's name. PyTorch caches downloads by name, so the name has to follow the content."""
+    """Writes a state file, and returns its name.
+
+    PyTorch caches downloads by name, so the name is a hash of the content.
+    """
     torch, buffer = require("torch", "torch"), io.BytesIO()
     torch.save({name: torch.tensor(values) for name, values in tensors.items()}, buffer)
     name = f"{_md5(buffer.getvalue())}.pth"
@@ -164,7 +167,7 @@ def _download(entry: Entry, limit: int) -> bytes:
 
 
 def download_url(url: str) -> str:
-    """d-Matrix's configs link to the hub's web page of each file, not to the file."""
+    """The URL of a state file itself. d-Matrix's configs link to its web page on the hub."""
     parts = urllib.parse.urlsplit(url)
     if parts.scheme not in ("https", "http", "file"):
         raise InputError(f"{url} is not an https, http or file URL")

@@ -14,7 +14,10 @@ Document = dict[str, dict[str, Any]]
 
 
 def new_config(modules: Mapping[str, Module], casts: Casts, urls: Mapping[str, str]) -> Document:
-    """It has no `instance_of`: dmx-compressor 0.1.11 does not use that key, and fails to load its tag."""
+    """A config for the model, in the current grammar.
+
+    It has no `instance_of`: dmx-compressor 0.1.11 does not use that key, and fails to load its tag.
+    """
     document = {}
     for path, module in modules.items():
         keys = [*LISTS, *(f"{c}_format" for c in module.places if c not in (*INPUTS, "output"))]
@@ -24,7 +27,10 @@ def new_config(modules: Mapping[str, Module], casts: Casts, urls: Mapping[str, s
 
 
 def config_like(like: Config, casts: Casts, urls: Mapping[str, str]) -> Document:
-    """Keeps the names, the order and the keys of `like`, and adds only keys that the model needs."""
+    """The config `like` with the model's formats.
+
+    It keeps the names, the order and the keys, and adds only keys that the model needs.
+    """
     if missing := [path for path in casts if path not in like.entries]:
         raise InputError(
             f"{like.path}: lacks {some(missing)}, which the model casts; add that, or drop --like"

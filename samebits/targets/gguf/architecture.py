@@ -61,7 +61,10 @@ def check(config: Config) -> None:
 
 
 def metadata(config: Config, mtp_layers: int = 0) -> dict[str, Any]:
-    """Builds before `attention.recurrent_layers` take the kinds of layers from the interval."""
+    """The file's keys for the architecture.
+
+    A hybrid also gets `full_attention_interval`, for builds that do not know `attention.recurrent_layers`.
+    """
     keys, name = _keys(config, mtp_layers), name_of(config)
     if isinstance(config, DeltaNetConfig):
         keys["full_attention_interval"] = decoders.attention_interval(config)
@@ -92,7 +95,7 @@ def _keys(config: Config, mtp_layers: int) -> dict[str, Any]:
 
 
 def extra_tensors(config: Config) -> dict[str, Tensor]:
-    """Llama 3's scaling is stored as what each frequency is divided by."""
+    """The tensors that are not weights: for Llama 3's rotary scaling, each frequency's divisor."""
     if (scaling := config.rotary.scaling) is None or scaling.rope_type != "llama3":
         return {}
     return {FREQUENCIES: Tensor("F32", _divisors(config.rotary))}
@@ -103,7 +106,7 @@ def _divisors(rotary: Rotary) -> np.ndarray:
 
 
 def read_config(file: File) -> Config:
-    """Any key of the architecture that the config does not account for is refused."""
+    """Reads the model's config from a file. Any key that the config does not account for is refused."""
     name = str(file.metadata.get("general.architecture"))
     if name not in _ARCHITECTURES:
         raise InputError(f"the architecture {name!r} is not supported; {suggest(name, _ARCHITECTURES)}")

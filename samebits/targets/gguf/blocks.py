@@ -150,7 +150,7 @@ _FIELDS: dict[str, tuple[_Field, ...]] = {
 
 
 def pack(format: GGML, encoded: Encoded) -> np.ndarray:
-    """Uint8 `[rows, bytes]`."""
+    """Packs a tensor into ggml's blocks, as uint8 `[rows, bytes]`."""
     shape = encoded.codes.shape
     count = encoded.codes.size // format.block_size(shape)
     parts = {name: x.reshape(count, -1) for name, x in {"codes": encoded.codes, **encoded.state}.items()}

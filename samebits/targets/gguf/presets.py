@@ -59,7 +59,7 @@ def _recipe(mix: str, model: nnx.Module) -> Recipe:
 
 
 def choices(model: nnx.Module, config: object) -> dict[str, list[Format | None]]:
-    """`Q4_0` is left out, since `IQ4_NL` is closer at the same size."""
+    """The formats that a plan may choose from. `Q4_0` is left out, since `IQ4_NL` is closer at its size."""
     names = [*(name for name in TYPES if name != "Q4_0"), "F16"]
     return {
         path: [tensors.fitted(config, path, tensors.FORMATS[name]) for name in names]

@@ -101,7 +101,7 @@ def type_of(format: Format | None) -> str | None:
 
 
 def can_store(config: object, slot: Slot) -> bool:
-    """llama.cpp computes with vectors as float32."""
+    """Whether a GGUF file can hold the weight in its format. Vectors have to be float32."""
     name = type_of(slot.format)
     if slot.kind == "vector" or name is None:
         return name == "F32"

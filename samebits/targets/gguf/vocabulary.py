@@ -204,7 +204,7 @@ def differing_keys(metadata: Mapping[str, Any], settings: TextSettings) -> dict[
 
 
 def rounded(value: Any) -> Any:
-    """A key's value, for comparing."""
+    """A key's value in a form for comparing: floats to six digits, and lists of texts sorted."""
     if isinstance(value, float):
         return f"{value:.6g}"  # The file has float32.
     return sorted(value) if isinstance(value, list) and value and isinstance(value[0], str) else value
@@ -227,7 +227,7 @@ def filled(metadata: Mapping[str, Any], settings: TextSettings) -> dict[str, Any
 
 
 def tokenizer_of(metadata: Mapping[str, Any]) -> Tokenizer:
-    """One that gives the ids which llama.cpp does."""
+    """Builds a tokenizer that gives the same ids as llama.cpp does for these keys."""
     keys = {key.removeprefix(_KEY): value for key, value in metadata.items() if key.startswith(_KEY)}
     return _tokenizer(keys | {"add_bos_token": _adds_bos(metadata)})
 

@@ -16,7 +16,10 @@ _WIDTHS = (2, 3, 4, 5, 6, 8)
 
 
 def float_type(model: nnx.Module) -> FloatType:
-    """That of scales and norms, and so of mlx-lm's activations. bfloat16 is the one that cannot overflow."""
+    """The type of the scales and norms, and so of mlx-lm's activations.
+
+    It is float16 only if the checkpoint is, since bfloat16 cannot overflow.
+    """
     config = model.assets.json("config.json") if isinstance(model, Model) else {}
     named = (
         part.get(key)

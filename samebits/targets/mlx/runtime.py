@@ -10,7 +10,10 @@ from samebits.targets.clients import Decoding
 
 
 class MlxLm(LanguageRuntime):
-    """With `exact`, activations are float32, and not of the file's 16-bit type. The codes stay packed."""
+    """A folder, loaded in mlx-lm.
+
+    With `exact`, activations are float32, and not of the file's 16-bit type. The codes stay packed.
+    """
 
     def __init__(self, folder: Path, *, exact: bool = True) -> None:
         self._mx, mlx_lm = require("mlx.core", "mlx"), require("mlx_lm", "mlx")

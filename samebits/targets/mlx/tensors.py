@@ -21,7 +21,7 @@ _NOT_TEXT = ("vision_tower.*", "*mtp.*", "*.rotary_emb.inv_freq")
 
 
 def described(format: MLXInt | FP4) -> dict[str, Any]:
-    """As a config states it."""
+    """The format as `config.json` states it."""
     mode = "affine" if isinstance(format, MLXInt) else str(format).lower()
     return {"group_size": format.group_size, "bits": format.bits, "mode": mode}
 
@@ -56,7 +56,7 @@ def write(family: str, path: str, encoded: Encoded) -> Iterator[tuple[str, np.nd
 
 
 def read(family: str, weights: Mapping[str, Slot], tensors: Mapping[str, np.ndarray]) -> dict[str, Encoded]:
-    """Widths and group sizes follow from the arrays' shapes."""
+    """Reads the weights from mlx-lm's arrays. Their widths and group sizes follow from the shapes."""
     rows, shapes, formats = [], {}, {}
     for path, slot in weights.items():
         rows.append(_row(family, path))

@@ -1,4 +1,4 @@
-"""ONNX Runtime's logits against the training forward pass, and the settings that its clients read."""
+"""Verifies an ONNX export: its logits in ONNX Runtime, its integer kernels, and its clients' settings."""
 
 import dataclasses
 import tempfile
@@ -34,7 +34,11 @@ _HALF_LIMIT = 5e-3
 
 
 def check(graph: OnnxFile, model: LanguageModel, batches: Sequence[Batch]) -> list[Check]:
-    """Int8 activations turn the last bit of a float into a whole step, so they are off for what is judged."""
+    """Compares a language model's logits in ONNX Runtime with the training forward pass.
+
+    Rounding activations to int8 would turn a difference in the last bit into a whole step. So the check that
+    is judged runs without that rounding, and the error with it is only reported.
+    """
     rounds = any(attribute(node, "accuracy_level") == 4 for node in graph.nodes)
     stated = {} if qdq.has_pairs(graph) else survey(graph).config
     max_length = min(model.max_positions, stated.get("max_seq_len", model.max_positions))
@@ -70,7 +74,11 @@ def _narrows(graph: OnnxFile) -> bool:
 
 
 def check_settings(path: Path, graphs: Sequence[OnnxFile], model: nnx.Module) -> list[Check]:
-    """A failed check for what changes a client's results, and cannot show in the outputs that are judged."""
+    """Checks the settings that clients read beside the graph, and the graph's accuracy levels.
+
+    These change a client's results without showing in the logits that `check` judges. It returns one failed
+    check, or none.
+    """
     faults = list(_client_faults(path, graphs[0], model)) if path.is_dir() else []
     if isinstance(model, LanguageModel) and not qdq.has_pairs(graphs[0]):
         alike = existing.rounds_alike(survey(graphs[0]), model)

@@ -1,4 +1,4 @@
-"""A graph that exists: reading its model, and putting another's weights in it."""
+"""Reads the model in an existing ONNX graph, and puts another model's weights into one."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -56,7 +56,7 @@ class Constant:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    """Its value, which has to have the type of `default` if there is one."""
+    """Reads a node's attribute, which has to have the type of `default` if there is one."""
     value = next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
     if default is not None and not isinstance(value, type(default)):
         raise InputError(f"{node.name} has {name} = {value!r}; the file is damaged")
@@ -73,7 +73,10 @@ def byte_size(tensor: TensorProto) -> int:
 
 
 class OnnxFile:
-    """Opening one reads no external data, and checks that all of it is said to lie in the graph's folder."""
+    """An ONNX graph, indexed by who produces and who reads each value.
+
+    Opening one reads no external data, and checks that all of it is said to lie in the graph's folder.
+    """
 
     def __init__(self, path: Path, edited: onnx.ModelProto | None = None) -> None:
         """`edited` takes the place of what the file holds."""

@@ -30,7 +30,10 @@ def site_arrays(format: StaticInt, state: State) -> dict[str, np.ndarray]:
 
 
 def site_from(arrays: Mapping[str, np.ndarray]) -> Encoded:
-    """Signed codes with a zero point become unsigned ones, which give the same values."""
+    """A site's format and state, from a pair's scale and zero point.
+
+    Signed codes with a zero point become unsigned ones, which give the same values.
+    """
     scale, zero_point = arrays["scale"], arrays.get("zero_point", np.uint8(0))
     if scale.size != 1 or scale.dtype != np.float32 or "int" not in zero_point.dtype.name or scale <= 0:
         raise InputError("does not have integers with one float32 scale, which is all that a site can hold")
@@ -74,7 +77,7 @@ def remove_pairs(proto: onnx.ModelProto) -> None:
 
 
 def count_products(graph: OnnxFile) -> tuple[int, int]:
-    """Of the products of a rounded input and an integer weight: the 8-bit matrix products, and the others.
+    """Counts the products of a rounded input and an integer weight: 8-bit matrix products, and others.
 
     The CPU provider fuses no 16-bit pair, and a convolution only if its output is rounded too.
     """

@@ -27,7 +27,7 @@ from samebits.targets.static_import import channel_weight
 
 
 def record_of(graph: OnnxFile) -> record.Record | None:
-    """None for another writer's graph, and for a language model's that is read by its nodes."""
+    """The graph's record of its tensors. It is None for another writer's graph, and most language models."""
     text = {entry.key: entry.value for entry in graph.proto.metadata_props}.get(record.KEY, "")
     if '"tensors"' not in text:
         return None
@@ -58,7 +58,7 @@ def contents(graphs: Sequence[OnnxFile]) -> record.Contents | None:
 
 
 def activation_rules(graphs: Sequence[OnnxFile]) -> list[Rule]:
-    """One for the input of each product at accuracy level 4."""
+    """Returns a rule for the input site of each product at accuracy level 4."""
     rules: list[Rule] = []
     for graph in graphs:
         rounding = {node.input[1] for node in graph.all_nodes if attribute(node, "accuracy_level") == 4}
@@ -131,7 +131,10 @@ def runtime(graphs: Sequence[OnnxFile], model: nnx.Module) -> SpeechRuntime:
 
 
 def check(graphs: Sequence[OnnxFile], model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
-    """Int8 activations turn the last bit of a float into a whole step, so the strict checks have them off."""
+    """Compares the graphs' outputs in ONNX Runtime with the model's.
+
+    The strict checks run without int8 activations, which turn a float's last bit into a whole step.
+    """
     if isinstance(model, Whisper):
         whisper = WhisperSessions(graphs, model, float_inputs=True)
         reference = clients.Reference(

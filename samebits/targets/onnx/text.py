@@ -23,7 +23,10 @@ _SPACE_BEFORE_EACH_PART = {
 
 
 def genai_settings(settings: TextSettings) -> TextSettings:
-    """The client refuses a `tokenizer_class` that it does not know, such as Qwen3.5's."""
+    """Rewrites a model's text settings so that onnxruntime-genai accepts them.
+
+    It refuses a `tokenizer_class` that it does not know, such as Qwen3.5's.
+    """
     # It takes the beginning token from tokenizer_config.json alone.
     codec = settings.codec
     first = {"bos_token": codec.tokenizer.id_to_token(codec.opening[0])} if codec.opening else {}

@@ -223,7 +223,7 @@ def constant_behind(layer: Layer | None) -> Layer | None:
 
 
 def head_size_after(projection: Layer) -> int:
-    """From the Reshape that splits a query projection's result into heads."""
+    """Finds the size of a head, in the Reshape that splits a query projection's result."""
     layer = projection
     for _ in range(4):
         layer = next((consumer for consumer, port in layer.consumers if consumer.type != "ShapeOf"), layer)

@@ -27,7 +27,10 @@ def site_arrays(format: StaticInt, state: State) -> dict[str, np.ndarray]:
 
 
 def site_of(ir: Ir, layer: Layer, format: StaticInt | None = None) -> Encoded | None:
-    """None unless it has one range, of 8 or 16 bits. Without a `format`, the nearest scale is taken."""
+    """Reads a `FakeQuantize` layer as a site, or gives None unless it has one range of 8 or 16 bits.
+
+    Without a `format`, the nearest scale is taken.
+    """
     ends = [constant_behind(layer.inputs.get(port)) for port in range(1, 5)]
     if layer.data.get("levels") not in _BITS or any(x is None or x.size != 1 for x in ends):
         return None
@@ -61,7 +64,9 @@ def _is_smoothing(layer: Layer) -> bool:
 
 
 def roundings(ir: Ir, paths: Mapping[str, str], tensors: dict[str, Encoded]) -> Roundings:
-    """Those that NNCF has added. `paths` has each weight's path, by the name of the layer that uses it.
+    """Finds the roundings that NNCF has added to a graph.
+
+    `paths` has each weight's path, by the name of the layer that uses it.
 
     Where it has smoothed an input and not rounded it, the factors go back into the weight in `tensors`.
     """
@@ -132,7 +137,7 @@ def module_of(layer: Layer) -> str | None:
 
 
 def count_products(ir: Ir) -> tuple[int, int]:
-    """Of the products of a rounded input and a weight: those with 8 bits on both sides, and the others."""
+    """Counts the products of a rounded input and a weight: those with 8 bits on both sides, and others."""
     fusable = []
     for layer in (x for x in ir.layers if x.type in PRODUCTS and is_weight(x.inputs[1])):
         if (before := _skip_moves(layer.inputs[0])).type == KIND:

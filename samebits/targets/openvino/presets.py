@@ -47,7 +47,10 @@ def _fitted(format: Format | None, shape: Shape) -> Format | None:
 
 
 def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
-    """What NNCF writes for each kind of weight, and float16. A speech model's decoder is left out."""
+    """The formats that a plan may choose from.
+
+    What NNCF writes for each kind of weight, and float16. A speech model's decoder is left out.
+    """
     narrow = [NNCFInt(symmetric=s, group_size=size) for s in (True, False) for size in (32, 64, 128, None)]
     by_kind: dict[Kind, list[Format | None]] = {
         "linear": [*narrow, _INT8, Float16()],

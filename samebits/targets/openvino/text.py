@@ -16,7 +16,7 @@ TOKENIZER, DETOKENIZER = "openvino_tokenizer.xml", "openvino_detokenizer.xml"
 
 
 def write_graphs(out: Path) -> None:
-    """From the tokenizer's files in `out`."""
+    """Converts the tokenizer's files in `out` to OpenVINO's tokenizer and detokenizer."""
     transformers, converter = require("transformers", "openvino"), require("openvino_tokenizers", "openvino")
     try:
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out, local_files_only=True)

@@ -67,7 +67,7 @@ def write_config(model: Conformer) -> dict[str, Any]:
 
 
 def layout(model: Conformer, names: Collection[str] | None) -> Layout:
-    """A bare encoder's tensors have no prefix."""
+    """Maps the model's weights to the checkpoint's tensors. A bare encoder's have no prefix."""
     bare = not model.has_head and not any(name.startswith("encoder.") for name in names or ())
     rows = [Row(path.removeprefix("encoder.") if bare else path, path) for path in slots(model)]
     if names is None:

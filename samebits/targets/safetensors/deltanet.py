@@ -85,7 +85,7 @@ def _refuse_experts(model_type: str, experts: _Experts, layers: int) -> None:
 
 
 def write_config(model: DeltaNet) -> dict[str, Any]:
-    """A model from Qwen3-Next goes back as one. Any other is a Qwen3.5."""
+    """The model's `config.json`: Qwen3-Next's if it came from one, and otherwise Qwen3.5's."""
     if not _is_next(model.assets.json("config.json")):
         return qwen3_5_config(model)
     dense = {"num_experts": 0, "mlp_only_layers": list(range(model.config.num_hidden_layers))}
@@ -98,7 +98,10 @@ def write_config(model: DeltaNet) -> dict[str, Any]:
 
 
 def qwen3_5_config(model: DeltaNet) -> dict[str, Any]:
-    """mlx-lm and onnxruntime-genai's builder know Qwen3.5 only by the names of its released checkpoints."""
+    """The `config.json` of a released Qwen3.5 checkpoint.
+
+    mlx-lm and onnxruntime-genai's builder know Qwen3.5 only by the names of its released checkpoints.
+    """
     data, source = _text_config(model), model.assets.json("config.json")
     wrapper = source if "text_config" in source else {}
     return {

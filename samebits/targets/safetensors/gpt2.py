@@ -40,7 +40,10 @@ def _is_tied(model: GPT2) -> bool:
 
 
 def layout(model: GPT2, names: Collection[str] | None) -> Layout:
-    """OpenAI's own checkpoints lack the `transformer.` prefix, and some others repeat the tied head."""
+    """Maps the model's weights to the checkpoint's tensors.
+
+    OpenAI's own checkpoints lack the `transformer.` prefix, and some others repeat the tied head.
+    """
     bare = names is not None and not any(name.startswith(_BODY) for name in names)
     rows = []
     for path, slot in slots(model).items():

@@ -110,7 +110,10 @@ def _scaling(rope: dict[str, Any], positions: int) -> dict[str, Any] | None:
 
 
 def write_config(model: Llama) -> dict[str, Any]:
-    """The rotary settings have their older names, which transformers and every converter read."""
+    """The model's `config.json`.
+
+    The rotary settings have their older names, which transformers and every converter read.
+    """
     source, config = model.assets.json("config.json"), model.config
     data = {key: value for key, value in source.items() if key.endswith("_token_id")}
     is_mistral = config.model_type == "llama" and (
@@ -147,7 +150,10 @@ def write_config(model: Llama) -> dict[str, Any]:
 
 
 def layout(model: Llama, names: Collection[str] | None) -> Layout:
-    """A bare `LlamaModel` has no prefix, and old checkpoints store the rotary frequencies."""
+    """Maps the model's weights to the checkpoint's tensors.
+
+    A bare `LlamaModel` has no prefix, and old checkpoints store the rotary frequencies.
+    """
     by_path, prefix = slots(model), "" if _TABLE in (names or ()) else "model."
     rows, ignored = (
         [Row(prefix + path, path) for path in by_path if path != _HEAD],

@@ -61,7 +61,7 @@ def ggml_values(tensor: Tensor) -> np.ndarray:
 
 
 class WhisperCpp(Transcriber):
-    """`own` is what the model is told if a row says nothing.
+    """A file, loaded in whisper.cpp. `own` has the language and the task for rows that state none.
 
     Its default flash attention also attends to the zeros that pad the encoder's frames to a multiple of 256.
     The `exact` settings have it off, and run on the CPU.

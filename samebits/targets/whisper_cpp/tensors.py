@@ -94,7 +94,7 @@ def write(model: nnx.Module) -> dict[str, Tensor]:
 
 
 def read(file: File, model: nnx.Module) -> dict[str, Encoded]:
-    """`model` has the file's sizes."""
+    """Reads the file's tensors by the paths of `model`, which has the file's sizes."""
     by_path = {path: slot for path, slot in slots(model).items() if not slot.is_head}
     formats, shapes = {path: format_in(file.type, slot) for path, slot in by_path.items()}, {}
     (layout := Layout(list(map(_row, by_path)))).check_names(file.tensors.keys())

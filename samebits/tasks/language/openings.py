@@ -73,7 +73,10 @@ class Opening:
 def openings(
     model: LanguageModel, codec: TextCodec | None, variables: Variables, seed: int
 ) -> Iterator[Opening]:
-    """Endless, and any first few have each kind in its share. Without a `codec`, all begin at random."""
+    """Yields openings for ever, mixed so that any first few have each kind in its share.
+
+    Without a `codec`, all begin with a random token.
+    """
     generator = np.random.default_rng(seed)
     size, start = (model.vocab_size, []) if codec is None else (codec.size, codec.opening)
     kinds: dict[str, Iterator[Opening]] = {

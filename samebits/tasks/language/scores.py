@@ -71,7 +71,7 @@ def example_scores(task: Task, dataset: Dataset, runtime: LanguageRuntime | None
 
 
 def stacked(windows: Sequence[Any], rows: int) -> Batch:
-    """Rows beyond the windows are all padding."""
+    """Stacks windows into a batch of `rows`. Rows beyond the windows are all padding."""
     return {
         name: np.pad(np.stack([w[name] for w in windows]), ((0, rows - len(windows)), (0, 0)))
         for name in _FIELDS

@@ -43,7 +43,7 @@ def codec_of(model: LanguageModel) -> TextCodec:
 
 
 class LanguageTask(Task):
-    """An example is a record of `data.text_windows.Windows`."""
+    """Trains and scores a language model. An example is a record of `data.text_windows.Windows`."""
 
     default_batch_size = 4
     unused_options = ("head_from", "normalize_text")

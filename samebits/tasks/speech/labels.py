@@ -23,7 +23,10 @@ _MOST_WINDOWS = 3
 
 
 class Labels:
-    """Without a `listener`, it gives each label as it is written, with the data's own times.
+    """Makes the tokens that each window is trained on.
+
+    A `listener` is the model as the run began, whose own transcript supplies what a label lacks. Without one,
+    each label stays as it is written, with the data's own times.
 
     `lacks` is what all the labels say nothing about, or None if their spelling is to be learned too.
     """

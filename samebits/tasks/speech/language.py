@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 def under_options(clips: Sequence[Clip], options: DataOptions) -> list[Clip]:
-    """`--language` and `--task` count for every row. The user is told of rows that say otherwise."""
+    """Applies `--language` and `--task` to every clip, and warns of rows that say otherwise."""
     given = Directions(options.language and language_code(options.language), options.task)
     for index, name in enumerate(given._fields):
         others = {clip.directions[index] for clip in clips} - {None, given[index]}
@@ -31,6 +31,6 @@ def under_options(clips: Sequence[Clip], options: DataOptions) -> list[Clip]:
 
 
 def shared_directions(clips: Sequence[Clip | Window]) -> Directions:
-    """What all the rows agree on."""
+    """The language and the task on which all the rows agree."""
     values = (set(column) for column in zip(*(clip.directions for clip in clips), strict=True))
     return Directions(*(next(iter(found)) if len(found) == 1 else None for found in values))

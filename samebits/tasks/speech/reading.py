@@ -77,7 +77,7 @@ def _respelled(model: SpeechModel, clip: Clip) -> Clip:
 
 
 def warn_about_style(model: SpeechModel, texts: Sequence[str]) -> None:
-    """If the transcripts take far more tokens than they would in the model's own spelling."""
+    """Warns if the transcripts take far more tokens than they would in the model's own spelling."""
     texts = texts[:: len(texts) // _STYLE_SAMPLE + 1]
     respelled = [restyled(model.assets.tokenizer, text) for text in texts]
     given, own = (sum(map(len, map(model.tokenize, form))) for form in (texts, respelled))

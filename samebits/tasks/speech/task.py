@@ -67,7 +67,10 @@ class _Windows(Dataset):
 
 
 class SpeechTask(Task):
-    """Its examples are clips. A Whisper with timestamps trains and is calibrated on windows of them."""
+    """Trains and scores a speech model.
+
+    Its examples are clips. A Whisper with timestamps trains and is calibrated on windows of them.
+    """
 
     default_batch_size = 2
     unused_options = ("sequence_length", "template_options")

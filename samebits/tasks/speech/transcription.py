@@ -24,7 +24,10 @@ _CUE_PAUSE, _CUE_SECONDS, _CUE_CHARACTERS = 0.8, 7, 84
 
 
 def segments(runner: Runner, sound: Sound, told: Directions, *, timed: bool) -> Iterator[Segment]:
-    """Less than a twentieth of a second has none. Unless it is `timed`, one window makes one segment."""
+    """Transcribes a sound. Unless it is `timed`, one window makes one segment.
+
+    A sound of under a twentieth of a second has no segments.
+    """
     model = runner.model
     if sound.samples < SHORTEST:
         return

@@ -143,7 +143,9 @@ def _inputs(found: Match, features: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> list[Check]:
-    """On the start of each batch's first clip, of which the first leaves half of the window or more empty.
+    """Runs the program on the start of each batch's first clip, and compares it with the model.
+
+    The first clip is cut to half of the window at most, so that padding is tested.
 
     A program without a mask is judged by the model on the same padding, and its distance from the model on
     that first clip alone is reported.

@@ -36,7 +36,7 @@ def canonical(activation: str) -> str:
 
 
 def built(model: Conformer, window: int, *, masked: bool) -> AbstractContextManager[Container]:
-    """A `masked` program has the inputs and outputs of FluidAudio's Parakeet encoders."""
+    """Builds the program. A `masked` one has the inputs and outputs of FluidAudio's Parakeet encoders."""
     config = model.config
     for name in ("hidden_act", "subsampler_hidden_act"):
         if canonical(getattr(config, name)) not in ACTIVATIONS:

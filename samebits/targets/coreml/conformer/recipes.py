@@ -18,7 +18,7 @@ _BY_HEAD = ("q_proj.weight", "k_proj.weight", "v_proj.weight", "relative_k_proj.
 
 
 def recipe(preset: str, model: nnx.Module) -> Recipe:
-    """Matrices get a palette and 1% of outliers; depthwise kernels and small tensors get float16.
+    """The preset: matrices get a palette and 1% of outliers, and depthwise kernels and small tensors float16.
 
     A speech model's head is not in the program, so it stays float. It is also frozen, since the app keeps
     its own copy, unless the model began with random weights.
@@ -34,7 +34,7 @@ def recipe(preset: str, model: nnx.Module) -> Recipe:
 
 
 def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
-    """The presets' own formats at each width."""
+    """The formats that a plan may choose from: the presets' own, at each width."""
     return {
         path: [_format(model, slot, bits) for bits in (2, 3, 4, 6, 8, None)]
         for path, slot in slots(model).items()
@@ -43,7 +43,7 @@ def choices(model: nnx.Module) -> dict[str, list[Format | None]]:
 
 
 def is_depthwise(slot: Slot) -> bool:
-    """The subsampler's first kernel has the same shape, for its one input channel."""
+    """True for a depthwise kernel. The subsampler's first has the same shape, and is not one."""
     return slot.kind == "conv" and slot.shape[1] == 1 and slot.path != "encoder.subsampling.layers.0.weight"
 
 

@@ -31,7 +31,10 @@ def _log_probabilities(model: DeltaNet, ids: Array) -> Array:
 
 
 def check(container: Container, model: DeltaNet, batches: Sequence[Batch]) -> list[Check]:
-    """The longest scoring function sees all of the data, so that the ranges are those of all of it."""
+    """Runs every function of the program, and compares it with the model.
+
+    The longest scoring function sees all of the data, so that the ranges are those of all of it.
+    """
     graphs = sorted(graphs_of(container.program), key=lambda graph: (graph.length, graph.last is None))
     longest, most = graphs[-1], max(graph.batch for graph in graphs)
     rows = windows([batch["ids"] for batch in batches], longest.length, model.vocab_size)
@@ -101,7 +104,7 @@ def _unrounded(graph: HybridFunction, config: DeltaNetConfig) -> Iterator[None]:
 
 
 class ProgramRuntime(LanguageRuntime):
-    """No function returns every position's distribution.
+    """Gets the logits of every position from the program, which has no function that returns them.
 
     The evaluator takes a scoring function as far as its final norm, and applies its head. Core ML shows
     nothing inside a function, so there the next-token function runs once for each position.

@@ -13,7 +13,7 @@ from samebits.targets.layout import Row
 
 
 def terms_by_tensor(rows: Sequence[Row], by_path: Mapping[str, Slot]) -> dict[str, compressed.Terms]:
-    """For the program's tensors that the model has in integers or palettes."""
+    """Returns the `constexpr` ops for each tensor that the model has in integers or palettes."""
     found = {}
     for row in rows:
         parts = [compressed.terms_of(by_path[path].encoded(), by_path[path].shape) for path in row.paths]

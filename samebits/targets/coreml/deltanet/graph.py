@@ -317,7 +317,7 @@ class HybridFunction:
 
 
 def graphs_of(program: MILProgram) -> list[HybridFunction]:
-    """Of all functions, which have to be one model."""
+    """Matches every function of the program, and refuses functions that are of different models."""
     try:
         first, *others = graphs = [HybridFunction(function) for function in program.functions.values()]
     except (KeyError, IndexError) as error:

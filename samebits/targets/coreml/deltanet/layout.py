@@ -17,7 +17,7 @@ def _tap(index: int, filters: np.ndarray) -> np.ndarray:
 
 
 def is_norm_weight(row: Row) -> bool:
-    """A program may lack these: coremltools deletes a multiplication by ones."""
+    """True for a norm's weight, which a program may lack: coremltools deletes a product with ones."""
     return row.theirs.endswith("_w1")
 
 

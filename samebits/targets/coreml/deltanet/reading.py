@@ -1,4 +1,4 @@
-"""A program to a trainable model."""
+"""Reads the hybrid's program into a trainable model."""
 
 import logging
 import math
@@ -81,7 +81,7 @@ def _read_tensor(graphs: Sequence[HybridFunction], name: str) -> np.ndarray:
 
 
 def rotary_base(graphs: Sequence[HybridFunction]) -> tuple[float, float]:
-    """From the longest tables, with their largest error under it."""
+    """Recovers the rotary base from the longest tables. Returns it with the tables' largest error."""
     longest = max(graphs, key=lambda graph: graph.length)
     cos, sin = (longest.constant(longest.rotary[kind][0]).array() for kind in ("cos", "sin"))
     if cos.shape != sin.shape or cos.shape[1] % 2 or not np.isfinite([cos, sin]).all():

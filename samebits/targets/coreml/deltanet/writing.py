@@ -1,4 +1,4 @@
-"""A model into the user's program, or into a new one."""
+"""Writes a hybrid into the user's program, or into a new one."""
 
 import math
 from collections.abc import Mapping, Sequence
