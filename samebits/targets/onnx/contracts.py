@@ -15,7 +15,8 @@ from samebits.models.conformer import Conformer
 from samebits.models.whisper import Whisper
 from samebits.targets import programs
 from samebits.targets.onnx import names
-from samebits.targets.onnx.lowering import declare, lowering, traced, write
+from samebits.targets.onnx.builder import declare
+from samebits.targets.onnx.lowering import lowering, traced, write
 from samebits.targets.record import Record
 from samebits.targets.safetensors.target import checkpoint
 
@@ -30,7 +31,7 @@ def write_own(model: nnx.Module, out: Path, example: Any) -> None:
 
 
 def write_conformer(model: Conformer, out: Path) -> list[str]:
-    """Returns what the user should know."""
+    """Writes the folder that onnx-asr opens, and returns notes for the user."""
     config, notes = model.config, []
     if model.head_reads_tokens:
         write(model, programs.nemo_encoder(model), Record.of(model, head=None), out / names.NEMO_ENCODER)

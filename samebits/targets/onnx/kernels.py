@@ -1,19 +1,14 @@
 """Each operation of a graph as ONNX nodes. A rule takes the lowering, the node, and the node's inputs."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from samebits.errors import InputError
 from samebits.graph.nodes import Node, Value
 from samebits.layers.rotary import Rotary
-
-if TYPE_CHECKING:
-    from samebits.targets.onnx.lowering import Lowering
-
-MICROSOFT = "com.microsoft"
+from samebits.targets.onnx.builder import MICROSOFT, Lowering, Rules, element_type
 
 _PLAIN = {
     "abs": "Abs", "add": "Add", "and": "And", "broadcast": "Expand", "ceil": "Ceil", "cos": "Cos",
@@ -25,11 +20,7 @@ _PLAIN = {
 }  # fmt: skip
 
 
-def element_type(dtype: Any) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-def _select(g: "Lowering", _: Node, where: Value, yes: Value, no: Value) -> str:
+def _select(g: Lowering, _: Node, where: Value, yes: Value, no: Value) -> str:
     if yes.dtype != bool:
         return g.op("Where", where, yes, no)
     return g.op("Or", g.op("And", where, yes), g.op("And", g.op("Not", where), no))
@@ -39,11 +30,11 @@ def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
     return [size for side in zip(*padding, strict=True) for size in side]
 
 
-def _conv(g: "Lowering", _: Node, x: Value, weight: Value, *, padding: Any, groups: int, **steps: Any) -> str:
+def _conv(g: Lowering, _: Node, x: Value, weight: Value, *, padding: Any, groups: int, **steps: Any) -> str:
     return g.op("Conv", x, weight, pads=_pads(padding), group=groups, **steps)
 
 
-def _pool(g: "Lowering", _: Node, x: Value, *, kind: str, window: Any, strides: Any, padding: Any) -> str:
+def _pool(g: Lowering, _: Node, x: Value, *, kind: str, window: Any, strides: Any, padding: Any) -> str:
     settings = {"kernel_shape": window, "strides": strides, "pads": _pads(padding)}
     return (
         g.op("MaxPool", x, **settings)
@@ -52,17 +43,17 @@ def _pool(g: "Lowering", _: Node, x: Value, *, kind: str, window: Any, strides: 
     )
 
 
-def _scatter(g: "Lowering", _: Node, x: Value, indices: Value, updates: Value, *, kind: str) -> str:
+def _scatter(g: Lowering, _: Node, x: Value, indices: Value, updates: Value, *, kind: str) -> str:
     wide = g.op("Cast", indices, to=element_type(np.int64))
     return g.op("ScatterND", x, wide, updates, reduction="none" if kind == "set" else kind)
 
 
-def _top_k(g: "Lowering", node: Node, x: Value, *, count: int) -> str:
+def _top_k(g: Lowering, node: Node, x: Value, *, count: int) -> str:
     return g.op("Cast", g.ops(2, "TopK", x, g.constant([count]))[1], to=element_type(node.outputs[0].dtype))
 
 
 def _cached_attention(
-    g: "Lowering", _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float, window: int | None
+    g: Lowering, _: Node, q: Value, k: Value, v: Value, *past: Value, scale: float, window: int | None
 ) -> list[str]:
     if window is not None:
         raise InputError("ONNX Runtime's sliding window needs a head size that 8 divides")
@@ -70,7 +61,7 @@ def _cached_attention(
 
 
 def _grouped_attention(
-    g: "Lowering",
+    g: Lowering,
     _: Node,
     *inputs: Value,
     heads: int,
@@ -86,20 +77,20 @@ def _grouped_attention(
     return g.ops(3, "GroupQueryAttention", *operands, domain=MICROSOFT, **settings)
 
 
-def _skip_layer_norm(g: "Lowering", _: Node, *inputs: Value, eps: float) -> list[str]:
+def _skip_layer_norm(g: Lowering, _: Node, *inputs: Value, eps: float) -> list[str]:
     return g.ops(4, "SkipLayerNormalization", *inputs, domain=MICROSOFT, epsilon=eps, unused=(1, 2))
 
 
-def _delta_rule(g: "Lowering", _: Node, *inputs: Value, heads: int) -> list[str]:
+def _delta_rule(g: Lowering, _: Node, *inputs: Value, heads: int) -> list[str]:
     settings: Any = {"update_rule": "gated_delta", "q_num_heads": heads, "kv_num_heads": heads, "scale": 1.0}
     return g.ops(2, "LinearAttention", *inputs, domain=MICROSOFT, **settings)
 
 
-def _rotary(g: "Lowering", _: Node, *inputs: Value, heads: int, rotary: Rotary) -> str:
+def _rotary(g: Lowering, _: Node, *inputs: Value, heads: int, rotary: Rotary) -> str:
     return g.op("RotaryEmbedding", *inputs, num_heads=heads, rotary_embedding_dim=rotary.size)
 
 
-RULES: dict[str, Callable[..., str | Sequence[str]]] = {
+RULES: Rules = {
     **{op: lambda g, node, *inputs: g.op(_PLAIN[node.op], *inputs) for op in _PLAIN},
     "argmax": lambda g, _, x, *, axis: g.op("ArgMax", x, axis=axis, keepdims=0),
     "attention": lambda g, _, *inputs, scale: g.op("Attention", *inputs, scale=scale),

@@ -1,7 +1,7 @@
 """Each operation of a graph as OpenVINO's nodes. A rule takes the lowering, the node and its new inputs."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -9,9 +9,7 @@ from openvino import opset13 as ops
 from openvino import opset15
 
 from samebits.graph.nodes import Node
-
-if TYPE_CHECKING:
-    from samebits.targets.openvino.lowering import Lowering
+from samebits.targets.openvino.builder import Lowering, integers
 
 _PLAIN = {
     "abs": ops.abs, "add": ops.add, "and": ops.logical_and, "ceil": ops.ceiling, "cos": ops.cos,
@@ -24,17 +22,13 @@ _PLAIN = {
 }  # fmt: skip
 
 
-def integers(values: Any) -> Any:
-    return ops.constant(np.array(values, np.int64))
-
-
-def _divide(_: "Lowering", node: Node, a: Any, b: Any) -> Any:
+def _divide(_: Lowering, node: Node, a: Any, b: Any) -> Any:
     """OpenVINO rounds an integer quotient down, so the remainder is taken off first."""
     return ops.divide(a if node.outputs[0].dtype.kind == "f" else ops.subtract(a, ops.mod(a, b)), b)
 
 
 def _conv(
-    g: "Lowering", node: Node, x: Any, weight: Any, *, strides: Any, padding: Any, dilations: Any, groups: int
+    g: Lowering, node: Node, x: Any, weight: Any, *, strides: Any, padding: Any, dilations: Any, groups: int
 ) -> Any:
     settings = list(strides), *map(list, zip(*padding, strict=True)), list(dilations)
     if groups == 1:
@@ -44,19 +38,19 @@ def _conv(
     return g.named_by(node.inputs[1], ops.group_convolution(x, grouped, *settings))
 
 
-def _pool(_: "Lowering", node: Node, x: Any, *, kind: str, window: Any, strides: Any, padding: Any) -> Any:
+def _pool(_: Lowering, node: Node, x: Any, *, kind: str, window: Any, strides: Any, padding: Any) -> Any:
     pads = list(map(list, zip(*padding, strict=True)))
     if kind == "max":
         return ops.max_pool(x, list(strides), [1] * len(window), *pads, list(window)).output(0)
     return ops.avg_pool(x, list(strides), *pads, list(window), exclude_pad=False)
 
 
-def _layer_norm(g: "Lowering", node: Node, x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
+def _layer_norm(g: Lowering, node: Node, x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
     unit = g.named_by(node.inputs[1], ops.mvn(x, integers([-1]), True, eps, "inside_sqrt"))
     return ops.add(ops.multiply(unit, weight), bias)
 
 
-def _rms_norm(_: "Lowering", node: Node, x: Any, weight: Any, *, eps: float) -> Any:
+def _rms_norm(_: Lowering, node: Node, x: Any, weight: Any, *, eps: float) -> Any:
     """The pattern that the plugins fuse."""
     mean = ops.reduce_mean(ops.power(x, np.float32(2)), integers([-1]), True)
     return ops.multiply(
@@ -64,23 +58,21 @@ def _rms_norm(_: "Lowering", node: Node, x: Any, weight: Any, *, eps: float) -> 
     )
 
 
-def _attention(_: "Lowering", node: Node, q: Any, k: Any, v: Any, bias: Any = None, *, scale: float) -> Any:
+def _attention(_: Lowering, node: Node, q: Any, k: Any, v: Any, bias: Any = None, *, scale: float) -> Any:
     """Given the scale, the CPU plugin would transpose and scale all the keys again for each new token."""
     q = ops.multiply(q, np.float32(scale))
     return ops.scaled_dot_product_attention(q, k, v, bias, ops.constant(np.float32(1)))
 
 
-def _argmax(_: "Lowering", node: Node, x: Any, *, axis: int) -> Any:
+def _argmax(_: Lowering, node: Node, x: Any, *, axis: int) -> Any:
     return ops.squeeze(ops.topk(x, 1, axis, "max", "value", "i64", stable=True).output(1), integers([axis]))
 
 
-def _scatter(_: "Lowering", node: Node, *inputs: Any, kind: str) -> Any:
+def _scatter(_: Lowering, node: Node, *inputs: Any, kind: str) -> Any:
     return opset15.scatter_nd_update(*inputs, {"set": "none", "add": "sum", "mul": "prod"}.get(kind, kind))
 
 
-def _delta_rule(
-    _: "Lowering", node: Node, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any
-) -> list[Any]:
+def _delta_rule(_: Lowering, node: Node, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> list[Any]:
     """A loop over the tokens, each as `[batch, 1, heads, size]`."""
     _, _, heads, value_size = node.inputs[2].shape
     _, _, key_heads, key_size = node.inputs[0].shape
