@@ -161,6 +161,10 @@ def _product_flops(jaxpr: Any) -> float:
                 equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]
             )
             total += 2 * equation.outvars[0].aval.size * math.prod(summed)
-        inner = sum(map(_product_flops, core.jaxprs_in_params(equation.params)))
+        called = list(core.jaxprs_in_params(equation.params))
+        if platforms := equation.params.get("branches_platforms"):  # Only one of these branches is compiled.
+            name = {"gpu": "cuda"}.get(backend := jax.default_backend(), backend)
+            called = [next(x for x, own in zip(called, platforms, strict=True) if own is None or name in own)]
+        inner = sum(map(_product_flops, called))
         total += inner * equation.params.get("length", 1)
     return total
