@@ -19,7 +19,7 @@ from tests.conftest import ROOT
 
 MODULES = (samebits, samebits.quant, samebits.data)
 RESULTS = (Summary, WeightSummary, Plan, Verification, Check)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def flags_of(command):
