@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Large arrays come and go all the time, and cost far fewer page faults in huge pages.
 test test-slow: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-slow lint constraints compile-gpu accelerator-check
+.PHONY: demo test test-slow lint docs reference constraints compile-gpu accelerator-check
 
 demo: $(VENV)/.demo
 	$(BIN)/samebits demo
@@ -41,6 +41,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The build fails on a broken link.
+docs: $(VENV)/.dev
+	rm -rf build/manual && mkdir -p build/manual/tests
+	cp -R *.md docs examples benchmarks build/manual && cp tests/interface.txt build/manual/tests
+	$(BIN)/mkdocs build
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m scripts.write_reference
 
 # The newest versions that pyproject.toml allows, for every Python and system. Run .ci/run afterwards.
 constraints: $(VENV)/.dev

@@ -1,7 +1,6 @@
 """The manual's examples run, and its links and flags exist."""
 
 import contextlib
-import dataclasses
 import doctest
 import importlib
 import inspect
@@ -15,6 +14,7 @@ import samebits
 from samebits import Recipe, TrainConfig, schema, targets, yamls
 from samebits.cli import entry
 from samebits.cli.commands import COMMANDS
+from scripts import write_reference
 from tests.conftest import ROOT
 from tests.test_interface import PAGES, flags_of
 
@@ -57,15 +57,17 @@ def test_links_commands_and_yaml_are_valid(page, monkeypatch):
             assert schema.build(Recipe if {"rules", "activations"} & data.keys() else TrainConfig, data)
 
 
-def test_every_setting_is_in_the_reference():
-    page = (ROOT / "docs" / "training.md").read_text()
-    assert [name for name in vars(TrainConfig()) if f"`{name}`" not in page] == []
-    names = [name for target in targets.all_targets() for name in target.presets]
-    for name in samebits.quant.__all__:
-        if isinstance(kind := getattr(samebits.quant, name), type) and dataclasses.is_dataclass(kind):
-            names += [name, *(field.name for field in dataclasses.fields(kind))]
+def test_the_reference_is_that_of_the_source():
+    for path, text in write_reference.pages().items():
+        assert path.read_text(encoding="utf-8") == text, f"{path.name} is out of date; run `make reference`"
+
+
+def test_every_flag_has_a_meaning_and_every_preset_is_listed():
+    assert (
+        re.findall(r"(?m)^\| (\S+) \|.*\|  \|$", (write_reference.FOLDER / "commands.md").read_text()) == []
+    )
     page = (ROOT / "docs" / "reference.md").read_text()
-    assert [name for name in names if name not in page] == []
+    assert [name for target in targets.all_targets() for name in target.presets if name not in page] == []
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from tests.conftest import ROOT
 
 MODULES = (samebits, samebits.quant, samebits.data)
 RESULTS = (Summary, WeightSummary, Plan, Verification, Check)
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def flags_of(command):
@@ -59,7 +59,7 @@ def shown():
     # The manual sends its reader to `help()` for the functions' arguments.
     texts += [getattr(m, n).__doc__ for m in MODULES for n in m.__all__ if inspect.isfunction(getattr(m, n))]
     words = set(re.findall(r"\w+", text := "\n".join(texts))) | set(
-        re.findall(r"\w+", text.replace("-", "_"))
+        re.findall(r"\w+", text.replace("--", " ").replace("-", "_"))
     )
     for line in interface():
         owner, _, part = line.partition(": ")

@@ -59,7 +59,9 @@ class Plan:
     model: Model
     """A hub id, checkpoint, run or export."""
     data: Path
+    """Text or speech on which each weight's sensitivity is measured."""
     to: Literal["openvino", "coreml", "onnx", "gguf", "mlx", "dmx"]
+    """The target, whose formats the plan chooses from."""
     size: str
     """The most that the export's weight file may take, as in 300MB or 1.5GiB."""
     out: Path = Path("recipe.yaml")
@@ -98,8 +100,8 @@ class Quantize:
     data: Path | None = None
     """Text or speech to calibrate on. A language model needs none, since it writes its own."""
     calibration_batches: int | None = None
-    """The default is 16 of speech (40 for whisper-tiny, or at 3 bits or fewer), or 24,576 tokens of text,
-    more for a wide model."""
+    """How many batches calibration uses. The default is 16 of speech (40 for whisper-tiny, or at 3 bits or
+    fewer), or 24,576 tokens of text, more for a wide model."""
     steps: int | None = None
     """Steps of distillation after calibration. The default is none at 4 bits or more, and otherwise 200, or
     as many of them as a CPU can afford."""
@@ -206,6 +208,7 @@ class Verify:
     """Check an export's bits, and its outputs in the target's runtime."""
 
     export: Annotated[Positional[Path], tyro.conf.arg(metavar="OUT")]
+    """The exported folder or file."""
     against: str | None = None
     """The run or model that it should equal."""
     data: Path | None = None
@@ -225,6 +228,7 @@ class Eval:
     model: Model
     """A hub id, checkpoint, run or export."""
     data: Path
+    """Text, token ids, MIDI files or recordings to score on."""
     teacher: str | None = None
     """The model that KL is measured from, or `none`. The default is the float checkpoint that this one began
     as."""
@@ -267,6 +271,7 @@ class Transcribe:
     model: Model
     """A hub id, checkpoint, run or export."""
     audio: Annotated[Positional[tuple[Path, ...]], tyro.conf.arg(metavar="AUDIO...")]
+    """One or more audio files."""
     format: Literal["text", "srt", "vtt", "json"] = "text"
     """With several files, each has a line of `text` after its path and a tab, or a line of `json`."""
     language: str | None = None
@@ -335,11 +340,15 @@ class Generate:
     out: Path | None = None
     """For Aria, the MIDI file to write."""
     max_tokens: int = 64
+    """The most tokens to add."""
     temperature: float | None = None
-    """Decoding is greedy unless this, --top-k or --top-p is given."""
+    """Divides the logits. Decoding is greedy unless this, --top-k or --top-p is given."""
     top_k: int | None = None
+    """Draw from only this many of the likeliest tokens."""
     top_p: float | None = None
+    """Draw from only the likeliest tokens whose probabilities add up to this."""
     seed: int = 0
+    """The same seed gives the same tokens."""
     tokenizer: str | None = None
     """A tokenizer.json, or a folder or hub id that has one."""
     chat: Switch = False
@@ -365,9 +374,11 @@ class Sample:
     out: Path
     """A new .npy file, for --data."""
     sequences: int = 256
+    """How many sequences to write."""
     length: int = 256
     """Tokens in each sequence."""
     seed: int = 0
+    """The same seed gives the same tokens."""
 
     def run(self) -> int:
         print(samebits.sample(**vars(self)))

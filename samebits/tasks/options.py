@@ -12,7 +12,8 @@ class DataOptions:
     """How files become batches, for training, evaluation and verification alike."""
 
     batch_size: int | None = None
-    """Examples in one pass. The default is 2 recordings, or sequences of about 1,024 tokens in all."""
+    """Examples in one pass. The default is 2 recordings or windows, 4 sequences, or conversations of about
+    1,024 tokens in all."""
     sequence_length: int | None = None
     """Cut the data into sequences of this many tokens. Without it, conversations and prompts with their
     completions stay whole, and other text is cut at 256."""

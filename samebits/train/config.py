@@ -26,15 +26,16 @@ class CommonSettings:
     recipe: str | None = None
     """A preset, a recipe file or `none`. The default is the recipe that the model carries."""
     epochs: float | None = None
-    """Passes over the data. Without this or `steps`, the length of the run follows from the data."""
+    """Passes over the data. Without this or `steps`, the length of the run follows from the data, or is
+    200 steps."""
     steps: int | None = None
     """Optimizer steps, in place of `epochs`. 0 gives calibration alone."""
     learning_rate: float | None = None
-    """AdamW's peak rate. The default follows from the model, the data and the formats. With 0, only scales
-    and tables learn."""
+    """AdamW's peak rate. The default follows from the model, the data and the formats, and is
+    otherwise 3e-5. With 0, only scales and tables learn."""
     eval_data: Path | None = None
-    """Data on which to evaluate, and to choose `RUN/best`. Without it, a large set of answers has a little
-    held out."""
+    """Data on which to evaluate, at step 0, every `eval_every` steps and at the end. `RUN/best` has the
+    lowest objective on it. Without it, a large set of answers has a little held out."""
     distill: float | None = None
     """The share of distillation in the loss: 0 learns the data, and 1 only imitates the teacher. The default
     is 0 for data with answers, unless there is a `teacher`."""
@@ -45,11 +46,13 @@ class FormatSettings:
     """How the weights are quantized."""
 
     to: str | None = None
-    """The target that the model is for. A recipe that it cannot hold is refused before any training."""
+    """The target that the model is for. A recipe that it cannot hold is refused before any training.
+    It is `export`'s default, and text is tokenized as in its runtime. Without it, a recipe that its own
+    target cannot hold gets a warning."""
     like: Path | None = None
     """The Core ML Conformer that `export` will fill. If that program hears its padding, so does the run."""
     contract: Literal["fluidaudio", "unmasked"] | None = None
-    """The same for a new program, as in `export`."""
+    """The inputs of the new Core ML Conformer that `export` will write. An `unmasked` one hears padding."""
     window: int | None = None
     """The feature frames of that new program."""
     size: int | str | None = None
@@ -60,13 +63,15 @@ class FormatSettings:
     """What training does to scales and tables, in place of every rule's own setting."""
     quantize_from: int | None = None
     """Take this many steps in float, and only then round the weights. The default is all the steps when
-    pretrained float weights are fine-tuned into 4 bits or more, and otherwise 0."""
+    pretrained float weights are fine-tuned into 4 bits or more, and otherwise 0. The optimizer's state goes
+    on. Such a run learns from labels, unless it has a `teacher` or a `distill`."""
     calibrate: bool | None = None
     """Choose the rounding from data. The default is yes for newly quantized pretrained weights."""
     calibration_batches: int = 16
     """How many batches of the training data calibration uses."""
     own_text: bool | None = None
-    """Let a language model write some of those batches itself. The default is yes if it learns answers."""
+    """Let a language model write some of those batches itself. The default is yes if it learns answers. It
+    then writes at least a quarter of them, and otherwise at least half."""
     guided_rounding: bool = True
     """In a run that distils or begins in float, calibration weighs each position and output by its effect on
     the predictions."""
@@ -91,10 +96,11 @@ class LearningSettings:
     labels_as_written: bool = False
     """Also learn the transcripts' lack of case or punctuation. By default the model then keeps its own."""
     augment: bool = False
-    """SpecAugment on speech."""
+    """SpecAugment on speech. The teacher hears the same masked input."""
     vary_speech: bool | None = None
     """Change the speed, level and noise of a recording each time that a step hears it. It is for a run that
-    only distils, and is the default if that run quantizes to 3 bits or fewer."""
+    only distils, and is the default if that run quantizes to 3 bits or fewer. A take is up to 12% faster or
+    slower, from 15 dB softer to 5 dB louder, and over noise that is 10 to 45 dB below it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,7 +108,7 @@ class OptimizerSettings:
     """The optimizer and its schedule."""
 
     accumulate: int = 1
-    """Batches whose gradients make one step."""
+    """Batches whose gradients make one step. Each counts by its tokens."""
     state_learning_rate: float | None = None
     """The peak rate of learned scales and tables, relative to their size. The default is 3e-4, or more in
     distillation into narrow formats."""
@@ -111,13 +117,14 @@ class OptimizerSettings:
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """After the warm-up, the rate falls to zero along a cosine or a line, or stays."""
     weight_decay: float = 0.0
-    """On matrices only."""
+    """AdamW's weight decay, on matrices only."""
     clip_norm: float = 1.0
     """The largest global norm of a gradient."""
     ema_decay: float | None = None
-    """Evaluate, save and return an exponential moving average of the parameters, with this decay."""
+    """Evaluate, save and return an exponential moving average of the parameters, with this decay. It is
+    corrected for its start, as Adam's moments are, and begins anew at `quantize_from`."""
     seed: int = 0
-    """For the order of the data, augmentation and random weights."""
+    """The random seed for the order of the data, augmentation and random weights."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -129,11 +136,12 @@ class RunningSettings:
     save_every: int = 100
     """Steps between checkpoints."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of the steps' activations and products. Weights, the optimizer and evaluation stay float32."""
+    """The type of the steps' activations and products. Weights, the optimizer and evaluation stay float32."""
     remat: bool | None = None
     """Compute each layer again in the backward pass. The default is yes if memory is short."""
     workers: int = 2
-    """Threads that read and prepare batches ahead of the steps. With 0, the training thread does it."""
+    """Threads that read and prepare batches ahead of the steps. With 0, the training thread does it. The
+    batches do not depend on their number."""
     distributed: bool = False
     """Join the other hosts of a TPU pod or a cluster job. JAX_COORDINATOR_ADDRESS implies it."""
 

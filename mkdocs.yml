@@ -1,0 +1,42 @@
+# `make docs` builds the manual into build/site. It first copies the pages, and what they link to, to docs_dir.
+site_name: samebits
+docs_dir: build/manual
+site_dir: build/site
+strict: true
+use_directory_urls: false
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+nav:
+  - README.md
+  - Jobs:
+      - docs/quantizing.md
+      - docs/training.md
+      - docs/text.md
+      - docs/speech.md
+      - docs/aria.md
+      - docs/npu.md
+      - docs/own-loop.md
+      - docs/accelerators.md
+  - Targets:
+      - docs/gguf.md
+      - docs/whisper-cpp.md
+      - docs/mlx.md
+      - docs/openvino.md
+      - docs/onnx.md
+      - docs/coreml.md
+      - docs/dmx.md
+  - Results:
+      - docs/quality.md
+      - docs/speed.md
+  - Reference:
+      - docs/reference/commands.md
+      - docs/reference/python.md
+      - docs/reference/formats.md
+      - docs/reference.md
+      - CHANGELOG.md
+  - Development:
+      - CONTRIBUTING.md
+      - docs/architecture.md
