@@ -105,7 +105,7 @@ def _keep_compilations(command: Any) -> None:
     """A run on several hosts keeps its own."""
     from samebits.train import compilations, devices
 
-    if not (isinstance(command, Train) and devices.is_to_join(asked=command.distributed)):
+    if not (isinstance(command, Train) and devices.is_to_join(asked=command.running.distributed)):
         compilations.keep_on_this_host()
 
 

@@ -136,10 +136,11 @@ def _passes_trial(
     shapes = (2, time, 2 * sharing, size), (2, keys, 2, size), (2, keys, 2, size)
     inputs = [generator.normal(0, 0.5, shape).astype(jnp.bfloat16) for shape in shapes]
     if is_packed:
-        mask = dataclasses.replace(mask, segments=np.int32(np.arange(time) * np.array([[1], [3]]) // time))
+        segments: Any = (np.arange(time) * np.array([[1], [3]]) // time).astype(np.int32)
+        mask = dataclasses.replace(mask, segments=segments)
 
     def gradients(kernel: Kernel) -> np.ndarray:
-        found = jax.jit(jax.grad(lambda x: jnp.square(kernel(*x, mask)).sum()))(inputs)
+        found = jax.jit(jax.grad(lambda q, k, v: jnp.square(kernel(q, k, v, mask)).sum(), (0, 1, 2)))(*inputs)
         return np.concatenate([np.ravel(x) for x in found], dtype=np.float32)
 
     try:
