@@ -31,7 +31,7 @@ class Mask:
         """For self-attention, as `[batch or 1, time, time]`. None if nothing is hidden."""
         if not self.causal and self.segments is None:
             return None
-        if self.causal and self.window is None:
+        if self.causal and self.window is None:  # The same as `allows`, in the nodes that exports have.
             visible = jnp.tri(time, dtype=bool)[None]
         else:
             visible = self.allows(jnp.arange(time)[:, None], jnp.arange(time))[None]

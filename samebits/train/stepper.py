@@ -201,10 +201,7 @@ def plain_copy(teacher: nnx.Module, dtype: str) -> nnx.Module:
 
 
 def _buffers_apart(function: Any) -> Any:
-    def training_step(state: TrainState, buffers: Tree, *rest: Any) -> Any:
-        return function(state._replace(buffers=buffers), *rest)
-
-    return training_step
+    return lambda state, buffers, *rest: function(state._replace(buffers=buffers), *rest)
 
 
 def _put(values: Tree, shapes: Tree) -> Tree:
