@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__
 from onnx import numpy_helper
 
 import samebits
@@ -192,7 +193,9 @@ def feeds_for(model, graph):
 
 
 def quantized_by_vendor(name, to, folder, **settings):
-    model = in_float(name)
+    # NNCF leaves all 8 bits to a tied table, whose products saturate on an x86 processor without VNNI.
+    saturates = (name, to) == ("llama", "openvino") and not __cpu_features__["AVX512VNNI"]
+    model = in_float(name, **{"tie_word_embeddings": False} if saturates else {})
     source = samebits.export(model, folder / "float", to)
     graph = next(
         path
