@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 PLUGIN := $(VENV)/cuda-compiler
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # These tests are about what the compiler does to our arithmetic, so they get it as users have it.
@@ -21,9 +21,9 @@ export ORT_DISABLE_TELEMETRY := 1
 # Without its bytecode, each of the tests' many processes would compile JAX's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 # Large arrays come and go all the time, and cost far fewer page faults in huge pages.
-test test-slow: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
+test test-slow test-thorough: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-slow lint docs reference constraints compile-gpu accelerator-check
+.PHONY: demo test test-slow test-thorough lint docs reference constraints compile-gpu accelerator-check
 
 demo: $(VENV)/.demo
 	$(BIN)/samebits demo
@@ -32,9 +32,11 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARITHMETIC)
 	$(PYTEST) -m "not slow" $(addprefix --ignore=,$(ARITHMETIC)) --quick-compile
 
-test-slow: $(VENV)/.dev $(PLUGIN)
-	$(PYTEST) -m slow --no-loadscope-reorder --durations 5 $(REAL_SIZE)
-	$(PYTEST) -m slow --durations 5 $(addprefix --ignore=,$(REAL_SIZE)) --quick-compile
+test-slow: CHOSEN := slow and not thorough
+test-thorough: CHOSEN := thorough
+test-slow test-thorough: $(VENV)/.dev $(PLUGIN)
+	$(PYTEST) -m "$(CHOSEN)" --no-loadscope-reorder --durations 15 $(REAL_SIZE)
+	$(PYTEST) -m "$(CHOSEN)" --durations 15 $(addprefix --ignore=,$(REAL_SIZE)) --quick-compile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import ctypes
 import gc
 import importlib.metadata
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -67,7 +68,11 @@ def llama_cpp():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    lines = (ROOT / "tests" / "thorough.txt").read_text().splitlines()
+    thorough = re.compile("|".join(f"tests/{line}" for line in lines if not line.startswith("#")))
     for item in items:
+        if thorough.match(item.nodeid):
+            item.add_marker(pytest.mark.thorough)
         if {"shared", "llama_cpp"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
