@@ -17,8 +17,7 @@ from benchmarks import h100  # isort: skip
 import jax
 import numpy as np
 
-from benchmarks import calibration_writes
-from benchmarks.large_hybrid import SHAPE
+from benchmarks import calibration_writes, full_size
 from samebits.calibration.engine import sequence, streams
 from samebits.calibration.engine.program import TracedPass
 from samebits.calibration.methods import gptq
@@ -28,7 +27,7 @@ from samebits.layers.apply import apply_recipe
 from samebits.layers.compiled import lean_options
 from samebits.layers.products import rough_products
 from samebits.layers.slots import Slot, slots
-from samebits.models.deltanet import DeltaNet
+from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.targets.recipes import resolve
 
 
@@ -83,7 +82,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=128)
     parser.add_argument("--length", type=int, default=2048)
     options = parser.parse_args()
-    apply_recipe(model := DeltaNet(SHAPE), resolve("gguf-q4_k_m", model), state="abstract")
+    model = DeltaNet(DeltaNetConfig(**full_size.QWEN_9B))
+    apply_recipe(model, resolve("gguf-q4_k_m", model), state="abstract")
     by_path, seen, largest = slots(model), set(), 0
     with rough_products(True), jax.default_matmul_precision("highest"):
         (program,) = streams.trace(model, [np.zeros((1, options.length), np.int32)], predict, {})

@@ -21,6 +21,18 @@ ARCHITECTURES = {
     },
     "conformer": {"num_hidden_layers": 24},  # Parakeet 0.6B's encoder
 }
+QWEN_9B = {
+    "vocab_size": 248_320,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "tie_word_embeddings": False,
+}
 BATCHES = {
     "delta_rule": (4, 2048, 16),
     "deltanet": (4, 2048),

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.func import functional_call
 from torch.nn import functional
-from torch.nn.utils import parametrize
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
@@ -51,25 +51,35 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None
 
 
-class _Int4(torch.nn.Module):
+class _Int4:
     def __init__(self, scale: torch.Tensor) -> None:
-        super().__init__()
         self.scale, self.stored = scale[..., None], scale[..., None].half().float()
 
-    def forward(self, w: torch.Tensor) -> torch.Tensor:
+    def __call__(self, w: torch.Tensor) -> torch.Tensor:
         codes = (w.detach().view(len(w), -1, 128) / self.scale).round_().clamp_(-8, 7)
         return _StraightThrough.apply(w, codes.mul_(self.stored).view(w.shape))
 
 
-class _Palette(torch.nn.Module):
-    def __init__(self, table: torch.Tensor) -> None:
-        super().__init__()
-        self.table = table[0].half().float().sort().values
-        self.bounds = (self.table[1:] + self.table[:-1]) / 2
+class _Palette:
+    """Finds the nearest entry with one comparison, on an even grid whose cells hold at most one bound."""
 
-    def forward(self, w: torch.Tensor) -> torch.Tensor:
-        indices = torch.bucketize(w.detach(), self.bounds, out_int32=True)
-        return _StraightThrough.apply(w, self.table.index_select(0, indices.view(-1)).view(w.shape))
+    def __init__(self, table: torch.Tensor) -> None:
+        self.table = table[0].half().float().unique()
+        bounds = (self.table[1:] + self.table[:-1]) / 2
+        self.low, self.rate = bounds[0], 2 / bounds.diff().min()
+        self.last = ((bounds[-1] - self.low) * self.rate).ceil()
+        cells = torch.arange(int(self.last) + 1, dtype=torch.int32, device=table.device)
+        self.first = torch.bucketize(cells, self._cell(bounds), out_int32=True)
+        self.bounds = functional.pad(bounds, (0, 1), value=torch.inf)
+
+    def _cell(self, x: torch.Tensor) -> torch.Tensor:
+        return ((x - self.low) * self.rate).clamp_(min=0).clamp_(max=self.last).int()
+
+    def __call__(self, w: torch.Tensor) -> torch.Tensor:
+        flat = w.detach().view(-1)
+        index = self.first.index_select(0, self._cell(flat))
+        index += flat > self.bounds.index_select(0, index)
+        return _StraightThrough.apply(w, self.table.index_select(0, index).view(w.shape))
 
 
 class Side:
@@ -90,19 +100,17 @@ class Side:
         if name == "delta_rule":
             self.inputs = [x.to(x.dtype if key == "g" else self.dtype) for key, x in arrays.items()]
             self.parameters = [x.requires_grad_() for x in self.inputs[:5]]
-            self.rule = (
-                torch.compile(torch_chunk_gated_delta_rule)
-                if mode == "compiled"
-                else torch_chunk_gated_delta_rule
-            )
-            return
+        else:
+            self._start(arrays, architecture or {})
+        if mode == "compiled":  # The quantizers, the model and the loss are one graph.
+            self._loss = torch.compile(self._loss)
+
+    def _start(self, arrays: dict[str, torch.Tensor], sizes: dict[str, int]) -> None:
         self.batch = {key.partition("/")[2]: x for key, x in arrays.items() if key.startswith("batch/")}
-        self.model = self._model(arrays, architecture or {})
+        self.quantizers: dict[str, Any] = {}
+        self.model = self._model(arrays, sizes)
         self.parameters = [x for x in self.model.parameters() if x.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, 1e-6, weight_decay=0.01, fused=True)
-        if mode == "compiled":  # Layer by layer, as PyTorch advises: equal layers share one compilation.
-            for layer in getattr(self.model, "model", self.model).layers:
-                layer.compile()
 
     def _model(self, arrays: dict[str, torch.Tensor], sizes: dict[str, int]) -> Any:
         with torch.device(self.place):
@@ -124,26 +132,32 @@ class Side:
             if kind == "weight":
                 tensors[path].copy_(arrays.pop(key))
             elif kind != "batch":
-                quantizer = (_Int4 if kind == "scale" else _Palette)(arrays[key])
-                tied = [model.lm_head] if path == "embed_tokens.weight" else []
-                for module in (body.get_submodule(path.removesuffix(".weight")), *tied):
-                    parametrize.register_parametrization(module, "weight", quantizer, unsafe=True)
+                name = path if body is model else f"model.{path}"
+                self.quantizers[name] = (_Int4 if kind == "scale" else _Palette)(arrays[key])
+        self.weights = dict(model.named_parameters())
         return model.eval()  # No dropout, and batch norm's running statistics, as on our side.
 
     def _loss(self) -> torch.Tensor:
         if self.name == "delta_rule":
-            return functional.mse_loss(self.rule(*self.inputs[:5])[0].float(), self.inputs[5].float())
+            outputs = torch_chunk_gated_delta_rule(*self.inputs[:5])[0]
+            return functional.mse_loss(outputs.float(), self.inputs[5].float())
+        rounded = {name: quantizer(self.weights[name]) for name, quantizer in self.quantizers.items()}
         if self.name == "deltanet":
-            return self.model(self.batch["ids"].long(), labels=self.batch["ids"].long()).loss
+            ids = self.batch["ids"].long()
+            rounded["lm_head.weight"] = rounded["model.embed_tokens.weight"]
+            return functional_call(self.model, rounded, ids, {"labels": ids}, tie_weights=False).loss
         features = self.batch["features"].mT if self.name == "whisper" else self.batch["features"]
-        return functional.mse_loss(self.model(features).last_hidden_state.float(), self.batch["target"])
+        states = functional_call(self.model, rounded, features, tie_weights=False).last_hidden_state
+        return functional.mse_loss(states.float(), self.batch["target"])
 
     def step(self) -> float:
         with torch.autocast(self.place, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             loss = self._loss()
         loss.backward()
         if self.name != "delta_rule":
-            torch.nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
+            # The fused optimizer divides by `grad_scale`, so clipping needs no pass of its own.
+            norm = torch.nn.utils.get_total_norm([x.grad for x in self.parameters], foreach=True)
+            self.optimizer.grad_scale = norm.clamp(min=1)
             self.optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None

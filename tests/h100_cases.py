@@ -74,7 +74,7 @@ if __name__ == "__main__":
         "formats": {str(format): of_format(format) for format in FORMATS},
         "search": [of_search(bits) for bits in (4, 8)],
         "gated product": of_gated_product().count('custom_call_target="__cublas'),
-        "delta_rule": compile_gpu.measure("delta_rule", 1, None),
+        "delta_rule": compile_gpu.measure("delta_rule"),
         "steps": {family: of_step(family, 1) for family in ("deltanet", "whisper")},
         "eight cards": of_step("whisper", 8),
     }

@@ -1,6 +1,7 @@
 """Softmax attention and its key-value caches."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -12,10 +13,13 @@ from samebits.layers import fused_attention
 from samebits.layers.long_attention import attend_in_blocks
 from samebits.layers.mask import Mask
 from samebits.layers.operations import exporting, operation, softmax
+from samebits.layers.placement import step_on_one_cpu
 from samebits.layers.products import wide_einsum
+from samebits.layers.stack import costly
 
 _SCORES_AT_ONCE = 1 << 19
 """With more scores than this in one head, they are computed in blocks and not kept."""
+_BAND = 128
 
 unpacked_rows = jax.make_user_context(False)
 """`with unpacked_rows(True):` promises that each row has one document, and padding only at its end. A causal
@@ -70,7 +74,17 @@ def _in_xla(q: Array, k: Array, v: Array, mask: Mask | Array) -> Array:
     q, k, v = (jnp.repeat(x, heads // x.shape[2], axis=2).transpose(0, 2, 1, 3) for x in (q, k, v))
     if isinstance(mask, Mask) and time * k.shape[2] > _SCORES_AT_ONCE:
         return attend_in_blocks(q, k, v, mask).transpose(0, 2, 1, 3)
-    return _attend(q, k, v, mask.dense(time) if isinstance(mask, Mask) else mask).transpose(0, 2, 1, 3)
+    visible = mask.dense(time) if isinstance(mask, Mask) else mask
+    if visible is not None and isinstance(mask, Mask) and mask.causal and step_on_one_cpu.value:
+        return _attend_below_diagonal(q, k, v, visible).transpose(0, 2, 1, 3)
+    return _attend(q, k, v, visible).transpose(0, 2, 1, 3)
+
+
+def _attend_below_diagonal(q: Array, k: Array, v: Array, visible: Array) -> Array:
+    """Causal attention in bands of queries, each of which skips the keys that come after it."""
+    bands = itertools.pairwise(np.linspace(0, q.shape[2], max(q.shape[2] // _BAND, 1) + 1, dtype=int))
+    parts = [_attend(q[:, :, a:b], k[:, :, :b], v[:, :, :b], visible[:, a:b, :b]) for a, b in bands]
+    return jnp.concatenate(parts, axis=2)
 
 
 def _attend(q: Array, k: Array, v: Array, mask: Array | None) -> Array:
@@ -86,7 +100,7 @@ def positions_in(segments: Array) -> Array:
     """`[batch, time]`: each token's distance from the start of its run of equal segment ids."""
     index = jnp.arange(segments.shape[1])
     starts = jnp.pad(segments[:, 1:] != segments[:, :-1], ((0, 0), (1, 0)))
-    return index - lax.cummax(jnp.where(starts, index, 0), axis=1)
+    return costly(index - lax.cummax(jnp.where(starts, index, 0), axis=1))
 
 
 class KVCache(NamedTuple):

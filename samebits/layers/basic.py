@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array, lax
 
 from samebits.layers.operations import exporting, operation
-from samebits.layers.products import rough_matmul, rough_products
+from samebits.layers.placement import step_on_one_cpu
+from samebits.layers.products import cpu_matmul, rough_matmul, rough_products
 from samebits.layers.site import Site
 from samebits.layers.weight import NORMAL, ONES, ZEROS, Fold, Init, Weight
 
@@ -31,6 +32,8 @@ def matmul(x: Array, matrix: Array) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     if rough_products.value:
         product = rough_matmul(rows, matrix).astype(x.dtype)
+    elif step_on_one_cpu.value:
+        product = cpu_matmul(rows, matrix.astype(x.dtype))
     else:
         product = jnp.einsum("ni,oi->no", rows, matrix.astype(x.dtype))
     return product.reshape(*x.shape[:-1], matrix.shape[0])

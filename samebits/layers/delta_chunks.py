@@ -18,7 +18,7 @@ from samebits.layers.products import wide_einsum
 from samebits.layers.stack import COSTLY, costly
 
 _EXACT = lax.Precision.HIGHEST
-_UNROLLED, _LONGEST_LOOP = 4, 16
+_LONGEST_LOOP = 8
 
 _keep = functools.partial(checkpoint_name, name="kept")
 
@@ -101,7 +101,7 @@ def _scan_states(state: Array, *by_chunk: Array, reverse: bool) -> tuple[Array, 
             state,
             by_chunk,
             reverse=reverse,
-            unroll=_UNROLLED,
+            unroll=_LONGEST_LOOP,
         )
     # Two chunks in a row act as one, which halves the loop. The states between them are filled in at once.
     order = slice(None, None, -1 if reverse else 1)

@@ -25,6 +25,7 @@ from jax import Array, lax
 from samebits.layers import delta_chunks
 from samebits.layers.attention import positions_in
 from samebits.layers.operations import exporting, operation
+from samebits.layers.stack import costly
 
 _FORGET = -1e4
 """A log decay whose exponential is exactly zero."""
@@ -118,7 +119,7 @@ def _prepare(
     g = jnp.maximum(g, _FORGET)
     if segments is not None:
         real = segments != 0
-        follows_another = (positions_in(segments) == 0) & (jnp.cumsum(real, axis=1) > 1)
+        follows_another = costly((positions_in(segments) == 0) & (jnp.cumsum(real, axis=1) > 1))
         g = jnp.where(real[..., None], jnp.where(follows_another[..., None], _FORGET, g), 0)
         beta = jnp.where(real[..., None], beta, 0)
     if state is None:
@@ -147,6 +148,6 @@ def causal_convolution(
     for back in range(1, reach + 1):
         shifted = padded[:, reach - back : reach - back + time]
         if segments is not None:
-            shifted = jnp.where(depth[..., None] >= back, shifted, 0)
+            shifted *= (depth[..., None] >= back).astype(x.dtype)
         y = y + shifted * taps[reach - back]
     return y, padded[:, time:]

@@ -17,6 +17,8 @@ _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", defa
 step_mesh = jax.make_user_context(None)
 """`with step_mesh(mesh):` tells the layers the mesh of the step that is being traced. A batch's examples lie
 along its first axis."""
+step_on_one_cpu = jax.make_user_context(False)
+"""`with step_on_one_cpu(True):` tells layers and losses that a single CPU will run that step."""
 
 
 def sharding_of(shape: Shape, mesh: Mesh | AbstractMesh, format: Format | None = None) -> NamedSharding:

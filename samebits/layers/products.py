@@ -1,4 +1,4 @@
-"""Products whose operands stay narrow in the backward pass too."""
+"""Matrix products with gradients of their own: in narrow operands, or laid out for a CPU."""
 
 import functools
 from typing import Any
@@ -12,6 +12,33 @@ rough_products = jax.make_user_context(False)
 
 Sums and everything else stay float32. It is for statistics and sampling, which need few digits.
 """
+
+
+_WORTH_TRANSPOSING = 500
+"""A transposition pays if the product has this many multiplications for each element that is moved."""
+
+
+@jax.custom_jvp
+def cpu_matmul(rows: Array, matrix: Array) -> Array:
+    """`rows: [n, in]` times `matrix: [out, in]`, with the gradient that is fastest on a CPU.
+
+    The matrix's gradient sums over the first axis of both operands, and XLA's fastest kernels cannot do that.
+    So one operand is transposed in memory first.
+    """
+    return jnp.einsum("ni,oi->no", rows, matrix)
+
+
+def _by_matrix(change: Array, _: Array, rows: Array, matrix: Array) -> Array:
+    (count, inputs), outputs, kept = rows.shape, len(matrix), lax.optimization_barrier
+    for_outputs, for_rows = count * outputs, (count + outputs) * inputs
+    if min(for_outputs, for_rows) * _WORTH_TRANSPOSING > count * inputs * outputs:
+        return jnp.einsum("ni,oi->no", rows, change)
+    if for_outputs <= for_rows:
+        return kept(jnp.einsum("oi,ni->on", change, rows)).T
+    return jnp.einsum("in,io->no", kept(rows.T), kept(change.T))
+
+
+cpu_matmul.defjvps(lambda change, _, rows, matrix: jnp.einsum("ni,oi->no", change, matrix), _by_matrix)
 
 
 def wide_einsum(subscripts: str, a: Array, b: Array) -> Array:

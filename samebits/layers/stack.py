@@ -1,5 +1,6 @@
 """The repeated block of a model: the unit that is compiled once, or computed again instead of stored."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -85,7 +86,7 @@ def run_layers(
     ]
     # A loop would store every intermediate that XLA otherwise fuses away, so the cheap ones are made again.
     policy = None if layers[0].recompute else _is_costly
-    forward = jax.checkpoint(_layer_forward, static_argnums=0, policy=policy)
+    forward = jax.checkpoint(_packed_forward, static_argnums=0, policy=policy)
     for start, period, count in _repeats(kinds):
 
         def body(x: Array, group: Any, start: int = start) -> tuple[Array, list[Any]]:
@@ -96,12 +97,52 @@ def run_layers(
             return x, found
 
         groups = [inputs[start + turn * period :][:period] for turn in range(count)]
+        stacks = jax.tree.map(lambda *leaves: jnp.stack(leaves), *groups)
+        stacks = [(_Packed.of(state), arguments) for state, arguments in stacks]
         # The first layer may widen the dtype, which a loop cannot.
-        x = x.astype(jax.eval_shape(body, x, groups[0])[0].dtype)
-        x, stacked = lax.scan(body, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *groups))
+        x = x.astype(jax.eval_shape(body, x, jax.tree.map(lambda leaf: leaf[0], stacks))[0].dtype)
+        x, stacked = lax.scan(body, x, stacks)
         for turn in range(count):
             extras += jax.tree.map(lambda leaf, turn=turn: leaf[turn], stacked)
     return x, extras
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Packed:
+    """Stacked layers' arrays, with all their vectors side by side in one.
+
+    A loop launches a kernel to read each of its arrays, and another to write that one's gradient.
+    """
+
+    vectors: Array | None
+    others: list[Array]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    """For each array, its length if it is among the vectors, or else 0."""
+
+    @classmethod
+    def of(cls, stacks: Any) -> "_Packed":
+        leaves, structure = jax.tree.flatten(stacks)
+        sizes = tuple(x.shape[1] if x.ndim == 2 and x.dtype == jnp.float32 else 0 for x in leaves)
+        vectors = [_on_every_device(x) for x, size in zip(leaves, sizes, strict=True) if size]
+        others = [x for x, size in zip(leaves, sizes, strict=True) if not size]
+        return cls(jnp.concatenate(vectors, axis=1) if vectors else None, others, structure, sizes)
+
+    def of_one_layer(self) -> Any:
+        """The original tree, inside the loop."""
+        vectors = iter(() if self.vectors is None else lax.split(self.vectors, [*filter(None, self.sizes)]))
+        others = iter(self.others)
+        return self.structure.unflatten([next(vectors if size else others) for size in self.sizes])
+
+
+def _on_every_device(x: Array) -> Array:
+    mesh = step_mesh.value
+    return x if mesh is None else lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
+
+
+def _packed_forward(structure: nnx.GraphDef[Any], state: _Packed, x: Array, *rest: Any) -> Any:
+    return _layer_forward(structure, state.of_one_layer(), x, *rest)
 
 
 def _repeats(kinds: Sequence[Any]) -> Iterator[tuple[int, int, int]]:

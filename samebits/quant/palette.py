@@ -20,6 +20,7 @@ from samebits.quant.host import on_host
 WIDTHS = (1, 2, 3, 4, 6, 8)
 _COMPARED_BITS = 4
 """Up to this width, comparing with every bound is faster than bisection."""
+_GRID = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Palette(Format):
 
     def decode(self, codes: Array, state: State) -> Array:
         table = round_fp16(state["table"])
-        return _look_up(table, codes.reshape(len(table), -1)).reshape(codes.shape)
+        return _entries(table, codes.reshape(len(table), -1)).reshape(codes.shape)
 
     def learning_units(self, state: State) -> State:
         # One unit for a whole table, so that entries near zero move as freely as the others.
@@ -121,6 +122,30 @@ def _look_up(tables: Array, indices: Array) -> Array:
         return table.at[index.astype(jnp.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     return jax.vmap(row)(jnp.asarray(tables), indices)
+
+
+@jax.custom_vjp
+def _entries(tables: Array, codes: Array) -> Array:
+    """`_look_up`, with a gradient that suits the device."""
+    return _look_up(tables, codes)
+
+
+def _to_tables(kept: tuple[Array, Array], cotangent: Array) -> tuple[Array, None]:
+    tables, codes = kept
+
+    def scattered() -> Array:
+        return jax.linear_transpose(lambda tables: _look_up(tables, codes), tables)(cotangent)[0]
+
+    def summed() -> Array:
+        """On an accelerator, a scatter into so few entries makes all threads wait for each other."""
+        numbers = np.arange(tables.shape[1], dtype=codes.dtype)[:, None]
+        return jnp.where(codes[:, None] == numbers, cotangent[:, None], 0).sum(-1)
+
+    is_small = tables.shape[1] <= 1 << _COMPARED_BITS
+    return lax.platform_dependent(cpu=scattered, default=summed if is_small else scattered), None
+
+
+_entries.defvjp(lambda *inputs: (_look_up(*inputs), inputs), _to_tables)
 
 
 def _ordinal(x: Array) -> Array:
@@ -174,8 +199,27 @@ def _bisect(w: Array, bounds: Array) -> Array:
         rank = jnp.broadcast_to(_compare(w, bounds.T[width - 1 :: width, :, None], starts), w.shape)
         return lax.fori_loop(np.int32(compared), levels, halve, rank, unroll=True)
 
-    # Unrolled, the search is several times slower on a CPU.
-    return lax.platform_dependent(
-        cpu=lambda: lax.fori_loop(np.int32(0), levels, halve, jnp.zeros(w.shape, jnp.uint8)),
-        default=without_a_loop,
-    )
+    def in_a_loop() -> Array:
+        """Unrolled, the search is several times slower on a CPU."""
+        is_long = w.shape[1] >= 16 * _GRID
+        rank, open_levels = _from_a_grid(w, bounds) if is_long else (jnp.zeros(w.shape, jnp.uint8), levels)
+        return lax.fori_loop(levels - open_levels, levels, halve, rank)
+
+    return lax.platform_dependent(cpu=in_a_loop, default=without_a_loop)
+
+
+def _from_a_grid(w: Array, bounds: Array) -> tuple[Array, Array]:
+    """Narrows the search with an even grid. Returns where each weight's begins, and how many halvings remain.
+
+    Weights and bounds go through the same rising function, so only bounds at a weight's own point are open.
+    """
+    ends = lax.bitcast_convert_type(_ordinal(bounds), jnp.float32)  # `_ordinal` is its own inverse.
+    low, rate = ends[:, :1], (_GRID - 1) / (ends[:, -1:] - ends[:, :1])
+
+    def point(x: Array) -> Array:
+        return jnp.clip((x - low) * rate, 0, _GRID - 1).astype(jnp.int32)
+
+    below = jax.vmap(lambda points: jnp.searchsorted(points, np.arange(_GRID + 1)))(point(ends))
+    open_levels = 32 - lax.clz(jnp.diff(below).max())
+    starts = jnp.minimum(below, bounds.shape[1] + 1 - (1 << open_levels))
+    return _look_up(starts.astype(jnp.uint8), point(w)), open_levels

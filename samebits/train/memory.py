@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend import core
 
 from samebits.calibration.engine.room import Limits
 from samebits.errors import InputError
@@ -26,6 +27,8 @@ _SMALL = 100e6
 """A model with fewer bytes than this compiles too quickly to be worth another trace."""
 _COMPILER, _KEPT_ON_A_CPU = 0.5e9, 0.5
 """Measured on a CPU: the bytes that compiling keeps, and the share of the activations that XLA stores."""
+_COPIES_OF_LARGEST = 3
+"""An accelerator's working space, in copies of the largest array that is not kept, such as some logits."""
 _COPIES_OF_SCORES, _COPIES_IN_ROUNDING = 12, 6
 """Fitted to calibration's peak on a CPU: copies of a layer's attention scores, and of the largest matrix."""
 _HEAD_SIZE, _LONGEST_BLOCK = 64, 2048
@@ -41,7 +44,7 @@ class Needs:
     """With the decoded weights, which live as long."""
     teacher: int
     activations: int
-    """All that the backward pass reads. XLA fuses some of it away, and adds working space."""
+    """All that the backward pass reads. On an accelerator, it includes XLA's working space."""
 
     @property
     def total(self) -> int:
@@ -62,19 +65,38 @@ def needs(step: Step, batch: Any) -> Needs:
         loss, trained = step.loss_function(*arguments)
         return jax.tree.leaves(jax.vjp(loss, trained, has_aux=True)[1])
 
-    residuals = [
-        x for x in jax.eval_shape(kept, state, values, step.teacher, batch, count) if x.shape not in shapes
-    ]
+    trace, residuals = jax.make_jaxpr(kept, return_shape=True)(state, values, step.teacher, batch, count)
+    working = 0
+    if step.stacked:
+        shapes |= {x.shape for x in state.params.values()}
+        shapes |= {x.shape for x in _arrays_in(trace.jaxpr) if x.shape[1:] in shapes}
+        lasting = shapes | {x.shape for x in residuals}
+        passing = (x for x in _arrays_in(trace.jaxpr) if x.shape not in lasting)
+        working = _COPIES_OF_LARGEST * max((x.size * x.dtype.itemsize for x in passing), default=0)
+    residuals = [x for x in residuals if x.shape not in shapes]
     devices, sharing = (1, 1) if step.mesh is None else (step.mesh.size, step.mesh.axis_sizes[0])
-    # With adapters, a matrix's own gradient is used up as soon as it is made.
-    gradients = _bytes(state.params) + _bytes(values) // devices
+    decoded, activations = _bytes(values) // devices, (_bytes(residuals) + working) // sharing
+    # With adapters, a CPU uses up each matrix's own gradient at once.
+    gradients = _bytes(state.params)
+    if step.stacked:
+        # The passes hold the decoded weights' gradients, and the parameters' get the activations' room.
+        sums = 4 * sum(x.size for x in values.values()) // devices * (step.options.accumulate > 1)
+        gradients = max(decoded + sums, gradients - activations)
     return Needs(
         _bytes((state.params, state.buffers)),
         _bytes((state.optimizer, state.average)),
-        gradients,
+        decoded + gradients,
         _bytes(step.teacher),
-        _bytes(residuals) // sharing,
+        activations,
     )
+
+
+def _arrays_in(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """The shape and dtype of each array that a trace computes, at any depth."""
+    for equation in jaxpr.eqns:
+        yield from (x.aval for x in equation.outvars if isinstance(x.aval, jax.core.ShapedArray))
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _arrays_in(inner)
 
 
 def is_worth_estimating(model: nnx.Module) -> bool:

@@ -13,7 +13,8 @@ from jax import Array, lax
 
 from samebits.layers.dequantized import substitute
 from samebits.layers.foreign import set_compute_dtype
-from samebits.layers.placement import sharding_of, step_mesh
+from samebits.layers.long_attention import scores_at_once
+from samebits.layers.placement import sharding_of, step_mesh, step_on_one_cpu
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import Slot, reseed, sites, slots
 from samebits.layers.stack import Layer
@@ -38,6 +39,7 @@ class StepOptions:
     seed: int
     ema_decay: float | None
     quantize_from: int = 0
+    accumulate: int = 1
     device: Device
     learning: type = nnx.Param
     """`StateOffset` if only scales and tables do."""
@@ -83,6 +85,9 @@ class Step:
         """A batch with more elements than this is recomputed in any case."""
         self.stacked = options.device.is_accelerator
         """Whether layers and weights that repeat are compiled once. It costs copies, which slow a CPU."""
+        # With their gradients, attention's scores take up to a tenth of the memory.
+        memory = min(options.device.memory, 1e12) * (1 if mesh is None else mesh.axis_sizes[0])
+        self._scores_at_once = int(memory / 160)
         self._slots = {
             path: slot
             for path, slot in slots(self._model).items()
@@ -144,23 +149,35 @@ class Step:
             self._configure(model, self.recompute or elements(batch) > self.recompute_above)
             if guide is not None:
                 self._configure(guide, False)
-            with step_mesh(self.mesh):
+            is_one_cpu = self.mesh is None and not self.options.device.is_accelerator
+            with step_mesh(self.mesh), step_on_one_cpu(is_one_cpu), scores_at_once(self._scores_at_once):
                 total, weight = self.loss(model, guide, batch)
             return total, (weight, {p: x for p, x in values_of(buffers).items() if x is not before[p]})
 
         by_path = {path: value for path, value in values.items() if path in self._trained}
         return summed_loss, (by_path, {path: state.params[path] for path in self._read_directly})
 
-    def parameter_gradients(self, state: TrainState, sums: Sums, step: Array) -> Tree:
-        """Takes the mean loss's gradient back through the quantizers, to the parameters."""
+    def parameter_gradients(self, state: TrainState, sums: Sums, step: Array) -> tuple[Tree, Array]:
+        """Takes the mean loss's gradient back through the quantizers. Returns it, and its norm."""
         by_path, direct = sums.gradients
 
         def trained(params: Tree) -> Any:
             values = self._decode(params | state.buffers, step)
             return {path: values[path] for path in by_path}, {path: params[path] for path in direct}
 
-        (gradients,) = jax.vjp(trained, state.params)[1]((by_path, direct))
-        return {path: (g / jnp.maximum(sums.weight, 1)).astype(g.dtype) for path, g in gradients.items()}
+        def mean_gradient(function: Callable[[Any], Any], point: Any) -> Any:
+            (summed,) = jax.vjp(function, point)[1]((by_path, direct))
+            return jax.tree.map(lambda g: (g / jnp.maximum(sums.weight, 1)).astype(g.dtype), summed)
+
+        if not self.stacked:
+            gradients = mean_gradient(trained, state.params)
+            return gradients, optax.tree.norm(gradients).astype(jnp.float32)
+        # Without the barrier, XLA keeps the first rounding's float32 stacks through both passes.
+        params, buffers, _ = lax.optimization_barrier((state.params, state.buffers, sums.loss))
+        state = state._replace(params=params, buffers=buffers)
+        stacks = grouped.Stacks(state.params)
+        stacked = mean_gradient(lambda params: trained(stacks.unstack(params)), stacks.stack(state.params))
+        return stacks.unstack(stacked, grouped.hidden_slices), optax.tree.norm(stacked).astype(jnp.float32)
 
     def update(
         self, state: TrainState, changed: Tree, sums: Sums, step: Array, teacher: Tree, batches: Sequence[Any]
@@ -170,14 +187,12 @@ class Step:
         The flag is false if the loss or the norm is not finite, and then nothing changes. Of the buffers, the
         state has only the `changed` ones. Only a line search reads `teacher` and `batches`.
         """
-        gradients = self._if(
+        gradients, norm = self._if(
             jnp.isfinite(sums.loss),
             lambda _: self.parameter_gradients(state, sums, step),
-            {path: jnp.full_like(x, jnp.nan) for path, x in state.params.items()},
+            ({path: jnp.zeros_like(x) for path, x in state.params.items()}, jnp.float32(jnp.nan)),
         )
-        loss = sums.loss / jnp.maximum(sums.weight, 1)
-        norm = grouped.global_norm(gradients) if self.stacked else optax.tree.norm(gradients)
-        finite = jnp.isfinite(norm)
+        loss, finite = sums.loss / jnp.maximum(sums.weight, 1), jnp.isfinite(norm)
 
         def loss_at(params: Tree) -> Array:
             return self._mean_loss(state._replace(params=params), teacher, batches, step)

@@ -14,8 +14,9 @@ from samebits import schema
 from samebits.layers.compiled import lean_options
 from samebits.layers.placement import place
 from samebits.layers.quantizer import StateOffset
-from samebits.layers.slots import slots
+from samebits.layers.slots import Slot, slots
 from samebits.layers.variables import Tree, assign, values_of, variables, with_values
+from samebits.layers.weight import Weight
 from samebits.machine import Device, current_device, release_freed_memory
 from samebits.tasks.base import SummedLoss
 from samebits.train import compilations, devices, signals
@@ -194,10 +195,16 @@ def plain_copy(teacher: nnx.Module, dtype: str) -> nnx.Module:
     for slot in slots(copy).values():
         weight = slot.weight
         if not slot.is_head and weight.head_quantizer is None:
-            value = weight.unquantized()
-            value = value if weight.quantizer is None else weight.quantizer.decoded(value)
-            weight.make_constant(to_compute_dtype(slot, value, dtype))
+            is_abstract = isinstance(weight.latent.get_value(), jax.ShapeDtypeStruct)
+            constant = functools.partial(_constant, slot.path, dtype)
+            weight.make_constant(nnx.eval_shape(constant, weight) if is_abstract else constant(weight))
     return copy
+
+
+def _constant(path: str, dtype: str, weight: Weight) -> jax.Array:
+    value = weight.unquantized()
+    value = value if weight.quantizer is None else weight.quantizer.decoded(value)
+    return to_compute_dtype(Slot(path, weight), value, dtype)
 
 
 def _buffers_apart(function: Any) -> Any:

@@ -5,6 +5,7 @@ import pytest
 from samebits.layers import long_attention
 from samebits.layers.attention import attend
 from samebits.layers.mask import Mask
+from samebits.layers.placement import step_on_one_cpu
 from tests.platforms import branches_of
 
 
@@ -37,10 +38,15 @@ def test_values_and_gradients_equal_jaxs_own(case):
     assert_equals_jaxs_own(*case)
 
 
-def test_the_accelerators_blocks_give_the_same(monkeypatch):
-    monkeypatch.setattr(long_attention, "_ACCELERATOR_SCORES", 1 << 21)
-    with branches_of("cuda"):
-        assert_equals_jaxs_own(731, causal=True, packed=True, window=100)
+@pytest.mark.parametrize("case", [(731, True, True, 100), (731, False)], ids=str)
+def test_the_accelerators_blocks_give_the_same(case):
+    with branches_of("cuda"), long_attention.scores_at_once(1 << 21):
+        assert_equals_jaxs_own(*case)
+
+
+def test_a_cpus_step_skips_the_keys_above_the_diagonal_and_gives_the_same():
+    with step_on_one_cpu(True):
+        assert_equals_jaxs_own(391, causal=True, packed=True, window=200)
 
 
 def test_memory_is_linear_in_length():

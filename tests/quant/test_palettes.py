@@ -11,6 +11,7 @@ from samebits.quant.palette import Palette
 from samebits.quant.pruned import PrunedFloat16
 from samebits.quant.sliced import Sliced
 from samebits.targets.coreml.protobuf import coremltools
+from tests.platforms import branches_of
 
 W = np.random.default_rng(0).standard_t(4, (12, 50)).astype(np.float32)
 
@@ -145,3 +146,31 @@ def test_the_size_is_that_of_the_reference_blobs():
 def test_impossible_settings_are_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize("bits", [6, 8])
+@pytest.mark.parametrize("spread", [1, 1e3, 0], ids=["even", "with outliers", "all equal"])
+def test_a_large_matrix_gets_the_codes_of_its_small_parts(bits, spread):
+    """Only a large one begins its search from a grid."""
+    generator = np.random.default_rng(0)
+    table = generator.normal(size=1 << bits) * bool(spread)
+    table[:4] = -0.0, 0.0, spread, -spread
+    state = {"table": np.float32(np.float16(table))[None]}
+    entries = np.sort(state["table"][0])
+    middles = (entries[1:] + entries[:-1]) / 2
+    hard = [entries, middles, np.nextafter(middles, np.inf), np.float32([np.inf, -np.inf, 1e30, -1e30])]
+    w = np.concatenate([*hard, generator.normal(size=1 << 16)], dtype="f4")[: 1 << 16].reshape(2, -1)
+    parts = [Palette(bits).encode(row[None], state) for row in w]
+    assert np.array_equal(Palette(bits).encode(w, state), np.concatenate(parts))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_an_entrys_gradient_is_the_sum_over_its_weights(platform):
+    generator, format = np.random.default_rng(0), Palette(3, group_size=2)
+    codes, weights = generator.integers(8, size=(4, 50), dtype=np.uint8), generator.normal(size=(4, 50))
+    with branches_of(platform):
+        found = jax.grad(lambda t: (format.decode(codes, {"table": t}) * weights).sum())(jnp.ones((2, 8)))
+    expected = [
+        np.bincount(c, w, 8) for c, w in zip(codes.reshape(2, -1), weights.reshape(2, -1), strict=True)
+    ]
+    np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -12,6 +12,7 @@ from flax import nnx
 import samebits
 from samebits import DataOptions, InputError, Recipe
 from samebits.data.text_tokens import train_tokenizer
+from samebits.layers.placement import step_on_one_cpu
 from samebits.models.assets import Assets
 from samebits.models.gpt2 import GPT2, GPT2Config
 from samebits.models.runtime import LanguageRuntime
@@ -122,10 +123,11 @@ def test_the_chunked_loss_equals_the_plain_one_in_value_and_gradient(pair, rows,
         )
         return jax.tree.leaves(scaled(model, teacher))
 
-    for found, expected in zip(
-        results(lambda *inputs: task.loss(*inputs)[0]), results(plain_loss), strict=True
-    ):
-        assert relative_l2(found, expected) < 1e-4
+    wanted = results(plain_loss)
+    for skips_chunks in (False, True):
+        with step_on_one_cpu(skips_chunks):
+            for found, expected in zip(results(lambda *inputs: task.loss(*inputs)[0]), wanted, strict=True):
+                assert relative_l2(found, expected) < 1e-4
 
 
 def test_a_training_step_never_holds_all_the_logits():

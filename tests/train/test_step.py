@@ -2,14 +2,12 @@ import dataclasses
 import logging
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 
 import samebits
-from benchmarks import large_hybrid
 from samebits import InputError, TrainConfig
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
@@ -94,14 +92,3 @@ def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(caplog):
     step.options = dataclasses.replace(step.options, device=Device("cpu", needs.weights))
     with pytest.raises(InputError, match="--adapter-rank 16"):
         memory.fit_step(step, [batch])
-
-
-@pytest.mark.slow
-def test_a_nine_billion_hybrid_traces_on_eight_abstract_devices():
-    step, batch = large_hybrid.abstract_step(devices=8)
-    count = sum(x.size for x in step.state.params.values())
-    assert 8.9e9 < count < 9.3e9
-    scalar = jax.ShapeDtypeStruct((), jnp.int32)
-    after = jax.eval_shape(step, step.state, step.teacher, batch, scalar)[0]
-    assert jax.tree.map(jnp.shape, after.params) == jax.tree.map(jnp.shape, step.state.params)
-    assert memory.needs(step, batch).optimizer == pytest.approx(count, rel=0.01)

@@ -204,7 +204,9 @@ class Encoder(nnx.Module):
     def __call__(self, features: Array, lengths: Array) -> Array:
         """`[batch, frames, mels] -> [batch, frames', width]`. Padding has no effect on the real frames."""
         config, run = self.config, self._runner(*features.shape[:2])
-        x = run(self.subsampling, features, lengths)
+        # The subsampling's arrays are the largest of all, and an accelerator makes them again in no time.
+        first = functools.partial(traced_once, recompute=True) if self.subsampling.scanned else run
+        x = first(self.subsampling, features, lengths)
         frames = x.shape[1]
         if config.scale_input:
             x *= math.sqrt(config.hidden_size)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from samebits.layers.attention import unpacked_rows
+from samebits.layers.placement import step_on_one_cpu
 from samebits.models.base import LanguageModel
 from samebits.tasks.base import Objective
 from samebits.tasks.losses import cross_entropy, kl_divergence, relative_squared_error
@@ -64,23 +65,37 @@ def summed_loss(
             loss += share * kl_divergence(teacher.project(wanted, teacher_head), logits)
         return jnp.where(counted, loss, 0).sum()
 
-    held_hidden, held_head = lax.stop_gradient((hidden, head))
+    held_head = lax.stop_gradient(head)
 
     def add_chunk(head_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         loss, (to_hidden, to_head) = jax.value_and_grad(chunk_loss, (0, 1))(chunk[0], held_head, *chunk[1:])
         return head_gradient + to_head, (loss, to_hidden)
 
-    chunks = _in_chunks((held_hidden, wanted, targets, counted), head, objective.logits_at_once)
-    to_head, stacked = lax.scan(add_chunk, jnp.zeros(head.shape, jnp.float32), chunks)
-    losses, to_hidden = stacked
-    to_hidden = to_hidden.swapaxes(0, 1).reshape(len(hidden), -1, hidden.shape[-1])[:, : hidden.shape[1]]
-    total, count = (
-        _with_gradients(losses.sum(), (hidden, head), (to_hidden, to_head.astype(head.dtype))),
-        counted.sum(),
+    def add_if_scored(head_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
+        nothing = jnp.zeros((), jnp.float32), jnp.zeros_like(chunk[0])
+        return lax.cond(chunk[-1].any(), add_chunk, lambda same, _: (same, nothing), head_gradient, chunk)
+
+    # Prompts and padding need no logits. An accelerator would have to wait for the host to skip them.
+    skips = step_on_one_cpu.value
+    states, *others = (
+        _scored_first(counted, hidden, wanted, targets) if skips else (hidden, wanted, targets, counted)
     )
+    chunks = _in_chunks((lax.stop_gradient(states), *others), head, objective.logits_at_once)
+    to_head, (losses, to_states) = lax.scan(
+        add_if_scored if skips else add_chunk, jnp.zeros(head.shape, jnp.float32), chunks
+    )
+    to_states = to_states.swapaxes(0, 1).reshape(len(states), -1, states.shape[-1])[:, : states.shape[1]]
+    total = _with_gradients(losses.sum(), (states, head), (to_states, to_head.astype(head.dtype)))
+    count = counted.sum()
     if teacher is not None and objective.hidden_weight:
         total += share * objective.hidden_weight * count * relative_squared_error(wanted, hidden, counted)
     return total, count
+
+
+def _scored_first(counted: Array, *arrays: Array | None) -> Any:
+    """The arrays and then `counted`, as one row that begins with the positions that count."""
+    order = jnp.argsort(~counted.ravel())
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[order][None], (*arrays, counted))
 
 
 @jax.custom_vjp
