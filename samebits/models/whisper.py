@@ -463,12 +463,14 @@ def _greedy(
     memory = decoder.remember(states)
     caches = [KVCache.empty(len(states), limit, *keys.shape[2:]) for keys, _ in memory]
     first, caches = decoder(prefixes, memory, caches)
+    # Attention wants the heads before the time, and XLA would copy the memory that way for every token.
+    turned = functools.partial(jax.tree.map, lambda x: x.swapaxes(1, 2))
+    by_head = lax.optimization_barrier(turned(memory))
 
     def step(carry: tuple[Search, Any]) -> tuple[Search, Any]:
         search, caches = carry
-        logits, caches = decoder(
-            lax.dynamic_slice_in_dim(search.tokens, search.place - 1, 1, 1), memory, caches
-        )
+        last = lax.dynamic_slice_in_dim(search.tokens, search.place - 1, 1, 1)
+        logits, caches = decoder(last, turned(by_head), caches)
         return prompt.advance(search, logits[:, 0]), caches
 
     start = prompt.advance(prompt.begin(prefixes, limit), first[:, -1]), caches
