@@ -1,7 +1,6 @@
 """Whisper (Radford et al., 2022), with transformers' names."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -19,18 +18,18 @@ from samebits.data.languages import language_code
 from samebits.data.speech import train_transcript_tokenizer
 from samebits.data.subtitles import Segment
 from samebits.errors import InputError, at
-from samebits.layers.attention import Cache, KVCache, attend, attend_with_cache
+from samebits.layers.attention import Cache, attend, attend_with_cache
 from samebits.layers.basic import Conv1d, Embedding, LayerNorm, Linear, matmul
 from samebits.layers.chains import Chain, after_norm, between
-from samebits.layers.dequantized import dequantized
 from samebits.layers.mask import Mask
 from samebits.layers.operations import operation
 from samebits.layers.site import Site, residual_sites
 from samebits.layers.slots import slots
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
+from samebits.models import whisper_search
 from samebits.models.base import SpeechModel
-from samebits.models.whisper_prompt import TIME_STEP, Decoded, Prompt, PromptTokens, Search, prompt_tokens
+from samebits.models.whisper_prompt import TIME_STEP, Decoded, Prompt, PromptTokens, prompt_tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -283,7 +282,7 @@ class Whisper(SpeechModel):
     def detect_language(self, states: Array, logits: Callable[[np.ndarray], Any] | None = None) -> str | None:
         start = np.full((len(states), 1), self.special.start, np.int32)
         if logits is None or (found := logits(start)) is None:
-            found = _first_logits(*nnx.split(self._decoder()), states, start)
+            found = whisper_search.first_logits(*nnx.split(self._decoder()), states, start)
         shares = np.asarray(jax.nn.softmax(found[:, 0])).mean(0)
         code, id = max(self.special.languages.items(), key=lambda item: shares[item[1]])
         return code if shares[id] > _PLAINLY else None
@@ -417,7 +416,9 @@ class Whisper(SpeechModel):
         """Greedy decoding of each row, with or without timestamps."""
         prompt, prefixes = self.prompt(timed=timed), self.prefixes(len(states), directions, timed)
         decoder = nnx.split(self._decoder())
-        return prompt.results(*_greedy(*decoder, states, prefixes, prompt=prompt, limit=self.max_tokens))
+        return prompt.results(
+            *whisper_search.greedy(*decoder, states, prefixes, prompt=prompt, limit=self.max_tokens)
+        )
 
     def attach_head(self, donor: Self) -> None:
         if donor.config.d_model != self.config.d_model:
@@ -446,32 +447,3 @@ class Whisper(SpeechModel):
         if self.decoder is None:
             raise InputError("this Whisper is a bare encoder; borrow a decoder with --head-from CHECKPOINT")
         return self.decoder
-
-
-@functools.partial(jax.jit, static_argnames="graph")
-def _first_logits(graph: Any, variables: Any, states: Array, start: Array) -> Array:
-    decoder: Decoder = nnx.merge(graph, variables, copy=True)
-    return decoder(start, decoder.remember(states))[0]
-
-
-@functools.partial(jax.jit, static_argnames=("graph", "prompt", "limit"))
-def _greedy(
-    graph: Any, variables: Any, states: Array, prefixes: Array, *, prompt: Prompt, limit: int
-) -> tuple[Search, Array]:
-    """The arguments of `Prompt.results`."""
-    decoder: Decoder = dequantized(nnx.merge(graph, variables, copy=True))
-    memory = decoder.remember(states)
-    caches = [KVCache.empty(len(states), limit, *keys.shape[2:]) for keys, _ in memory]
-    first, caches = decoder(prefixes, memory, caches)
-    # Attention wants the heads before the time, and XLA would copy the memory that way for every token.
-    turned = functools.partial(jax.tree.map, lambda x: x.swapaxes(1, 2))
-    by_head = lax.optimization_barrier(turned(memory))
-
-    def step(carry: tuple[Search, Any]) -> tuple[Search, Any]:
-        search, caches = carry
-        last = lax.dynamic_slice_in_dim(search.tokens, search.place - 1, 1, 1)
-        logits, caches = decoder(last, turned(by_head), caches)
-        return prompt.advance(search, logits[:, 0]), caches
-
-    start = prompt.advance(prompt.begin(prefixes, limit), first[:, -1]), caches
-    return lax.while_loop(lambda carry: carry[0].goes_on, step, start)[0], first[:, 0]

@@ -124,28 +124,26 @@ def _look_up(tables: Array, indices: Array) -> Array:
     return jax.vmap(row)(jnp.asarray(tables), indices)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _entries(tables: Array, codes: Array) -> Array:
     """`_look_up`, with a gradient that suits the device."""
     return _look_up(tables, codes)
 
 
-def _to_tables(kept: tuple[Array, Array], cotangent: Array) -> tuple[Array, None]:
-    tables, codes = kept
-
-    def scattered() -> Array:
-        return jax.linear_transpose(lambda tables: _look_up(tables, codes), tables)(cotangent)[0]
-
-    def summed() -> Array:
-        """On an accelerator, a scatter into so few entries makes all threads wait for each other."""
-        numbers = np.arange(tables.shape[1], dtype=codes.dtype)[:, None]
-        return jnp.where(codes[:, None] == numbers, cotangent[:, None], 0).sum(-1)
-
-    is_small = tables.shape[1] <= 1 << _COMPARED_BITS
-    return lax.platform_dependent(cpu=scattered, default=summed if is_small else scattered), None
+@jax.checkpoint
+def _selected(tables: Array, codes: Array) -> Array:
+    """The gradient of this is a sum. On an accelerator, a scatter into few entries makes all threads wait."""
+    numbers = np.arange(tables.shape[1], dtype=codes.dtype)[:, None]
+    return jnp.where(codes[:, None] == numbers, tables[..., None], 0).sum(1)
 
 
-_entries.defvjp(lambda *inputs: (_look_up(*inputs), inputs), _to_tables)
+def _by_tables(change: Array, _: Array, tables: Array, codes: Array) -> Array:
+    if tables.shape[1] > 1 << _COMPARED_BITS:
+        return _look_up(change, codes)
+    return lax.platform_dependent(change, codes, cpu=_look_up, default=_selected)
+
+
+_entries.defjvps(_by_tables, None)
 
 
 def _ordinal(x: Array) -> Array:
