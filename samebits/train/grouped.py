@@ -26,7 +26,8 @@ def _groups(trees: Mapping[str, Any]) -> list[list[str]]:
 
 def map_modules(function: Callable[[Any], Array], modules: Mapping[str, nnx.Module]) -> dict[str, Array]:
     """`function(module)` by path. The same module of every layer is stacked for one call."""
-    parts, results = {path: nnx.split(module) for path, module in modules.items()}, {}
+    parts = {path: nnx.split(module) for path, module in modules.items()}
+    results: dict[str, Array] = {}
     for paths in _groups(parts):
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(parts[path] for path in paths))
         values = jax.vmap(lambda part: function(nnx.merge(*part)))(stacked)

@@ -193,9 +193,7 @@ def feeds_for(model, graph):
 
 
 def quantized_by_vendor(name, to, folder, **settings):
-    # NNCF leaves all 8 bits to a tied table, whose products saturate on an x86 processor without VNNI.
-    saturates = (name, to) == ("llama", "openvino") and not __cpu_features__["AVX512VNNI"]
-    model = in_float(name, **{"tie_word_embeddings": False} if saturates else {})
+    model = in_float(name)
     source = samebits.export(model, folder / "float", to)
     graph = next(
         path
@@ -239,6 +237,13 @@ def test_a_vendors_static_model_loads_with_its_scales(name, to, tmp_path, caplog
     assert sum(isinstance(slot.format, ChannelInt) for slot in slots(model).values()) >= 4
     # Both tools round more of a Conformer's attention than the model has sites for.
     assert ("has no site" in caplog.text) == (name == "ctc"), caplog.text
+    if (name, to) == ("llama", "openvino") and not __cpu_features__["AVX512VNNI"]:
+        # NNCF leaves all 8 bits to the tied table, whose sums may saturate here. Nothing else may fail.
+        for path, against in ((out, None), (exported(model, tmp_path / "ours"), model)):
+            checks = samebits.verify(path, against=against).checks
+            assert sum(check.passed is True for check in checks) >= 3, checks
+            assert all("sums saturate" in check.detail for check in checks if check.passed is False), checks
+        return
     if name != "ctc":
         verified(out, None)
     verified(exported(model, tmp_path / "ours"), model)
