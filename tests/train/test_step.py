@@ -2,19 +2,26 @@ import dataclasses
 import logging
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 
 import samebits
+from benchmarks import full_size
 from samebits import InputError, TrainConfig
+from samebits.layers.apply import apply_recipe
 from samebits.layers.quantizer import StateOffset
 from samebits.layers.slots import slots
 from samebits.machine import Device
+from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.quant.format import same_bits
 from samebits.targets.base import relative_l2
-from samebits.train import memory
+from samebits.targets.recipes import resolve
+from samebits.tasks.base import Objective
+from samebits.tasks.language.task import LanguageTask
+from samebits.train import devices, memory
 from samebits.train.stepper import make_stepper
 from tests import families
 
@@ -92,3 +99,22 @@ def test_a_step_that_cannot_fit_says_what_to_change_before_it_compiles(caplog):
     step.options = dataclasses.replace(step.options, device=Device("cpu", needs.weights))
     with pytest.raises(InputError, match="--adapter-rank 16"):
         memory.fit_step(step, [batch])
+
+
+@pytest.mark.slow
+def test_a_nine_billion_hybrid_traces_on_eight_abstract_devices():
+    model = DeltaNet(DeltaNetConfig(**full_size.QWEN_9B))
+    apply_recipe(model, resolve("onnx-int4", model), state="abstract")
+    mesh = jax.sharding.AbstractMesh((8, 1), devices.AXES, devices.AXIS_TYPES)
+    loss, config = LanguageTask.training_loss(Objective(distill=0)), TrainConfig(dtype="bfloat16", remat=True)
+    step = make_stepper(model, None, loss, config, mesh).step
+    batch = {
+        name: jax.ShapeDtypeStruct((8, 4096), kind, sharding=devices.by_example(mesh))
+        for name, kind in {"ids": "int32", "segments": "int32", "scored": "bool"}.items()
+    }
+    count = sum(x.size for x in step.state.params.values())
+    assert 8.9e9 < count < 9.3e9
+    scalar = jax.ShapeDtypeStruct((), jnp.int32)
+    after = jax.eval_shape(step, step.state, step.teacher, batch, scalar)[0]
+    assert jax.tree.map(jnp.shape, after.params) == jax.tree.map(jnp.shape, step.state.params)
+    assert memory.needs(step, batch).optimizer == pytest.approx(count, rel=0.01)
