@@ -28,6 +28,11 @@ class Device:
     def is_accelerator(self) -> bool:
         return self.platform != "cpu"
 
+    @property
+    def elements_at_once(self) -> int:
+        """How many logits or attention scores take about a tenth of the memory, with their gradients."""
+        return int(min(self.memory, 1e12) / 160)  # The memory is infinite where the system does not say.
+
 
 def release_freed_memory() -> None:
     """Gives the system back what glibc keeps of freed arrays, which can be gigabytes."""

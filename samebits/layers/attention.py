@@ -20,6 +20,7 @@ from samebits.layers.stack import costly
 _SCORES_AT_ONCE = 1 << 19
 """With more scores than this in one head, they are computed in blocks and not kept."""
 _BAND = 128
+"""The fewest queries in a band of `_attend_below_diagonal`."""
 
 unpacked_rows = jax.make_user_context(False)
 """`with unpacked_rows(True):` promises that each row has one document, and padding only at its end. A causal

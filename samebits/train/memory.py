@@ -185,14 +185,8 @@ def _weight_bytes(model: nnx.Module) -> int:
 
 
 def logits_at_once(device: Device, devices_in_a_batch: int) -> int:
-    """How many logits the language loss computes at a time.
-
-    On a CPU they fit the cache. On an accelerator they take about a tenth of the memory, with their
-    gradients.
-    """
-    return (
-        int(device.memory / 160) * devices_in_a_batch if device.is_accelerator else Objective.logits_at_once
-    )
+    """How many logits the language loss computes at a time. On a CPU they fit the cache."""
+    return device.elements_at_once * devices_in_a_batch if device.is_accelerator else Objective.logits_at_once
 
 
 def _bytes(tree: Any) -> int:

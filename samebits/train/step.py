@@ -85,9 +85,7 @@ class Step:
         """A batch with more elements than this is recomputed in any case."""
         self.stacked = options.device.is_accelerator
         """Whether layers and weights that repeat are compiled once. It costs copies, which slow a CPU."""
-        # With their gradients, attention's scores take up to a tenth of the memory.
-        memory = min(options.device.memory, 1e12) * (1 if mesh is None else mesh.axis_sizes[0])
-        self._scores_at_once = int(memory / 160)
+        self._scores_at_once = options.device.elements_at_once * (1 if mesh is None else mesh.axis_sizes[0])
         self._slots = {
             path: slot
             for path, slot in slots(self._model).items()
