@@ -14,8 +14,8 @@ from samebits.layers.dequantized import dequantized
 from samebits.storage.sources import as_model
 from samebits.targets.onnx import names
 from samebits.targets.onnx.graph import OnnxFile
-from samebits.targets.onnx.recorded import WhisperSessions
 from samebits.targets.onnx.session import Session
+from samebits.targets.onnx.whisper import WhisperSessions
 from samebits.targets.openvino.graph import ENCODER
 from samebits.targets.openvino.runtime import OpenVinoRuntime
 from samebits.tasks import losses

@@ -212,12 +212,12 @@ def _checked(model: Model, config: TrainConfig, out: Path) -> tuple[Target, Mode
     target.check_installed(to_run=False)
     target.check_name(out)
     exports.check_place(out, None, model)
+    target.adopt_tokenization(rounded)
+    target.check_request(rounded, ExportOptions())
     if config.size is not None:
         planning.check_size(model, target, planning.parse_size(config.size))
     else:
-        target.check_recipe(rounded)
-    target.adopt_tokenization(rounded)
-    target.check_request(rounded, ExportOptions())
+        target.check_model(rounded, is_trained=False)
     return target, rounded
 
 

@@ -11,15 +11,16 @@ from jax import Array
 from samebits import schema
 from samebits.data import midi
 from samebits.errors import InputError
-from samebits.layers.attention import Cache, KVCache, attend_with_cache, positions_in
+from samebits.layers.attention import Cache, KVCache
 from samebits.layers.basic import Embedding, LayerNorm, Linear, matmul
 from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.mask import Mask
-from samebits.layers.rotary import Rotary, rotate
+from samebits.layers.rotary import Rotary
 from samebits.layers.site import NamedSite, Site, residual_sites
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Weight
 from samebits.models.base import LanguageModel
+from samebits.models.decoder import rotary_attention
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,14 +79,12 @@ class Block(Layer):
             between(self.ff_up_proj, self.ff_down_proj),
         ]
 
-    def forward(
-        self, x: Array, positions: Array, mask: Mask, cache: Cache | None
-    ) -> tuple[Array, Cache | None]:
+    def forward(self, x: Array, segments: Array | None, cache: Cache | None) -> tuple[Array, Cache | None]:
         """x: `[batch, time, width]`."""
         size = self.config.head_dim
         q, k, v = jnp.split(self.mixed_qkv(self.norm1(x)).reshape(*x.shape[:2], -1, size), 3, axis=2)
-        q, k = (rotate(part, positions, rotary=self.config.rotary) for part in (q, k))
-        mixed, cache = attend_with_cache(self.query(q), self.key(k), v, mask, cache)
+        mask = Mask(causal=True, segments=segments)
+        mixed, cache = rotary_attention(q, k, v, (self.query, self.key), self.config.rotary, mask, cache)
         x = self.residual[0](x + self.att_proj_linear(mixed.reshape(x.shape)))
         h = self.norm2(x)
         fed = self.ff_down_proj(jax.nn.silu(self.ff_gate_proj(h)) * self.ff_up_proj(h))
@@ -93,9 +92,11 @@ class Block(Layer):
 
 
 class Aria(LanguageModel):
-    """A decoder of MIDI tokens.
+    """EleutherAI's model of piano performances, a decoder of MIDI tokens.
 
-    The conditioned variant's `embedding_adapter` is kept, frozen; the model runs unconditioned.
+    To load another file of a checkpoint's folder, such as `model-gen.safetensors`, give its path. The
+    conditioned variant runs unconditioned, and its `embedding_adapter` is kept, frozen. The embedding variant
+    predicts no tokens, and is refused.
     """
 
     family = "aria"
@@ -126,15 +127,7 @@ class Aria(LanguageModel):
         return [site for layer in self.encode_layers for site in (layer.query, layer.key)]
 
     def hidden(self, ids: Array, segments: Array | None = None) -> Array:
-        time = ids.shape[1]
-        positions = jnp.arange(time)[None] if segments is None else positions_in(segments)
-        x, _ = run_layers(
-            self.encode_layers,
-            self.tok_embeddings(ids),
-            positions,
-            Mask(causal=True, segments=segments),
-            None,
-        )
+        x, _ = run_layers(self.encode_layers, self.tok_embeddings(ids), segments, None)
         return self.out_layer_norm(x)
 
     def head_matrix(self) -> Array:
@@ -150,10 +143,7 @@ class Aria(LanguageModel):
         return [KVCache.empty(batch, capacity, heads, size) for _ in self.encode_layers]
 
     def extend(self, ids: Array, cache: list[KVCache]) -> tuple[Array, list[KVCache | None]]:
-        positions = cache[0].positions(ids.shape[1])
-        x, extended = run_layers(
-            self.encode_layers, self.tok_embeddings(ids), positions, Mask(causal=True), each=[cache]
-        )
+        x, extended = run_layers(self.encode_layers, self.tok_embeddings(ids), None, each=[cache])
         return self.project(self.out_layer_norm(x), self.head_matrix()), extended
 
 

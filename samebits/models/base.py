@@ -186,6 +186,8 @@ class SpeechModel(Model):
 
     modality = "speech"
     sample_rate: ClassVar[int] = 16_000
+    without_head: ClassVar[Mapping[str, Any]]
+    """The fields of the config that make it a bare encoder."""
     sums_alignments: ClassVar[bool] = False
     """True if many alignments with the frames give one transcript, as under CTC or a transducer.
 

@@ -14,7 +14,7 @@ from samebits.layers.basic import Embedding, Linear, RMSNorm
 from samebits.layers.chains import Chain, after_norm, between
 from samebits.layers.mask import Mask
 from samebits.layers.operations import exporting
-from samebits.layers.rotary import rotate
+from samebits.layers.rotary import Rotary, rotate
 from samebits.layers.site import NamedSite, Site, residual_sites
 from samebits.layers.stack import Layer, run_layers
 from samebits.layers.weight import Normal, Weight
@@ -33,6 +33,23 @@ def matrix_init(config: DecoderConfig, *, residual: bool = False) -> Normal:
 @jax.checkpoint  # Computing the sigmoid again is cheaper than keeping it.
 def gated(x: Array, gate: Array) -> Array:
     return x * jax.nn.silu(gate)
+
+
+def rotary_attention(
+    q: Array, k: Array, v: Array, sites: tuple[Site, Site], rotary: Rotary, mask: Mask, cache: Cache | None
+) -> tuple[Array, Cache | None]:
+    """Attention over `[batch, time, heads, size]`. Queries and keys are rotated before their sites."""
+    time, size = q.shape[1], q.shape[-1]
+    positions: Any
+    if cache is not None:
+        positions = cache.positions(time)
+    elif mask.segments is not None:
+        positions = positions_in(mask.segments)
+    else:
+        positions = (jnp if exporting() else np).arange(time)[None]
+    q, k = (site(rotate(y, positions, rotary=rotary)) for site, y in zip(sites, (q, k), strict=True))
+    scale = None if rotary.scaling is None else rotary.scaling.gain**2 * size**-0.5
+    return attend_with_cache(q, k, v, mask, cache, scale=scale)
 
 
 class Attention(nnx.Module):
@@ -76,21 +93,14 @@ class Attention(nnx.Module):
         return KVCache.empty(batch, capacity, self.config.num_key_value_heads, self.config.head_dim)
 
     def __call__(self, x: Array, segments: Array | None, cache: Cache | None) -> tuple[Array, Cache | None]:
-        (batch, time, _), size, rotary = x.shape, self.config.head_dim, self.config.rotary
+        (batch, time, _), size = x.shape, self.config.head_dim
         q = self.q_proj(x).reshape(batch, time, self.config.num_attention_heads, -1)
         q, gate = jnp.split(q, 2, axis=-1) if self.output_gate else (q, None)
         k, v = (layer(x).reshape(batch, time, -1, size) for layer in (self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        positions: Any = (
-            (jnp if exporting() else np).arange(time)[None] if segments is None else positions_in(segments)
-        )
-        if cache is not None:
-            positions = cache.positions(time)
-        q, k = (site(rotate(y, positions, rotary=rotary)) for site, y in ((self.query, q), (self.key, k)))
-        scale = None if rotary.scaling is None else rotary.scaling.gain**2 * size**-0.5
         mask = Mask(causal=True, window=self.window, segments=segments)
-        y, cache = attend_with_cache(q, k, v, mask, cache, scale=scale)
+        y, cache = rotary_attention(q, k, v, (self.query, self.key), self.config.rotary, mask, cache)
         y = y.astype(x.dtype) if gate is None else y.astype(x.dtype) * jax.nn.sigmoid(gate)
         return self.o_proj(y.reshape(batch, time, -1)), cache
 

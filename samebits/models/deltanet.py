@@ -206,9 +206,16 @@ def _mixer(config: DeltaNetConfig, kind: LayerType) -> nnx.Module:
 
 
 class DeltaNet(Decoder):
-    """The hybrid language model.
+    """The hybrid language model of Qwen3.5: gated delta layers, with gated attention in every fourth.
 
-    Weights have the names of transformers' `Qwen3_5ForCausalLM`, without the leading `model.`.
+    Paths are those of transformers' `Qwen3_5ForCausalLM` without `model.`, as in
+    `layers.0.linear_attn.in_proj_qkv.weight`. A checkpoint's vision tower and multi-token-prediction layers
+    are carried along, and neither run nor trained. Experts and rotary scaling are refused.
+
+    A format rounds the number that a deployed program stores. That is `1 + weight` for every norm but
+    `linear_attn.norm`, and `-exp(A_log)` for the decay. Under the fold `gated_norm`, it is `out_proj` with
+    that norm multiplied into its columns. `linear_attn.conv1d` counts as a vector, so a rule for matrices
+    leaves it in float.
     """
 
     family = "deltanet"

@@ -222,6 +222,10 @@ class GPT2(LanguageModel):
     """GPT-2 with its head.
 
     Paths are transformers' own. Its `Conv1D` matrices `[in, out]` are `[out, in]` here.
+
+    Every operation has the sites `input` and `output`, as d-Matrix's tools do. A linear layer also has
+    `accum`, its product before the bias. Attention's products `attn.matmul` and `attn.matmul_1` have
+    `multiplier`, and the sums `resadd` and `resadd_1` have `residual`.
     """
 
     family = "gpt2"

@@ -69,6 +69,13 @@ class LlamaConfig:
 
 
 class Llama(Decoder):
+    """transformers' `llama`, `mistral`, `qwen2` and `qwen3` models, among them SmolLM2.
+
+    Paths are transformers' without `model.`, as in `layers.0.self_attn.q_proj.weight`. Sliding windows and
+    the rotary scalings `linear`, `llama3` and `yarn` are honoured. Other scalings, experts, and activations
+    other than SiLU are refused before any weights download.
+    """
+
     family = "llama"
     config_type = LlamaConfig
     config: LlamaConfig

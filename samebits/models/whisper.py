@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -207,9 +207,16 @@ class Decoder(nnx.Module):
 
 
 class Whisper(SpeechModel):
+    """OpenAI's Whisper, of any size. Paths are transformers' without `model.`.
+
+    Decoding is greedy. With timestamps, each window begins where the last whole segment ended, and a window
+    without speech is passed over. There is no previous text, and no second try at a higher temperature.
+    """
+
     family = "whisper"
     config_type = WhisperConfig
     table_damping = 0.2
+    without_head: ClassVar = {"decoder_layers": 0}
 
     def __init__(self, config: WhisperConfig) -> None:
         super().__init__(config)

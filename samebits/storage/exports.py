@@ -61,6 +61,7 @@ def write(
         foreign.add_slots(shipped)
     if decoded:
         _decode_unstorable(shipped, target)
+    target.check_model(shipped)
     single = target.single_file if Path(target.single_file or "").suffix == out.suffix.lower() else None
 
     def describe(place: Path, hashes: dict[str, str]) -> None:

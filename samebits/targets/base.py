@@ -240,21 +240,33 @@ class Target(abc.ABC):
                 "that; give --recipe none, for the float weights"
             )
 
-    def check_recipe(self, model: nnx.Module) -> None:
-        """Raises, before any training, what the recipe shows that `write` would refuse afterwards."""
+    def check_architecture(self, model: Any) -> None:  # noqa: B027
+        """Refuses a model of one of its `families` whose config the runtime cannot follow."""
+
+    def check_model(self, model: nnx.Module, *, is_trained: bool = True) -> None:
+        """Refuses a model that no file of this target can hold. `write` gets only models that have passed.
+
+        A run calls it before any work, with `is_trained=False`, and so it also refuses what steps would
+        spoil: a head that learns and is not exported, and float32 weights where the file has only float16.
+        """
         self._check_family(model)
+        self.check_architecture(model)
         self.check_activations(model)
         by_path = slots(model)
         if isinstance(model, Model) and self.leaves_head(model):
-            for path in model.head_paths():
-                if by_path[path].format or variables(by_path[path].weight, nnx.Param):
-                    raise InputError(
-                        f"{path} trains or is quantized, and the {self.name} target takes only the encoder; "
-                        f"freeze {', '.join(model.head_modules())}"
-                    )
-        for slot in self.unstorable(model, (slot for slot in by_path.values() if not slot.is_alias)):
+            head = [by_path[path] for path in model.head_paths()]
+            learns = not is_trained and any(variables(slot.weight, nnx.Param) for slot in head)
+            if learns or any(slot.format for slot in head) or (is_trained and model.head_has_changed()):
+                names = ", ".join(model.head_modules())
+                raise InputError(
+                    f"the model's {names} is trained or quantized, and the {self.name} target takes only the "
+                    f"encoder; freeze {names}, as its presets do, or export to onnx"
+                )
+        weights = (x for x in by_path.values() if not x.is_alias and (x.format or not is_trained))
+        for slot in self.unstorable(model, weights):
             raise InputError(
-                f"{slot.path}: the {self.name} target cannot hold it as {slot.format or 'float32'}"
+                f"{slot.path}: the {self.name} target cannot hold it as {slot.format or 'float32'}; "
+                "use one of its presets" + ", or export with --decoded" * bool(slot.format)
             )
 
     def _check_family(self, model: nnx.Module) -> None:
@@ -269,10 +281,11 @@ class Target(abc.ABC):
                 )
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
+        """Refuses options that do not suit this target or the model, whatever its weights' formats are."""
         if isinstance(model, Model) and options.example is not None:
             raise InputError(f"example is for a model of your own; a {model.family} model needs none")
         self._check_family(model)
-        self.check_activations(model)
+        self.check_architecture(model)
         if not isinstance(model, Model) and options.example is None:
             raise InputError(
                 f"to export a {type(model).__name__}, give example=, the arrays that it is called with"

@@ -25,7 +25,7 @@ from samebits.models.whisper import Whisper
 from samebits.models.whisper_prompt import Decoded
 from samebits.targets import programs
 from samebits.targets.base import Batch, Check, compare_outputs, relative_l2
-from samebits.targets.record import Argument
+from samebits.targets.record import Argument, Record
 from samebits.targets.static_checks import check_rounded
 
 Run = Callable[[Batch], Batch]
@@ -42,6 +42,7 @@ _STEPS = (1, 1, 3, 1, 1, 1)
 
 _decode = compiled(Whisper.decode)
 forward = compiled(lambda model, ids: model(ids))
+log_probabilities = compiled(lambda model, ids: jax.nn.log_softmax(model(ids)))
 
 
 class NemoRuntime(SpeechRuntime):
@@ -96,6 +97,9 @@ def whisper_inputs(batch: Batch) -> Batch:
     return {programs.FEATURES: batch["features"].swapaxes(1, 2)}
 
 
+_ENCODER_INPUTS = {"conformer": nemo_inputs, "whisper": whisper_inputs}
+
+
 def own_inputs(arguments: Sequence[Argument], batches: Sequence[Any]) -> list[Batch]:
     """Each batch's arrays by name. None, or no batch, stands for random inputs in the example's range."""
     found: list[Batch] = []
@@ -143,6 +147,20 @@ class Reference:
             traced = jax.make_jaxpr(lambda batch: program.function(nnx.clone(self._model), batch))(inputs[0])
             self.least_limit = _BFLOAT16_LIMIT * ("bf16[" in str(traced))
         self.outputs = [self._run(batch) for batch in inputs]
+
+    @classmethod
+    def of_first_graph(cls, model: nnx.Module, record: Record | None, batches: Sequence[Any]) -> "Reference":
+        """For `programs.first_graph`, whose file has that record."""
+        arguments = (record or Record()).arguments
+        program = programs.first_graph(model, arguments)[0]
+        if isinstance(model, Model):
+            return cls(model, program, list(map(_ENCODER_INPUTS[model.family], batches)))
+        return cls(model, program, own_inputs(arguments, batches))
+
+    @property
+    def part(self) -> str:
+        """What a check's name calls the first graph."""
+        return "encoder" if isinstance(self._model, Model) else "outputs"
 
     def _run(self, inputs: Batch) -> Batch:
         return jax.device_get(self._function(self._model, inputs))
@@ -195,12 +213,12 @@ class Reference:
 
 
 def check_whisper_decoder(
-    name: str, runtime: WhisperRuntime, model: Whisper, states: np.ndarray, limit: float | None
+    name: str, start: Callable[[np.ndarray], Decoding], model: Any, states: np.ndarray, limit: float | None
 ) -> Check:
     """Compares an exported decoder with the model on random tokens: a prefix, and then a few at a time."""
     shape = len(states), min(16, model.max_tokens)
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=shape, dtype=np.int32)
-    found = np.concatenate(in_steps(runtime.decoding(states), tokens), axis=1)
+    found = np.concatenate(in_steps(start(states), tokens), axis=1)
     return compare_outputs(name, found, np.asarray(_decode(without_sites(model), states, tokens)), limit)
 
 

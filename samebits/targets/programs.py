@@ -16,16 +16,21 @@ from samebits.errors import InputError
 from samebits.graph.tracing import Arrays, Input, Program
 from samebits.layers.attention import GrowingCache, KVCache
 from samebits.layers.operations import log_softmax
-from samebits.models.base import LanguageModel
+from samebits.models.base import LanguageModel, SpeechModel
 from samebits.models.conformer import Conformer
 from samebits.models.whisper import Whisper
-from samebits.targets.record import Argument
+from samebits.targets.record import Argument, Record
 
 FEATURES, STATES = "input_features", "last_hidden_state"
 
 
 def arguments_of(model: nnx.Module, example: Any, *, free: bool = True) -> tuple[Argument, ...]:
-    """The inputs of a user's own model, from one array, a tuple of arrays or a dict of them."""
+    """The inputs of a user's own model, from one array, a tuple of arrays or a dict of them.
+
+    A built-in family has no example, and so gets none.
+    """
+    if example is None:
+        return ()
     if isinstance(example, Mapping):
         given = dict(example)
     else:
@@ -112,6 +117,17 @@ def whisper_encoder(model: Whisper) -> Program:
         return {STATES: model.encode(inputs[FEATURES].swapaxes(1, 2))}
 
     return Program(function, {FEATURES: Input(("batch", model.config.num_mel_bins, model.window))})
+
+
+_ENCODERS: dict[str, Callable[[Any], Program]] = {"conformer": nemo_encoder, "whisper": whisper_encoder}
+
+
+def first_graph(model: nnx.Module, arguments: tuple[Argument, ...]) -> tuple[Program, Record]:
+    """A speech model's encoder, with any CTC head; or else a user's own model, which takes `arguments`."""
+    if not isinstance(model, SpeechModel):
+        return own_model(arguments), Record.of_own(model, arguments)
+    left_out = model.without_head if model.head_reads_tokens else {}
+    return _ENCODERS[model.family](model), Record.of(model, **left_out)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ here then runs the export as it is, under a limit that comes from the model itse
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -56,11 +56,26 @@ def _joined(outputs: Any) -> np.ndarray:
     return np.concatenate([np.ravel(x) for x in jax.tree.leaves(jax.device_get(outputs))])
 
 
-def check_fusion(runtime: str, fused: int, possible: int, others: int) -> Check:
-    """Passes if the runtime has `fused` all the `possible` products, which have two 8-bit operands.
+class Kernels(NamedTuple):
+    """How a runtime runs the products of one graph whose inputs and weights are both rounded."""
 
-    The `others` are only reported, since the runtime has no integer kernel for them.
-    """
+    runtime: str
+    fused: int
+    """How many it runs in integers."""
+    possible: int
+    """How many have two 8-bit operands."""
+    others: int
+    """How many it has no integer kernel for."""
+
+
+def check_fusion(graphs: Sequence[Kernels]) -> list[Check]:
+    """Passes if the runtime has fused all the products that it can. Without any graphs, there is no check."""
+    if not graphs:
+        return []
+    runtime, (fused, possible, others) = (
+        graphs[0].runtime,
+        map(sum, zip(*(x[1:] for x in graphs), strict=True)),
+    )
     detail = f"{runtime} runs {fused} layers in integers, and has kernels for {possible}"
     detail += f"; {others} more run in float on their rounded values" * bool(others)
-    return Check("integer kernels", fused >= possible if possible else None, detail)
+    return [Check("integer kernels", fused >= possible if possible else None, detail)]

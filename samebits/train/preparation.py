@@ -210,7 +210,7 @@ def _checked_target(model: nnx.Module, to: str | None) -> Target | None:
     if (target := targets.target_for(model) if to is None else targets.target(to)) is None:
         return None
     try:
-        target.check_recipe(model)
+        target.check_model(model, is_trained=False)
     except InputError as error:
         if to is not None:
             raise

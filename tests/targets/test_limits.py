@@ -112,7 +112,7 @@ def test_checking_a_recipe_walks_the_model_a_few_times_and_not_for_each_weight(r
     samebits.quantize(model := samebits.create("conformer", SHAPES["conformer"]), recipe)
     walks, walk = [], nnx.iter_modules
     monkeypatch.setattr(nnx, "iter_modules", lambda module: (walks.append(module), walk(module))[1])
-    targets.target_for(model).check_recipe(model)
+    targets.target_for(model).check_model(model, is_trained=False)
     assert 0 < walks.count(model) < 10
 
 

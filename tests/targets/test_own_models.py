@@ -96,7 +96,7 @@ def test_the_documented_call_runs_another_batch_size(tmp_path):
         ({"example": "x"}, "example has to be an array"),
         ({"example": X[..., :5]}, "cannot be called with"),
         ({"example": (X, X)}, "cannot be called with"),
-        ({"example": X, "to": "openvino"}, "linear.kernel: OpenVINO cannot hold it as"),
+        ({"example": X, "to": "openvino"}, "linear.kernel: the openvino target cannot hold it as"),
         ({"example": X, "to": "dmx"}, "takes gpt2 models, not Then"),
     ],
 )

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +30,15 @@ from samebits.models.conformer.transducer import Decoder, Joint, transducer_gree
 
 
 class Conformer(SpeechModel):
-    """NVIDIA's Parakeet family. Paths are those of transformers' `ParakeetForCTC` and `ParakeetForTDT`."""
+    """NVIDIA's Parakeet family. Paths are those of transformers' `ParakeetForCTC` and `ParakeetForTDT`.
+
+    There is no dropout, layer drop or dither, and decoding is greedy. A long recording is heard in pieces,
+    which are cut at pauses. Of a `.nemo` archive with two heads, the transducer is read.
+    """
 
     family = "conformer"
     config_type = ConformerConfig
+    without_head: ClassVar = {"head": None}
     sums_alignments = True
     config: ConformerConfig
 

@@ -10,7 +10,7 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.quant.coreml import CoreMLInt
 from samebits.quant.format import Encoded, Shape
-from samebits.targets.coreml.conformer.palettized import Palettized, as_encoded, parts_of
+from samebits.targets.coreml.palettized import Palettized, as_encoded, parts_of
 
 LINEAR, PALETTE, SPARSE = (
     "constexpr_blockwise_shift_scale",

@@ -1,5 +1,6 @@
 """A program with its files: an `.mlpackage`, an `.mlmodelc`, or the bare text of one."""
 
+import functools
 import json
 import lzma
 import shutil
@@ -14,6 +15,7 @@ from samebits.targets.coreml import blobs
 from samebits.targets.coreml.program import Constant, MILProgram, Op
 from samebits.targets.coreml.protobuf import ProgramProto
 from samebits.targets.coreml.text import ProgramText
+from samebits.targets.record import KEY, Record
 
 PACKAGE, COMPILED = ".mlpackage", ".mlmodelc"
 PACKAGE_MANIFEST = "Manifest.json"
@@ -59,6 +61,12 @@ class Container:
     def suffix(self) -> str:
         """Of the folder that `save` writes."""
         return PACKAGE if self.is_package else COMPILED
+
+    @functools.cached_property
+    def record(self) -> Record | None:
+        """What a package that samebits traced says about itself."""
+        with at(self.path):
+            return Record.parse(text) if (text := self.metadata.get(KEY)) else None
 
     def require_weights(self) -> None:
         if not self.has_weights:

@@ -21,9 +21,8 @@ from samebits.models.whisper import Whisper
 from samebits.targets import programs
 from samebits.targets.coreml.conformer.matching import HEADROOM
 from samebits.targets.coreml.substitutes import CHUNK
+from samebits.targets.coreml.token_rows import CANDIDATES
 
-CANDIDATES = 3
-"""The rows that a scoring function takes."""
 PREFILL, DECODE = "prefill", "decode"
 FEATURES, STATES = "logmel_data", "output"
 MEL, MEL_LENGTH, ENCODED = "mel", "mel_length", "encoder"

@@ -1,4 +1,9 @@
-"""The `coreml-*` recipes."""
+"""The `coreml-*` recipes. Whatever is not a matrix is float16 in all of them.
+
+The palettes have 1% of outliers. The hybrid's have none, and below 6 bits a table for every 16 rows.
+`coreml-int4` has blocks of 32, and `coreml-int8` a scale for each row; neither is for Parakeet. `coreml-w8a8`
+has static activations.
+"""
 
 import functools
 
@@ -6,7 +11,7 @@ from flax import nnx
 
 from samebits.errors import InputError
 from samebits.layers.slots import Slot, slots
-from samebits.models.base import LanguageModel, Model
+from samebits.models.base import Model
 from samebits.models.conformer import Conformer
 from samebits.quant import CoreMLInt, Float16, Format, Palette, Recipe, Rule
 from samebits.quant.recipe import ALL_KINDS, rules_for
@@ -19,23 +24,27 @@ _INT8 = CoreMLInt(bits=8, block_size=None)
 
 
 def _recipe(preset: str, model: nnx.Module) -> Recipe:
-    """The hybrid gets its folds and no outliers, so that it also fits its reference program."""
-    folds = list(model.folds()) if isinstance(model, LanguageModel) else []
-    if "int" not in preset and not folds:
-        return conformer.recipe(preset, model)
-    if isinstance(model, Conformer):
+    """The hybrid gets its folds and no outliers, so that it also fits its reference program.
+
+    A speech model's head is not in the program, so it stays float. It is also frozen, since the app keeps
+    its own copy, unless the model began with random weights.
+    """
+    folds, head = (list(model.folds()), model.head_paths()) if isinstance(model, Model) else ([], [])
+    by_path, bits = slots(model), None if preset == "coreml-fp16" else int(preset[-1])
+    if "int" in preset and isinstance(model, Conformer):
         raise InputError(
             f"a Conformer's program holds palettes, not {preset}; use coreml-palette4 or another width"
         )
-    by_path = slots(model)
-    if preset == "coreml-fp16":
+    if bits is None and folds:
         heads = [Rule(path, None) for path, slot in by_path.items() if slot.is_head]
         return Recipe([*heads, Rule("*", Float16(), kinds=ALL_KINDS)], folds=folds)
-    head = model.head_paths() if isinstance(model, Model) else []
-    formats = {
-        path: None if path in head or slot.is_head else _format(preset, slot)
-        for path, slot in by_path.items()
-    }
+
+    def format_of(slot: Slot) -> Format:
+        return (
+            _format(preset, slot) if "int" in preset or folds else conformer.palette_format(model, slot, bits)
+        )
+
+    formats = {path: None if path in head or x.is_head else format_of(x) for path, x in by_path.items()}
     frozen = model.head_modules() if isinstance(model, Model) and model.origin.sha256 else []
     return Recipe(rules_for(formats), frozen=frozen, folds=folds)
 

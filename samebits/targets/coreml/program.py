@@ -103,6 +103,17 @@ class Op:
         return [*inline, *self.attributes.values()]
 
 
+class Use(NamedTuple):
+    """An argument of an op, usually one that is a weight."""
+
+    op: Op
+    parameter: str
+
+    @property
+    def argument(self) -> Argument:
+        return self.op.inputs[self.parameter][0]
+
+
 def const_op(name: str, constant: Constant) -> Op:
     return Op("const", name, (Var(name, constant.dtype, constant.shape),), {}, {"val": constant})
 
@@ -131,6 +142,10 @@ class Function:
     def producer(self, argument: Argument) -> Op | None:
         """The op that defines a variable; None for an input or a literal."""
         return self._producers.get(argument) if isinstance(argument, str) else None
+
+    def source(self, use: Use) -> Op | None:
+        """The op whose result is that argument."""
+        return self.producer(use.argument)
 
     def consumers(self, name: str) -> list[Op]:
         return list(self._consumers.get(name, ()))

@@ -13,21 +13,19 @@ from typing import Any, Protocol, cast
 from flax import nnx
 
 from samebits.errors import InputError, at
-from samebits.layers.slots import Slot, slots, static_sites
+from samebits.layers.slots import Slot
 from samebits.models.assets import Assets
 from samebits.models.base import Model
-from samebits.models.conformer import Conformer
-from samebits.models.deltanet import DeltaNet
 from samebits.models.runtime import Runtime
-from samebits.models.whisper import Whisper
 from samebits.quant import BFloat16, CoreMLInt, Float16, Outliers, Palette, Sliced
 from samebits.quant.format import Format
 from samebits.quant.recipe import Recipe
 from samebits.targets import static
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
-from samebits.targets.coreml import conformer, presets, traced
 from samebits.targets.coreml import container as containers
+from samebits.targets.coreml import presets, traced
 from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.families import family_of
 from samebits.targets.coreml.program import MILProgram
 from samebits.targets.record import Contents
 
@@ -35,7 +33,7 @@ _NEURAL_ENGINE_BYTES = 1e9
 """iOS does not load a larger model on the Neural Engine. On macOS the limit is twice that."""
 
 
-class Family(Protocol):
+class Matcher(Protocol):
     """What the modules for the Conformer's and the hybrid's own programs provide."""
 
     def read(self, container: Container) -> Model:
@@ -51,11 +49,11 @@ class Family(Protocol):
     def runtime(self, container: Container, model: Model) -> Runtime: ...
 
 
-def _family(name: str) -> Family:
-    return cast(Family, importlib.import_module(f"samebits.targets.coreml.{name}"))
+def _matcher(name: str) -> Matcher:
+    return cast(Matcher, importlib.import_module(f"samebits.targets.coreml.{name}"))
 
 
-def _family_of(program: MILProgram) -> str:
+def _architecture_of(program: MILProgram) -> str:
     """By the ops that mark it. The family's own reader checks the rest."""
     kinds = {op.kind for function in program.functions.values() for op in function.ops}
     if {"conv", "layer_norm", "softmax"} <= kinds:
@@ -67,17 +65,9 @@ def _family_of(program: MILProgram) -> str:
     )
 
 
-def _matched(container: Container) -> Family:
+def _matched(container: Container) -> Matcher:
     with at(container.path):
-        return _family(_family_of(container.program))
-
-
-def _has_own_builder(model: nnx.Module, options: ExportOptions) -> bool:
-    if static_sites(model):
-        return False
-    if isinstance(model, DeltaNet) and options.window is None:
-        return all(isinstance(slot.format, Float16 | None) for slot in slots(model).values())
-    return isinstance(model, Conformer)
+        return _matcher(_architecture_of(container.program))
 
 
 class CoreMLTarget(Target):
@@ -93,9 +83,7 @@ class CoreMLTarget(Target):
 
     def unstorable(self, model: nnx.Module, weights: Iterable[Slot]) -> Iterable[Slot]:
         head = set(model.head_paths()) if isinstance(model, Model) else set()
-        refused = (
-            (BFloat16, CoreMLInt) if isinstance(model, Conformer) and not static_sites(model) else BFloat16
-        )
+        refused: tuple[type, ...] = BFloat16, *family_of(model).refused_formats(model)
         for slot in weights:
             held = isinstance(slot.format, (*self.formats, Float16)) and not isinstance(slot.format, refused)
             if not held and slot.path not in head:
@@ -105,7 +93,7 @@ class CoreMLTarget(Target):
         static.check_sites(model, "coreml")
 
     def leaves_head(self, model: Model) -> bool:
-        return isinstance(model, Whisper)
+        return family_of(model).leaves_head
 
     def check_name(self, out: Path) -> None:
         containers.check_name(out, containers.PACKAGE)
@@ -115,24 +103,20 @@ class CoreMLTarget(Target):
 
     def check_request(self, model: nnx.Module, options: ExportOptions) -> None:
         super().check_request(model, options)
-        if isinstance(model, Conformer):
-            conformer.check_options(options)
-        elif options.contract is not None:
-            raise InputError(f"--contract is {options.contract!r}; only a Conformer has one")
+        family_of(model).check_options(options)
         for name in ("lengths", "window", "contract"):
             if options.like is not None and getattr(options, name) is not None:
                 raise InputError(f"--{name} is for a new program, and --like keeps its own; leave one out")
 
     def padded_to(self, model: nnx.Module, options: ExportOptions) -> int | None:
-        is_own = isinstance(model, Conformer) and not static_sites(model)
-        return conformer.padded_to(cast(Conformer, model), options) if is_own else None
+        return family_of(model).padded_to(model, options)
 
     def contents(self, path: Path) -> Contents | None:
-        described = traced.record_of(container := Container(path))
-        return None if described is None else traced.contents(container, described)
+        container = Container(path)
+        return None if container.record is None else traced.contents(container, container.record)
 
     def is_recorded(self, path: Path) -> bool:
-        return traced.record_of(Container(path)) is not None
+        return Container(path).record is not None
 
     def read(self, path: Path) -> Model:
         return self._read(Container(path), for_runtime=False)
@@ -141,8 +125,8 @@ class CoreMLTarget(Target):
         return self._read(Container(path), for_runtime=True)
 
     def _read(self, container: Container, *, for_runtime: bool) -> Model:
-        if (described := traced.record_of(container)) is not None:
-            read: Any = functools.partial(traced.read, described=described)
+        if container.record is not None:
+            read: Any = functools.partial(traced.read, described=container.record)
         else:
             read = _matched(container).read_for_runtime if for_runtime else _matched(container).read
         container.require_weights()
@@ -156,13 +140,15 @@ class CoreMLTarget(Target):
         like = None if options.like is None else Container(options.like)
         if like is not None:
             with at(like.path):
-                if traced.record_of(like) is not None:
+                if like.record is not None:
                     raise InputError("samebits traced this package, and does so again; leave out --like")
-                if (family := _family_of(like.program)) != (ours := getattr(model, "family", "your own")):
+                if (family := _architecture_of(like.program)) != (
+                    ours := getattr(model, "family", "your own")
+                ):
                     raise InputError(f"is a program of another architecture ({family}, not {ours})")
         containers.check_name(out, containers.PACKAGE if like is None else like.suffix)
-        if like is not None or _has_own_builder(model, options):
-            written = _family(model.family).write(model, like, out, options)
+        if like is not None or family_of(model).has_builder(model, options):
+            written = _matcher(model.family).write(model, like, out, options)
         else:
             written = traced.write(model, out, options)
         if isinstance(model, Model):
@@ -173,11 +159,11 @@ class CoreMLTarget(Target):
         return Written(written.untouched, (*written.notes, note))
 
     def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:
-        if (described := traced.record_of(container := Container(path))) is not None:
-            return traced.check(container, described, model, batches)
-        return _matched(container).check(container, model, batches)
+        container = Container(path)
+        return (family_of(model) if container.record else _matched(container)).check(
+            container, model, batches
+        )
 
     def runtime(self, path: Path, model: Model) -> Runtime:
-        if traced.record_of(container := Container(path)) is not None:
-            return traced.runtime(container, model)
-        return _matched(container).runtime(container, model)
+        container = Container(path)
+        return (family_of(model) if container.record else _matched(container)).runtime(container, model)

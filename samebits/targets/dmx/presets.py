@@ -1,4 +1,8 @@
-"""The numerics of d-Matrix's DistilGPT2 config of 2024, for a model of any size."""
+"""The numerics of d-Matrix's DistilGPT2 config of 2024, for a model of any size.
+
+Matrices are block floats of 4 or 8 bits in blocks of 128, and the head and each product's inputs have 8.
+Activations between modules are 16-bit floats. Any model can train under these, but only GPT-2 exports.
+"""
 
 from flax import nnx
 

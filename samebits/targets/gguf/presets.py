@@ -1,4 +1,9 @@
-"""The `gguf-*` recipes, which give each tensor the type that `llama-quantize` gives it."""
+"""The `gguf-*` recipes, which give each tensor the type that `llama-quantize` gives it.
+
+`--recipe` also takes that tool's own spelling, such as `Q4_K_M`. Below 8 bits, the head is Q6_K. A row that
+is not whole blocks of 256 gets a type with blocks of 32. Plain rounding to `Q4_0`, `Q4_1`, `Q5_0`, `Q5_1` and
+`Q8_0` gives that tool's very bytes. The other types search for their scales in their own way.
+"""
 
 import functools
 import re

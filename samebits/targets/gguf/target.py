@@ -104,12 +104,10 @@ class GgufTarget(Target):
     def unstorable(self, model: Any, weights: Iterable[Slot]) -> Iterable[Slot]:
         return (slot for slot in weights if not tensors.can_store(model.config, slot))
 
-    def check_recipe(self, model: Any) -> None:
-        super().check_recipe(model)
+    def check_architecture(self, model: Any) -> None:
         architecture.check(model.config)
 
     def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
-        self.check_recipe(model)
         weights = tensors.write(model.config, decoders.encoded_weights(model))
         if options.like is None:
             file = _new_file(model, weights)
@@ -187,7 +185,6 @@ class GgufTarget(Target):
         return checks
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
-        self.check_recipe(model)
         return self.presets["gguf-iq4_nl"](model), presets.choices(model, model.config)
 
 

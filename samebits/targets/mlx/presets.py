@@ -1,4 +1,8 @@
-"""The `mlx-*` recipes, which quantize what `mlx_lm.convert -q` does."""
+"""The `mlx-*` recipes, which quantize what `mlx_lm.convert -q` does.
+
+Integers are in groups of 64. Scales and all other weights are float16 if the checkpoint is, and otherwise
+bfloat16. `mlx-mxfp4` and `mlx-nvfp4` have four-bit floats, whose scales do not learn.
+"""
 
 import dataclasses
 import functools

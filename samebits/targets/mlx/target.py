@@ -87,8 +87,7 @@ class MlxTarget(Target):
 
         return itertools.filterfalse(fits, weights)
 
-    def check_recipe(self, model: Any) -> None:
-        super().check_recipe(model)
+    def check_architecture(self, model: Any) -> None:
         decoders.check_architecture(model.config)
         if window := getattr(model.config, "sliding_window", None):
             raise InputError(
@@ -97,7 +96,6 @@ class MlxTarget(Target):
             )
 
     def write(self, model: Model, out: Path, options: ExportOptions) -> Written:
-        self.check_recipe(model)
         weights = decoders.encoded_weights(model)
         dtype = jnp.dtype(model.assets.json("config.json").get(_A_LOG_TYPE, "float32"))
         for path, slot in slots(model).items():
@@ -120,7 +118,7 @@ class MlxTarget(Target):
         return contextlib.nullcontext(MlxTokenizer(path.parent if path.is_file() else path))
 
     def runtime_tokenizer(self, model: LanguageModel) -> TextSettings | None:
-        name = "qwen35" if isinstance(model, DeltaNet) else getattr(model.config, "model_type", "")
+        name = getattr(model.config, "model_type", "qwen35")
         if name not in splitting.byte_level() or splitting.name_of(model.assets.tokenizer) == name:
             return None
         tokenizer = Tokenizer.from_str(model.assets.tokenizer.to_str())
@@ -146,7 +144,6 @@ class MlxTarget(Target):
         return checks + _check_stated_formats(path.parent if path.is_file() else path, model)
 
     def plan_choices(self, model: Model) -> tuple[Recipe, dict[str, list[Format | None]]]:
-        self.check_recipe(model)
         return self.presets["mlx-int4"](model), presets.choices(model)
 
 

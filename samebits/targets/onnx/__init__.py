@@ -1,4 +1,4 @@
-"""ONNX Runtime: language models with MatMulNBits weights and a cache."""
+"""ONNX graphs, which ONNX Runtime runs."""
 
 from samebits.targets.onnx.target import OnnxTarget
 

@@ -22,7 +22,7 @@ from samebits.targets import record
 from samebits.targets.onnx import nbits, qdq
 from samebits.targets.onnx.datafile import DataFile
 from samebits.targets.onnx.presets import input_site
-from samebits.targets.onnx.stored import HALF_TYPES, check_format
+from samebits.targets.onnx.stored import HALF_TYPES
 
 MICROSOFT = "com.microsoft"
 
@@ -145,7 +145,7 @@ class Lowering:
         path = str(x.path)
         if path not in self.tensors:
             encoded, uses = self.weights[path], self._uses[path]
-            check_format(path, format := encoded.format)
+            format = encoded.format
             # ONNX Runtime's own quantizer finds a float matrix only as `[in, out]`.
             transposed = not isinstance(format, ORTInt) and uses == {("linear", 1)}
             arrays: Any

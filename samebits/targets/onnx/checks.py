@@ -13,13 +13,11 @@ from onnx import TensorProto
 from samebits import files
 from samebits.errors import some
 from samebits.layers.slots import sites
-from samebits.models.base import LanguageModel
-from samebits.models.conformer import Conformer
-from samebits.models.whisper import Whisper
+from samebits.models.base import LanguageModel, SpeechModel
 from samebits.quant.ort import ORTActivations
 from samebits.targets import clients, static_checks
 from samebits.targets.base import Batch, Check
-from samebits.targets.onnx import contracts, existing, language, qdq, recorded
+from samebits.targets.onnx import existing, language, qdq, recorded, speech
 from samebits.targets.onnx.graph import OnnxFile, attribute
 from samebits.targets.onnx.names import GENAI_CONFIG
 from samebits.targets.onnx.presets import is_float16
@@ -33,7 +31,21 @@ _HALF_LIMIT = 5e-3
 """For a float16 model, where each result is off by up to 5e-4."""
 
 
-def check(graph: OnnxFile, model: LanguageModel, batches: Sequence[Batch]) -> list[Check]:
+def check(path: Path, graphs: Sequence[OnnxFile], model: Any, batches: Sequence[Batch]) -> list[Check]:
+    """Runs the graphs in ONNX Runtime, and compares them and the files beside them with the model."""
+    if isinstance(model, LanguageModel):
+        outputs = _check_language(graphs[0], model, batches)
+    else:
+        reference = clients.Reference.of_first_graph(model, recorded.record_of(graphs[0]), batches)
+        name = f"{reference.part} in {(run := Loaded(graphs[0], float_inputs=True)).name}"
+        outputs = [reference.check(name, run), *reference.check_rounded(name, lambda: Loaded(graphs[0]))]
+        if len(graphs) > 1 and model.head_reads_tokens:
+            outputs.append(speech.family(model).check_decoder(graphs, model, reference))
+    kernels = [_count_kernels(graph) for graph in graphs if qdq.has_pairs(graph)]
+    return outputs + static_checks.check_fusion(kernels) + _check_settings(path, graphs, model)
+
+
+def _check_language(graph: OnnxFile, model: LanguageModel, batches: Sequence[Batch]) -> list[Check]:
     """Compares a language model's logits in ONNX Runtime with the training forward pass.
 
     Rounding activations to int8 would turn a difference in the last bit into a whole step. So the check that
@@ -56,15 +68,12 @@ def check(graph: OnnxFile, model: LanguageModel, batches: Sequence[Batch]) -> li
     return [dataclasses.replace(c, detail=f"{c.detail}, in {session.name}") if c.error else c for c in checks]
 
 
-def check_fusion(graphs: Sequence[OnnxFile]) -> list[Check]:
-    """Counts the integer kernels in what the runtime makes of the graphs that have static activations."""
-    counts, name = [], ""
-    for graph in filter(qdq.has_pairs, graphs):
-        with tempfile.TemporaryDirectory() as folder:
-            name = Loaded(graph, optimized=(path := Path(folder) / "optimized.onnx")).name
-            fused = sum(node.op_type in _INTEGER_PRODUCTS for node in OnnxFile(path).all_nodes)
-        counts.append((fused, *qdq.count_products(graph)))
-    return [static_checks.check_fusion(name, *map(sum, zip(*counts, strict=True)))] if counts else []
+def _count_kernels(graph: OnnxFile) -> static_checks.Kernels:
+    """Looks at the graph that the runtime makes of this one."""
+    with tempfile.TemporaryDirectory() as folder:
+        name = Loaded(graph, optimized=(path := Path(folder) / "optimized.onnx")).name
+        fused = sum(node.op_type in _INTEGER_PRODUCTS for node in OnnxFile(path).all_nodes)
+    return static_checks.Kernels(name, fused, *qdq.count_products(graph))
 
 
 def _narrows(graph: OnnxFile) -> bool:
@@ -73,11 +82,10 @@ def _narrows(graph: OnnxFile) -> bool:
     return TensorProto.FLOAT16 in (graph.proto.graph.output[0].type.tensor_type.elem_type, *casts)
 
 
-def check_settings(path: Path, graphs: Sequence[OnnxFile], model: nnx.Module) -> list[Check]:
+def _check_settings(path: Path, graphs: Sequence[OnnxFile], model: nnx.Module) -> list[Check]:
     """Checks the settings that clients read beside the graph, and the graph's accuracy levels.
 
-    These change a client's results without showing in the logits that `check` judges. It returns one failed
-    check, or none.
+    These change a client's results without showing in the logits. It returns one failed check, or none.
     """
     faults = list(_client_faults(path, graphs[0], model)) if path.is_dir() else []
     if isinstance(model, LanguageModel) and not qdq.has_pairs(graphs[0]):
@@ -90,8 +98,7 @@ def check_settings(path: Path, graphs: Sequence[OnnxFile], model: nnx.Module) ->
 
 
 def _client_faults(folder: Path, graph: OnnxFile, model: nnx.Module) -> Iterator[str]:
-    is_ours = any(entry.key == KEY for entry in graph.proto.metadata_props)
-    if isinstance(model, LanguageModel) and is_ours and token_input(graph) == "input_ids":
+    if isinstance(model, LanguageModel) and KEY in graph.metadata and token_input(graph) == "input_ids":
         expected = language.genai_config(model)
         # Providers are the app's choice, and the client's tokenizer is asked for the special ids.
         del expected["model"]["decoder"]["session_options"], expected["model"]["pad_token_id"]
@@ -99,10 +106,9 @@ def _client_faults(folder: Path, graph: OnnxFile, model: nnx.Module) -> Iterator
         if "tokenizer.json" in model.assets:
             del expected["model"]["eos_token_id"]
         yield from _differences(folder / GENAI_CONFIG, expected)
-    if isinstance(model, Conformer):
-        yield from _differences(folder / "config.json", contracts.client_config(model))
-    if isinstance(model, Conformer | Whisper):
-        for name, text in contracts.vocabulary_files(model).items():
+    if isinstance(model, SpeechModel):
+        yield from _differences(folder / "config.json", speech.family(model).client_config(model))
+        for name, text in speech.vocabulary_files(model).items():
             if not (folder / name).is_file() or files.read_text(folder / name) != text:
                 yield f"{name} is missing or does not have the model's tokens"
 

@@ -87,6 +87,7 @@ class OnnxFile:
             raise InputError(f"{path}: is truncated or is not an ONNX model")
         if any(map(_is_damaged, values)) or not all(node.output for node in body.node):
             raise InputError(f"{path}: is damaged; copy or export it again")
+        self.metadata = {entry.key: entry.value for entry in self.proto.metadata_props}
         self.constants = {tensor.name: tensor for tensor in body.initializer} | {
             node.output[0]: node.attribute[0].t
             for node in body.node

@@ -1,4 +1,10 @@
-"""The `onnx-*` recipes, and the formats that a plan may choose from."""
+"""The `onnx-*` recipes, and the formats that a plan may choose from.
+
+`onnx-int2`, `onnx-int4` and `onnx-int8` give every matrix asymmetric blocks of 64, with float32 scales. A
+tied embedding shares the head's codes, and other embeddings stay in float. `onnx-int4-fp16` has its scales
+and all other weights in float16. `onnx-int4-level4` also rounds each product's input to int8, as ONNX Runtime
+does at `accuracy_level=4`. `onnx-w8a8` and `onnx-w4a8` have static activations.
+"""
 
 import functools
 import re

@@ -14,7 +14,6 @@ from samebits.layers.slots import Slot
 from samebits.quant.format import Encoded, Format, Shape
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTGatherInt, ORTInt
-from samebits.quant.static import ChannelInt
 from samebits.targets.onnx import nbits
 from samebits.targets.onnx.graph import FOUR_BIT_TYPES, Constant, OnnxFile, attribute
 
@@ -22,23 +21,14 @@ HALF_TYPES: dict[Format | None, np.dtype] = {Float16(): np.dtype("f2"), BFloat16
 
 
 def shipped(slot: Slot) -> Encoded:
-    """The slot's tensor, if ONNX Runtime has its format and a file can hold it."""
+    """The slot's tensor, unless a value or a scale is not finite in the type that the file has."""
     check_finite(slot, np.asarray(slot.weight.unquantized()))
     encoded = slot.encoded()
     if isinstance(encoded.format, ORTInt):
         check_finite(slot, np.asarray(encoded.format.stored(encoded.state)["scale"]))
     elif encoded.format in HALF_TYPES:
         check_finite(slot, encoded.decode())
-    check_format(slot.path, encoded.format)
     return encoded
-
-
-def check_format(path: str, format: Format | None) -> None:
-    if not isinstance(format, ORTInt | ChannelInt | None) and format not in HALF_TYPES:
-        raise InputError(
-            f"{path}: ONNX Runtime does not have the format {format}; use the recipe onnx-int4 or onnx-int8, "
-            "or rules with ORTInt, ORTGatherInt, ChannelInt or Float16, or give --decoded"
-        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -54,7 +54,7 @@ class _Norm(NamedTuple):
 
 
 def survey(graph: OnnxFile) -> Survey:
-    described = {entry.key: entry.value for entry in graph.proto.metadata_props}.get(KEY)
+    described = graph.metadata.get(KEY)
     with at(graph.path):
         own = files.parse_json(described, "its metadata") if described else {}
         if not isinstance(config := own.get("config", {}), dict):

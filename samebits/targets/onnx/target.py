@@ -12,20 +12,18 @@ from samebits import output
 from samebits.errors import InputError, at, require
 from samebits.layers.slots import Slot, sites, slots
 from samebits.models.assets import Assets
-from samebits.models.base import LanguageModel, Model
-from samebits.models.conformer import Conformer
+from samebits.models.base import LanguageModel, Model, SpeechModel
 from samebits.models.runtime import Runtime
 from samebits.models.text_settings import TextSettings
-from samebits.models.whisper import Whisper
 from samebits.quant.format import Format
 from samebits.quant.half import BFloat16, Float16
 from samebits.quant.ort import ORTActivations, ORTInt
 from samebits.quant.recipe import Recipe
 from samebits.quant.static import ChannelInt, StaticInt
-from samebits.targets import static
+from samebits.targets import programs, static
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written
 from samebits.targets.onnx import text
-from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, GENAI_CONFIG, graph_file, graph_files
+from samebits.targets.onnx.names import ADAPTER, ADAPTER_PATH, GENAI_CONFIG, GRAPH, graph_file, graph_files
 from samebits.targets.onnx.presets import PRESETS, choices, input_site, is_float16
 from samebits.targets.record import KEY, Contents
 from samebits.targets.safetensors.target import checkpoint
@@ -91,7 +89,7 @@ class OnnxTarget(Target):
         return recorded.contents(graphs)
 
     def is_recorded(self, path: Path) -> bool:
-        return any(entry.key == KEY for entry in _open_all(path)[0].proto.metadata_props)
+        return KEY in _open_all(path)[0].metadata
 
     def read(self, path: Path) -> Model:
         if (contents := self.contents(path)) is None:
@@ -113,19 +111,16 @@ class OnnxTarget(Target):
 
     def write(self, model: nnx.Module, out: Path, options: ExportOptions) -> Written:
         require("onnx", "onnx")
-        from samebits.targets.onnx import contracts, existing
+        from samebits.targets.onnx import existing, lowering, speech
 
-        notes = []
         if not isinstance(model, LanguageModel):
             if options.like is not None:
                 raise InputError("an ONNX graph can be filled only for a language model; leave out --like")
-            if isinstance(model, Conformer):
-                notes = contracts.write_conformer(model, out)
-            elif isinstance(model, Whisper):
-                contracts.write_whisper(model, out)
-            else:
-                contracts.write_own(model, out, options.example)
-            return Written(notes=tuple(notes))
+            if isinstance(model, SpeechModel):
+                return Written(notes=speech.write(model, out))
+            graph = programs.first_graph(model, programs.arguments_of(model, options.example))
+            lowering.write(model, *graph, out / GRAPH)
+            return Written()
         if options.like is None:
             self.write_language_graph(model, out, np.float16 if options.contract else np.float32)
         else:
@@ -134,8 +129,9 @@ class OnnxTarget(Target):
         output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
         if adapter := slots(model).get(ADAPTER_PATH):
             write_tensors(out / ADAPTER, {ADAPTER_PATH: adapter.value()})
-            notes.append(f"The graph runs unconditioned; the conditioning matrix is beside it in {ADAPTER}.")
-        return Written(notes=tuple(notes))
+            note = f"The graph runs unconditioned; the conditioning matrix is beside it in {ADAPTER}."
+            return Written(notes=(note,))
+        return Written()
 
     def write_language_graph(self, model: LanguageModel, out: Path, dtype: type[np.floating]) -> None:
         from samebits.targets.onnx import language
@@ -149,20 +145,18 @@ class OnnxTarget(Target):
 
     def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
         graphs = _open_all(path)
-        from samebits.targets.onnx import checks, recorded
+        from samebits.targets.onnx import checks
 
-        run = checks.check(graphs[0], model, batches) if isinstance(model, LanguageModel) else None
-        run = run or recorded.check(graphs, model, batches)
-        return run + checks.check_fusion(graphs) + checks.check_settings(path, graphs, model)
+        return checks.check(path, graphs, model, batches)
 
     def runtime(self, path: Path, model: Model) -> Runtime:
         graphs = _open_all(path)
-        from samebits.targets.onnx import recorded
+        from samebits.targets.onnx import speech
         from samebits.targets.onnx.session import Session
 
         if isinstance(model, LanguageModel):
             return Session(graphs[0], model.max_positions)
-        return recorded.runtime(graphs, model)
+        return speech.family(model).runtime(graphs, model)
 
 
 def _open(path: Path) -> "OnnxFile":

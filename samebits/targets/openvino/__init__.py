@@ -1,4 +1,4 @@
-"""Whisper as OpenVINO IR, with NNCF's weight compression."""
+"""OpenVINO's IR, with NNCF's weight compression."""
 
 from samebits.targets.openvino.target import OpenVinoTarget
 

@@ -9,7 +9,6 @@ import openvino as ov
 from openvino import opset13 as ops
 from openvino.op.util import Variable, VariableInfo
 
-from samebits.errors import InputError
 from samebits.graph.nodes import Value, is_free
 from samebits.graph.weights import Weights
 from samebits.quant.format import Encoded, Shape
@@ -115,11 +114,7 @@ class Lowering:
         return self._named(parts[part], ov.op.Constant(tensor, shared_memory=False))
 
     def _floats(self, path: str, encoded: Encoded, shape: Shape, parts: dict[str, str]) -> Any:
-        kind = next((kind for kind, format in FLOATS.items() if format == encoded.format), None)
-        if kind is None:
-            raise InputError(
-                f"{path}: OpenVINO cannot hold it as {encoded.format}; use its recipes, or --decoded"
-            )
+        kind = next(kind for kind, format in FLOATS.items() if format == encoded.format)
         node = self._constant(path, "codes", encoded.decode().reshape(shape), kind, parts)
         if encoded.format is not None:
             node = ops.convert(node, "f32")

@@ -9,12 +9,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from samebits.errors import InputError, require
+from samebits.errors import require
 from samebits.graph.tracing import Arrays, Input, Program
 from samebits.layers import operations
-from samebits.layers.slots import slots
 from samebits.models.base import LanguageModel, Model
-from samebits.models.conformer import Conformer
 from samebits.models.whisper import Whisper
 from samebits.targets import programs
 from samebits.targets.openvino.graph import DECODER, ENCODER, MODEL
@@ -42,23 +40,12 @@ def _write_graph(model: nnx.Module, program: Program, record: Record, xml: Path)
 def _graphs(model: nnx.Module, example: Any) -> Mapping[str, tuple[Program, Record]]:
     if isinstance(model, LanguageModel):
         return {MODEL: (_language_model(model), Record.of(model))}
-    if isinstance(model, Whisper):
-        graphs = {ENCODER: (programs.whisper_encoder(model), Record.of(model, decoder_layers=0))}
-        if model.has_head:
-            graphs[DECODER] = programs.whisper_decoder(model, _remembered), Record.of(model)
-        return graphs
-    if isinstance(model, Conformer):
-        if not model.head_reads_tokens:
-            return {MODEL: (programs.nemo_encoder(model), Record.of(model))}
-        by_path = slots(model)
-        if model.head_has_changed() or any(by_path[path].format for path in model.head_paths()):
-            raise InputError(
-                "the model's transducer head is trained or quantized, and OpenVINO gets only the encoder; "
-                "keep the head frozen with openvino-int4, or export to onnx"
-            )
-        return {MODEL: (programs.nemo_encoder(model), Record.of(model, head=None))}
-    arguments = programs.arguments_of(model, example)
-    return {MODEL: (programs.own_model(arguments), Record.of_own(model, arguments))}
+    first = programs.first_graph(model, programs.arguments_of(model, example))
+    if not isinstance(model, Whisper):
+        return {MODEL: first}
+    if not model.has_head:
+        return {ENCODER: first}
+    return {ENCODER: first, DECODER: (programs.whisper_decoder(model, _remembered), Record.of(model))}
 
 
 def _language_model(model: LanguageModel) -> Program:

@@ -1,4 +1,9 @@
-"""The `openvino-*` recipes: what `optimum-cli export openvino` does to Whisper, by kind of weight."""
+"""The `openvino-*` recipes, which round as NNCF and `optimum-cli export openvino` do.
+
+`openvino-int4` has symmetric groups of 128, and `openvino-int8` an asymmetric range for each row.
+Convolutions are int8. A speech model's decoder stays in float and is frozen, except under
+`openvino-int4-full`. `openvino-w8a8` has static activations.
+"""
 
 import dataclasses
 import functools

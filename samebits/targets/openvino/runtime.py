@@ -59,8 +59,9 @@ class Compiled:
         )
         return sum(x["layerType"] in _PRODUCTS and x["runtimePrecision"] in ("u8", "i8") for x in layers)
 
-    def decoding(self, **constant: np.ndarray) -> Decoding:
-        """`constant` has the inputs that never change. A graph without state gets all the ids."""
+    def decoding(self, states: np.ndarray | None = None) -> Decoding:
+        """Whisper's decoder takes its encoder's `states`. A graph without a cache gets all the ids."""
+        constant = {} if states is None else {"encoder_hidden_states": states}
         request, seen = self.model.create_infer_request(), []
         stateful = bool(request.query_state())
 
@@ -99,7 +100,7 @@ class OpenVinoRuntime(WhisperRuntime):
         super().__init__(self.encoder.name, self.encoder, model, has_decoder=decoder is not None)
 
     def decoding(self, states: np.ndarray) -> Decoding:
-        return self._decoder().decoding(encoder_hidden_states=states)
+        return self._decoder().decoding(states)
 
 
 class LanguageRequests(LanguageRuntime):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from flax import nnx
 
@@ -15,8 +16,7 @@ from samebits.errors import InputError, RunError, at
 from samebits.layers.apply import adopt
 from samebits.layers.slots import Slot, slots
 from samebits.models.assets import Assets
-from samebits.models.base import LanguageModel, Model
-from samebits.models.conformer import Conformer
+from samebits.models.base import LanguageModel, Model, SpeechModel
 from samebits.models.runtime import Runtime
 from samebits.models.text_settings import TOKENIZER, TextSettings
 from samebits.models.whisper import Whisper, WhisperConfig
@@ -68,7 +68,8 @@ class OpenVinoTarget(Target):
         static.check_sites(model, "openvino")
 
     def leaves_head(self, model: Model) -> bool:
-        return isinstance(model, Conformer) and model.head_reads_tokens
+        """It has no graph for a transducer's head."""
+        return isinstance(model, SpeechModel) and model.sums_alignments and model.head_reads_tokens
 
     def client_command(self, path: Path, model: Model) -> str:
         if model.modality != "language" or "tokenizer.json" not in model.assets:
@@ -146,7 +147,7 @@ class OpenVinoTarget(Target):
         if isinstance(model, Model) and model.has_head:
             self.write_assets(model, out)
             output.write_json(out / "config.json", checkpoint(model.family).write_config(model))
-            if TOKENIZER in model.assets and not isinstance(model, Conformer):
+            if TOKENIZER in model.assets and not getattr(model, "sums_alignments", False):
                 text.write_graphs(out)
         contracts.write(model, out, options.example)
         return Written()
@@ -173,14 +174,14 @@ class OpenVinoTarget(Target):
             return LanguageRequests(graph, model.max_positions)
         return clients.NemoRuntime(graph.name, graph)
 
-    def check(self, path: Path, model: nnx.Module, batches: Sequence[Batch]) -> list[Check]:
+    def check(self, path: Path, model: Any, batches: Sequence[Batch]) -> list[Check]:
         is_ours = self.is_recorded(path)
         # The exact settings override a graph's own, so its outputs would not show them.
         if is_ours and any("runtime_options" in Ir(xml).metadata for xml in graph_files(path) if xml):
             return [Check("graph settings", False, "has runtime_options, which change its results")]
         checks = check_outputs(path, model, batches) + check_fusion(path)
         has_graph = path.is_dir() and (is_ours or (path / text.DETOKENIZER).exists())
-        if isinstance(model, Whisper) and model.writes_text and has_graph and graph_files(path)[1]:
+        if has_graph and graph_files(path)[1] and model.writes_text:
             checks += _check_detokenizer(path, model)
         return checks
 

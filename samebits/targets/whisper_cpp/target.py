@@ -1,7 +1,6 @@
 """Reading, writing and verifying whisper.cpp's files."""
 
 import dataclasses
-import functools
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -22,16 +21,16 @@ from samebits.models.base import Model
 from samebits.models.whisper import Whisper, tanh_gelu
 from samebits.quant.format import same_bits
 from samebits.quant.ggml import GGML, TYPES
-from samebits.quant.recipe import Recipe, rules_for
+from samebits.quant.recipe import Recipe
 from samebits.targets import clients
 from samebits.targets.base import Batch, Check, ExportOptions, Target, Written, compare_outputs
 from samebits.targets.gguf.tensors import type_of
 from samebits.targets.sizes import declare
 from samebits.targets.whisper_cpp import tensors, vocabulary
 from samebits.targets.whisper_cpp.container import FILE, MAGIC, STORED, File, file_of
+from samebits.targets.whisper_cpp.presets import NAME, PRESETS, recipe
 from samebits.targets.whisper_cpp.runtime import PACKAGE, WhisperCpp, ggml_values
 
-_NAME = "whisper-cpp"
 _LIMIT = 1e-2
 """whisper.cpp's products and caches are float16 under any settings, which makes about a tenth of this."""
 _TOKENS, _PROMPT = 16, 4
@@ -39,28 +38,16 @@ _TOKENS, _PROMPT = 16, 4
 _forward = compiled(lambda model, features, ids: model(features, ids))
 
 
-def _recipe(type: str, model: nnx.Module) -> Recipe:
-    if not (isinstance(model, Whisper) and model.has_head):
-        raise InputError(f"{_NAME}-{type.lower()} is for a Whisper with its decoder")
-    if type in TYPES and (width := model.config.d_model) % (block := TYPES[type].block_size(())):
-        nearest = "q4_0" if TYPES[type].bits <= 4 else "q5_1"
-        raise InputError(
-            f"{type} has blocks of {block} weights, and this Whisper is {width} wide; all matrices of a "
-            f"file have one type, so choose {_NAME}-{nearest} or a wider model"
-        )
-    return Recipe(rules_for({path: tensors.format_in(type, slot) for path, slot in slots(model).items()}))
-
-
 def _filters(mels: int) -> np.ndarray:
     return mel.slaney_filters(mels, 2 * mel.WHISPER_REACH).T.astype(np.float32)
 
 
 class WhisperCppTarget(Target):
-    name = _NAME
+    name = NAME
     families = ("whisper",)
     formats = (GGML,)  # type: ignore[type-abstract]
     options = ("like",)
-    presets = {f"{_NAME}-{x.lower()}": functools.partial(_recipe, x) for x in STORED}  # noqa: RUF012
+    presets = PRESETS
     single_file = FILE
     runtime_packages = (PACKAGE,)
     holds_text = True
@@ -96,14 +83,18 @@ class WhisperCppTarget(Target):
     def read_recipe(self, path: Path, model: nnx.Module) -> Recipe | None:
         if not (path.exists() and self.recognizes(path)):
             return None
-        return _recipe(File.read(file_of(path)).type, model)
+        return recipe(File.read(file_of(path)).type, model)
 
-    def check_recipe(self, model: Any) -> None:
-        super().check_recipe(model)
+    def check_architecture(self, model: Any) -> None:
         if not model.has_head:
             raise InputError(
                 "whisper.cpp needs a decoder, and this is a bare encoder; add --head-from CHECKPOINT"
             )
+        tensors.sizes_of(model.config)
+        vocabulary.check_special_tokens(model)
+
+    def check_model(self, model: nnx.Module, *, is_trained: bool = True) -> None:
+        super().check_model(model, is_trained=is_trained)
         by_path = slots(model)
         type = type_of(by_path[tensors.TABLE].format)
         for path, slot in by_path.items():
@@ -111,13 +102,10 @@ class WhisperCppTarget(Target):
                 raise InputError(
                     f"{path if type in STORED else tensors.TABLE}: whisper.cpp needs one type for all "
                     "matrices and the token table, float16 convolutions, and the rest in float32; give a "
-                    f"preset as --recipe, such as {_NAME}-f16 or {_NAME}-q5_1"
+                    f"preset as --recipe, such as {NAME}-f16 or {NAME}-q5_1"
                 )
-        tensors.sizes_of(model.config)
-        vocabulary.check_special_tokens(model)
 
     def write(self, model: Whisper, out: Path, options: ExportOptions) -> Written:
-        self.check_recipe(model)
         type, sizes = str(type_of(slots(model)[tensors.TABLE].format)), tensors.sizes_of(model.config)
         file = File(sizes, type, _filters(sizes.mels), vocabulary.tokens_of(model), tensors.write(model))
         if options.like is not None:
@@ -140,7 +128,7 @@ class WhisperCppTarget(Target):
 
     def plan_choices(self, model: Model) -> NoReturn:
         raise InputError(
-            f"all matrices of whisper.cpp's file have one type; give a --recipe such as {_NAME}-q5_1"
+            f"all matrices of whisper.cpp's file have one type; give a --recipe such as {NAME}-q5_1"
         )
 
     def runtime(self, path: Path, model: Model) -> WhisperCpp:

@@ -1,4 +1,8 @@
-"""A Whisper's tokenizer as whisper.cpp's list of byte strings, and back."""
+"""A Whisper's tokenizer as whisper.cpp's list of byte strings, and back.
+
+The file does not list the symbols that OpenAI's decoder suppresses. So in JAX, a model that was read from one
+suppresses only the special tokens.
+"""
 
 import itertools
 import json

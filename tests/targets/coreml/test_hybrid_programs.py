@@ -281,7 +281,7 @@ def test_a_constant_that_a_converter_merged_is_taken_apart(folder, model, tmp_pa
         ),
         (lambda: hybrid(intermediate_size=40), {}, "another architecture: its intermediate_size is 48"),
         (lambda: hybrid(tie_word_embeddings=False), {}, "its tie_word_embeddings is True"),
-        (lambda: hybrid(recipe="onnx-int4"), {}, "this program cannot hold it as"),
+        (lambda: hybrid(recipe="onnx-int4"), {}, "the coreml target cannot hold it as"),
         (hybrid, {"lengths": [8]}, "--like keeps its own"),
         (hybrid, {"window": 8}, "--window is for a new program"),
         (hybrid, {"like": None}, "name it lm.mlpackage"),

@@ -186,7 +186,7 @@ def test_accuracy_level_4_goes_into_the_graph_and_comes_back(tmp_path):
     [
         (
             Recipe({"*.c_fc": NNCFInt()}),
-            "h.0.mlp.c_fc.weight: ONNX Runtime does not have the format int4_sym",
+            "h.0.mlp.c_fc.weight: the onnx target cannot hold it as int4_sym",
         ),
         (
             Recipe({"*": ORTInt()}, {"*.ln_1.input": ORTActivations()}),

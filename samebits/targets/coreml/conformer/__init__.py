@@ -9,16 +9,5 @@ from samebits.targets.coreml.conformer.family import (
     runtime,
     write,
 )
-from samebits.targets.coreml.conformer.recipes import choices, recipe
 
-__all__ = [
-    "check",
-    "check_options",
-    "choices",
-    "padded_to",
-    "read",
-    "read_for_runtime",
-    "recipe",
-    "runtime",
-    "write",
-]
+__all__ = ["check", "check_options", "padded_to", "read", "read_for_runtime", "runtime", "write"]

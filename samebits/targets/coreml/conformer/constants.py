@@ -14,12 +14,12 @@ from samebits.quant.format import Encoded, Shape, same_bits
 from samebits.quant.half import Float16
 from samebits.quant.palette import WIDTHS
 from samebits.quant.pruned import PrunedFloat16
-from samebits.targets.coreml.conformer.matching import Piece, Use, shape_of
-from samebits.targets.coreml.conformer.palettized import Palettized, as_encoded, parts_of
+from samebits.targets.coreml.compressed import PALETTE, SPARSE
+from samebits.targets.coreml.conformer.matching import Piece, shape_of
 from samebits.targets.coreml.conformer.recipes import is_depthwise
-from samebits.targets.coreml.program import Constant, Data, Function, Op
+from samebits.targets.coreml.palettized import Palettized, as_encoded, parts_of
+from samebits.targets.coreml.program import Constant, Data, Function, Op, Use
 
-_TABLE, _SPARSE = "constexpr_lut_to_dense", "constexpr_sparse_to_dense"
 _NEW_PROGRAM = "or export without --like"
 
 
@@ -97,28 +97,25 @@ class Constants:
             raise InputError(f"has shape {list(stored)} in the program, where {list(shape)} is needed")
         uses = sorted(piece, key=lambda use: (self._kind(use), self._count(use)))
         kinds = [self._kind(use) for use in uses]
-        if kinds in ([_TABLE], [_TABLE, _SPARSE]) and not widened:
+        if kinds in ([PALETTE], [PALETTE, SPARSE]) and not widened:
             return _Place(shape, stored, *uses)
         if kinds == ["const"]:
             return _Place(shape, stored, plain=uses[0])
-        if kinds == [_SPARSE] or (kinds == [_SPARSE, _SPARSE] and not self._count(uses[0])):
+        if kinds == [SPARSE] or (kinds == [SPARSE, SPARSE] and not self._count(uses[0])):
             return _Place(shape, stored, sparse=uses[-1], empty=uses[0] if len(uses) > 1 else None)
         raise InputError(
             f"is stored as {' + '.join(kinds)}, not as a table with outliers or as float16 values"
         )
 
-    def _source(self, use: Use) -> Op | None:
-        return self._function.producer(use.op.inputs[use.parameter][0])
-
     def _kind(self, use: Use) -> str:
-        return "const" if (source := self._source(use)) is None else source.kind
+        return "const" if (source := self._function.source(use)) is None else source.kind
 
     def _count(self, use: Use) -> int:
-        return self._argument(use, "nonzero_data", "fp16").size if self._kind(use) == _SPARSE else 0
+        return self._argument(use, "nonzero_data", "fp16").size if self._kind(use) == SPARSE else 0
 
     def _argument(self, use: Use, parameter: str | None, *dtypes: str) -> Constant:
         """The `const` itself, or an argument of the `constexpr` op."""
-        op = use.op if parameter is None else self._source(use)
+        op = use.op if parameter is None else self._function.source(use)
         assert op is not None
         constant = self._function.constant(op, parameter or use.parameter)
         if constant is None or constant.dtype not in dtypes:
@@ -224,7 +221,7 @@ class Constants:
 
     def _set(self, use: Use, content: object, **arguments: tuple[Data, str]) -> None:
         """Weights that coremltools merged go on sharing their op while their `content` is the same."""
-        function, source = self._function, self._source(use)
+        function, source = self._function, self._function.source(use)
         if source is None:
             self._argument(use, None, "fp16").set(*arguments["val"])
             return

@@ -14,14 +14,13 @@ from samebits.layers.dequantized import dequantized
 from samebits.layers.slots import slots
 from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.conformer.config import HEAD_FIELDS
-from samebits.models.conformer.encoder import relative_positions
 from samebits.models.runtime import SpeechRuntime
 from samebits.progress import track
 from samebits.quant.recipe import Recipe
 from samebits.targets.base import Batch, Check, ExportOptions, Written, compare_outputs
 from samebits.targets.coreml.conformer import graph, heads
 from samebits.targets.coreml.conformer.constants import Constants
-from samebits.targets.coreml.conformer.matching import Match, match
+from samebits.targets.coreml.conformer.matching import Match, Signature, match
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.evaluator import Evaluator
 from samebits.targets.coreml.running import Case, Runner, check_cases
@@ -132,16 +131,6 @@ def _check_paths(found: Match, model: Conformer) -> None:
         )
 
 
-def _inputs(found: Match, features: np.ndarray) -> dict[str, np.ndarray]:
-    """For the start of `features: [frames, mels]`, padded with zeros if it is shorter than the window."""
-    start = features[: found.window]
-    padded = np.pad(start, ((0, found.window - len(start)), (0, 0)))[None]
-    if found.masked:
-        return {found.features.name: padded.mT, found.second.name: np.array([len(start)], np.int32)}
-    positions = relative_positions(found.config.subsampled(found.window), found.config.hidden_size)
-    return {found.features.name: padded, found.second.name: positions[None]}
-
-
 def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> list[Check]:
     """Runs the program on the start of each batch's first clip, and compares it with the model.
 
@@ -156,7 +145,7 @@ def check(container: Container, model: Conformer, batches: Sequence[Batch]) -> l
     limits = [model.window or found.window // 2, *[found.window] * len(batches)]
     clips = [b["features"][0, : min(b["lengths"][0], n)] for b, n in zip(batches, limits, strict=False)]
     for features in track(clips, "Running the model"):
-        inputs = _inputs(found, features)
+        inputs = found.inputs(features)
         if found.masked:  # The model never sees the padding, and the program has to ignore what is in it.
             states = np.asarray(model.encode(jnp.asarray(features[None])))[0]
             inputs[found.features.name][..., len(features) :] = 1
@@ -187,19 +176,19 @@ def _check_lengths(container: Container, found: Match, cases: Sequence[Case]) ->
     return Check(name, given == wanted, f"{some(given)} frames, and the model has {some(wanted)}")
 
 
-class _ProgramRuntime(SpeechRuntime):
-    def __init__(self, container: Container) -> None:
-        self._runner, self._found = Runner(container), match(container.program)
+class ProgramRuntime(SpeechRuntime):
+    def __init__(self, container: Container, signature: Signature) -> None:
+        self._runner, self._found = Runner(container), signature
         self.name, self.window = self._runner.name, self._found.window
 
     def encode(self, features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if features.shape[1] > self._found.window:
             raise InputError(f"features has {features.shape[1]} frames, and the program takes {self.window}")
-        rows = (_inputs(self._found, row[:length]) for row, length in zip(features, lengths, strict=True))
+        rows = (self._found.inputs(row[:length]) for row, length in zip(features, lengths, strict=True))
         states = np.concatenate([self._runner.run(self._found.function.name, inputs) for inputs in rows])
         states = states.mT if self._found.masked else states
         return states[:, : self._found.config.subsampled(features.shape[1])]
 
 
 def runtime(container: Container, model: Conformer) -> SpeechRuntime:
-    return _ProgramRuntime(container)
+    return ProgramRuntime(container, match(container.program))

@@ -12,15 +12,15 @@ import numpy as np
 
 from samebits.errors import InputError
 from samebits.layers.slots import slots
-from samebits.models.conformer import Conformer
+from samebits.models.conformer import Conformer, ConformerConfig
 from samebits.models.conformer.convolutions import EPSILON
 from samebits.models.conformer.encoder import relative_positions
 from samebits.quant.format import Shape
 from samebits.targets.coreml import building
 from samebits.targets.coreml.conformer.matching import ACTIVATIONS, HEADROOM
-from samebits.targets.coreml.conformer.palettized import parts_of
 from samebits.targets.coreml.conformer.recipes import is_depthwise
 from samebits.targets.coreml.container import Container
+from samebits.targets.coreml.palettized import parts_of
 from samebits.targets.coreml.program import Var
 from samebits.targets.coreml.protobuf import coremltools
 from samebits.targets.safetensors.nemo import nemo_name
@@ -35,16 +35,20 @@ def canonical(activation: str) -> str:
     return "silu" if activation == "swish" else activation
 
 
+def check_window(config: ConformerConfig, window: int) -> None:
+    if window < 1 or config.subsampled(window) < 2:
+        raise InputError(
+            f"--window is {window}; it must be more than {config.subsampling_factor} feature frames"
+        )
+
+
 def built(model: Conformer, window: int, *, masked: bool) -> AbstractContextManager[Container]:
     """Builds the program. A `masked` one has the inputs and outputs of FluidAudio's Parakeet encoders."""
     config = model.config
     for name in ("hidden_act", "subsampler_hidden_act"):
         if canonical(getattr(config, name)) not in ACTIVATIONS:
             raise InputError(f"{name} is {getattr(config, name)}; a program has {' or '.join(ACTIVATIONS)}")
-    if window < 1 or config.subsampled(window) < 2:
-        raise InputError(
-            f"--window is {window}; it must be more than {config.subsampling_factor} feature frames"
-        )
+    check_window(config, window)
     if masked:
         inputs = [Var("mel", "fp32", (1, config.num_mel_bins, window)), Var("mel_length", "int32", (1,))]
         return building.built(

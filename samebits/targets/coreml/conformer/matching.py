@@ -7,15 +7,16 @@ that only move or mask values are passed over, so `verify` is what shows that th
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from samebits.errors import InputError
 from samebits.models.conformer import ConformerConfig
 from samebits.models.conformer.convolutions import EPSILON
+from samebits.models.conformer.encoder import relative_positions
 from samebits.quant.format import Shape
-from samebits.targets.coreml.program import Argument, Constant, Function, MILProgram, Op, Var
+from samebits.targets.coreml.program import Argument, Constant, Function, MILProgram, Op, Use, Var
 
 ACTIVATIONS = ("silu", "relu")
 HEADROOM = 16
@@ -27,27 +28,20 @@ _MOVES = {"select": "a"} | dict.fromkeys(
 """By kind, the argument whose values the op passes on."""
 
 
-class Use(NamedTuple):
-    """An argument of an op that is a weight."""
-
-    op: Op
-    parameter: str
-
-
 Piece = tuple[Use, ...]
 """Some output channels of a weight: one tensor, or a dense and a sparse one whose results are added."""
 Weights = dict[str, list[Piece]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Match:
+class Signature:
+    """What a Conformer's function takes and returns."""
+
     function: Function
     config: ConformerConfig
     features: Var
     second: Var
     """The relative positions or, in a masked program, the number of real frames."""
-    weights: Weights
-    """By the model's paths. Attention has a piece for each head."""
 
     @property
     def masked(self) -> bool:
@@ -63,6 +57,21 @@ class Match:
         """The window, if the program hears its padding."""
         return None if self.masked else self.window
 
+    def inputs(self, features: np.ndarray) -> dict[str, np.ndarray]:
+        """For the start of `features: [frames, mels]`, padded with zeros if it is shorter than the window."""
+        start = features[: self.window]
+        padded = np.pad(start, ((0, self.window - len(start)), (0, 0)))[None]
+        if self.masked:
+            return {self.features.name: padded.mT, self.second.name: np.array([len(start)], np.int32)}
+        positions = relative_positions(self.config.subsampled(self.window), self.config.hidden_size)
+        return {self.features.name: padded, self.second.name: positions[None]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Match(Signature):
+    weights: Weights
+    """By the model's paths. Attention has a piece for each head."""
+
 
 def match(program: MILProgram) -> Match:
     if len(program.functions) != 1:
@@ -71,7 +80,7 @@ def match(program: MILProgram) -> Match:
 
 
 def shape_of(function: Function, use: Use) -> Shape:
-    argument = use.op.inputs[use.parameter][0]
+    argument = use.argument
     return argument.shape if isinstance(argument, Constant) else function.vars[argument].shape
 
 

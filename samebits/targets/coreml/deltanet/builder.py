@@ -11,10 +11,9 @@ from samebits.targets.coreml.building import Body, shared_const
 from samebits.targets.coreml.deltanet import tables
 from samebits.targets.coreml.program import Var
 from samebits.targets.coreml.ranges import OVERFLOW
+from samebits.targets.coreml.token_rows import CANDIDATES
 
 CHUNK = 16
-CANDIDATES = 3
-"""The rows that a scoring function takes."""
 
 Value = Any
 """A variable of the MIL Builder."""

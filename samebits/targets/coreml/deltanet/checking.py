@@ -5,29 +5,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from samebits.layers.compiled import compiled
 from samebits.models.deltanet import DeltaNet, DeltaNetConfig
 from samebits.models.runtime import LanguageRuntime
+from samebits.targets import clients
 from samebits.targets.base import Batch, Check
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.deltanet import tables
-from samebits.targets.coreml.deltanet.calls import call, windows
-from samebits.targets.coreml.deltanet.graph import HybridFunction, Use, graphs_of
+from samebits.targets.coreml.deltanet.graph import HybridFunction, graphs_of
 from samebits.targets.coreml.deltanet.scales import scaled_eps
 from samebits.targets.coreml.evaluator import Evaluator
+from samebits.targets.coreml.program import Use
 from samebits.targets.coreml.running import Case, Runner, check_cases
+from samebits.targets.coreml.token_rows import windows
 
 _LIMIT = 2e-3
 """On a log-probability. It is not zero because the program's rotary tables and epsilons are in fp16."""
-
-
-@compiled
-def _log_probabilities(model: DeltaNet, ids: Array) -> Array:
-    return jax.nn.log_softmax(model(ids))
 
 
 def check(container: Container, model: DeltaNet, batches: Sequence[Batch]) -> list[Check]:
@@ -41,7 +35,7 @@ def check(container: Container, model: DeltaNet, batches: Sequence[Batch]) -> li
     cases = []
     for start in range(0, len(rows), most):
         ids = np.resize(rows[start : start + most], (most, longest.length))
-        expected = np.asarray(_log_probabilities(model, ids))
+        expected = np.asarray(clients.log_probabilities(model, ids))
         for graph in [longest] if start else graphs:
             cases += _cases(
                 graph, ids[: graph.batch, : graph.length], expected[: graph.batch, : graph.length]
@@ -54,10 +48,10 @@ def _cases(graph: HybridFunction, ids: np.ndarray, expected: np.ndarray) -> list
     name = graph.function.name
     if graph.last is None:
         return [
-            Case(name, call(graph, ids), np.take_along_axis(expected[:, :-1], ids[:, 1:, None], -1)[..., 0])
+            Case(name, graph.inputs(ids), np.take_along_axis(expected[:, :-1], ids[:, 1:, None], -1)[..., 0])
         ]
     positions = (graph.length // 3, graph.length - 1)
-    return [Case(name, call(graph, ids, last), expected[:, last].copy()) for last in positions]
+    return [Case(name, graph.inputs(ids, last), expected[:, last].copy()) for last in positions]
 
 
 def _judge(
@@ -126,9 +120,9 @@ class ProgramRuntime(LanguageRuntime):
     def _logits(self, graph: HybridFunction, ids: np.ndarray) -> np.ndarray:
         name, time = graph.function.name, ids.shape[1]
         if graph.last is not None:
-            return np.stack([self._runner.run(name, call(graph, ids, last)) for last in range(time)], axis=1)
+            return np.stack([self._runner.run(name, graph.inputs(ids, last)) for last in range(time)], axis=1)
         evaluator, states = self._runner.evaluator, graph.norms["norm"].output
-        hidden = evaluator.run(name, call(graph, ids), outputs=[states])[states][: len(ids), :time]
+        hidden = evaluator.run(name, graph.inputs(ids), outputs=[states])[states][: len(ids), :time]
         return hidden @ evaluator.constant(graph.constant(graph.head)).T
 
 

@@ -7,8 +7,8 @@ from samebits.errors import InputError, some
 from samebits.layers.slots import Slot
 from samebits.quant.format import Encoded
 from samebits.targets.coreml import compressed
-from samebits.targets.coreml.deltanet.graph import HybridFunction, Use
-from samebits.targets.coreml.program import Constant, Function, Op
+from samebits.targets.coreml.deltanet.graph import HybridFunction
+from samebits.targets.coreml.program import Constant, Function, Op, Use
 from samebits.targets.layout import Row
 
 
@@ -26,7 +26,7 @@ def terms_by_tensor(rows: Sequence[Row], by_path: Mapping[str, Slot]) -> dict[st
 
 def _sources(graphs: Sequence[HybridFunction], name: str) -> Iterator[tuple[Function, Op]]:
     for graph in graphs:
-        ops = (graph.function.producer(use.op.inputs[use.parameter][0]) for use in graph.tensors[name])
+        ops = (graph.function.source(use) for use in graph.tensors[name])
         yield from ((graph.function, op) for op in dict.fromkeys(ops) if op is not None)
 
 
@@ -58,7 +58,7 @@ def expand(graphs: Sequence[HybridFunction], name: str) -> None:
 
 def read(graph: HybridFunction, use: Use, row: Row, by_path: Mapping[str, Slot]) -> dict[str, Encoded]:
     """The weights in a tensor, with their codes, or nothing if it is a plain constant."""
-    op = graph.function.producer(use.op.inputs[use.parameter][0])
+    op = graph.function.source(use)
     if op is None or op.kind == "const":
         return {}
     constants = {key: graph.constant(Use(op, key)) for key in op.inputs}

@@ -4,14 +4,14 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from samebits.errors import InputError
 from samebits.targets.coreml.compressed import LINEAR, PALETTE
 from samebits.targets.coreml.kernels import KERNELS, MOVES
-from samebits.targets.coreml.program import Constant, Function, MILProgram, Op
+from samebits.targets.coreml.program import Constant, Function, MILProgram, Op, Use
 
 T = TypeVar("T")
 
@@ -23,13 +23,6 @@ _OPS = {
 """Any other op would make it a different model, which the evaluator could run all the same."""
 _KEY_EPS = 1e-6
 """Of the norm of a delta layer's queries and keys, whatever the config says."""
-
-
-class Use(NamedTuple):
-    """An argument of an op that is a constant."""
-
-    op: Op
-    parameter: str
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,8 +86,16 @@ class HybridFunction:
         return Constant(*source.output[1:3], values, (parts.get("data") or parts["indices"]).offset)
 
     def _quantized(self, use: Use) -> Op | None:
-        source = self.function.producer(use.op.inputs[use.parameter][0])
+        source = self.function.source(use)
         return source if source is not None and source.kind in (LINEAR, PALETTE) else None
+
+    def inputs(self, ids: np.ndarray, last: int | None = None) -> dict[str, np.ndarray]:
+        """For `ids: [rows, time]`. Rows are repeated and get zeros on the right, which changes nothing."""
+        time = ids.shape[1]
+        inputs = {self.ids: np.pad(np.resize(ids, (self.batch, time)), ((0, 0), (0, self.length - time)))}
+        if self.last is not None:
+            inputs[self.last] = np.full(self.batch, time - 1 if last is None else last)
+        return {name: values.astype(np.int32) for name, values in inputs.items()}
 
     def number(self, use: Use | None) -> float:
         """A scalar's value. A multiplier that is absent is 1."""

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from samebits.errors import InputError, some
-from samebits.targets.coreml.deltanet.graph import HybridFunction, Norm, Use
+from samebits.targets.coreml.deltanet.graph import HybridFunction, Norm
 from samebits.targets.coreml.evaluator import Evaluator
-from samebits.targets.coreml.program import Constant, Function, MILProgram, Op, const_op
+from samebits.targets.coreml.program import Constant, Function, MILProgram, Op, Use, const_op
 from samebits.targets.coreml.ranges import OVERFLOW, RangeWatch
 
 _FLOOR, _CEILING = 2.0**-14, OVERFLOW / 2
@@ -42,7 +42,7 @@ def recover_eps(graph: HybridFunction) -> float:
 
 
 def _set_number(graph: HybridFunction, use: Use, value: float) -> None:
-    if isinstance(use.op.inputs[use.parameter][0], str):
+    if isinstance(use.argument, str):
         graph.function.unshare(*use)
     graph.constant(use).set(np.array(value, np.float16))
 

@@ -18,8 +18,9 @@ from samebits.targets.coreml.blobs import numpy_dtype
 from samebits.targets.coreml.building import built
 from samebits.targets.coreml.container import Container
 from samebits.targets.coreml.deltanet import builder, compressing, layout, reading, scales, tables
-from samebits.targets.coreml.deltanet.calls import call, checked_lengths, windows
-from samebits.targets.coreml.deltanet.graph import HybridFunction, Use, graphs_of
+from samebits.targets.coreml.deltanet.graph import HybridFunction, graphs_of
+from samebits.targets.coreml.program import Use
+from samebits.targets.coreml.token_rows import CANDIDATES, checked_lengths, windows
 from samebits.targets.layout import Layout
 
 _REMEDY = "use the recipe coreml-fp16 (--recipe coreml-fp16)"
@@ -123,7 +124,7 @@ def _assign(graph: HybridFunction, uses: Sequence[Use], values: np.ndarray) -> N
         constant = graph.constant(use)
         if constant.data is values or (constant.has_values and _same_halves(constant.array(), values)):
             continue
-        argument = use.op.inputs[use.parameter][0]
+        argument = use.argument
         if isinstance(argument, str) and not ops.issuperset(graph.function.consumers(argument)):
             graph.function.unshare(*use)
         graph.constant(use).set(values)
@@ -162,10 +163,10 @@ def _choose_scales(
 ) -> list[str]:
     # A scoring function takes the final norm at every position, and a next-token one at just one.
     graph = max(graphs, key=lambda graph: (graph.length, graph.last is None))
-    random = np.random.default_rng(0).integers(config.vocab_size, size=(2 * builder.CANDIDATES, graph.length))
+    random = np.random.default_rng(0).integers(config.vocab_size, size=(2 * CANDIDATES, graph.length))
     ids = [random] if batches is None else [batch["ids"] for batch in batches]
     rows = windows(ids, graph.length, config.vocab_size)
-    calls = [call(graph, rows[start : start + graph.batch]) for start in range(0, len(rows), graph.batch)]
+    calls = [graph.inputs(rows[start : start + graph.batch]) for start in range(0, len(rows), graph.batch)]
     return scales.choose_scales(
         container.program,
         graphs,

@@ -1,12 +1,13 @@
-"""Token ids of any shape, fitted to a function's."""
+"""The fixed shapes of a language model's functions, and token ids cut to fit them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from samebits.errors import InputError
-from samebits.targets.coreml.deltanet.graph import HybridFunction
 
+CANDIDATES = 3
+"""The rows that a scoring function takes."""
 _LENGTHS = (16, 32, 64, 96)
 
 
@@ -18,15 +19,6 @@ def windows(batches: Sequence[np.ndarray], length: int, vocab_size: int) -> np.n
     if (outside := stream[(stream < 0) | (stream >= vocab_size)]).size:
         raise InputError(f"the data has the token {outside[0]}, and the model has only {vocab_size} tokens")
     return np.resize(stream, (-(-stream.size // length), length))
-
-
-def call(graph: HybridFunction, ids: np.ndarray, last: int | None = None) -> dict[str, np.ndarray]:
-    """The inputs for `ids: [rows, time]`, with rows repeated and zeros on the right, which change nothing."""
-    time = ids.shape[1]
-    inputs = {graph.ids: np.pad(np.resize(ids, (graph.batch, time)), ((0, 0), (0, graph.length - time)))}
-    if graph.last is not None:
-        inputs[graph.last] = np.full(graph.batch, time - 1 if last is None else last)
-    return {name: values.astype(np.int32) for name, values in inputs.items()}
 
 
 def checked_lengths(lengths: Sequence[int] | None, limit: int) -> list[int]:
