@@ -387,20 +387,17 @@ class Sample:
 
 @_command
 class Demo:
-    """Train whisper-tiny through OpenVINO's int4 on synthetic speech, then export, verify and score it."""
+    """Show `quantize` and `train` on whisper-tiny, with synthetic speech. It needs the `openvino` extra."""
 
     out: Path | None = None
-    """A folder in which to keep the run and the exports."""
+    """A folder in which to keep the speech, the export and the run."""
 
     def run(self) -> int:
         from samebits.cli import demo
 
         if self.out is not None and files.as_path(self.out, "out").is_file():
             raise InputError(f"{self.out}: is a file; choose a folder")
-        result = demo.demo(self.out)
-        printing.verification(result.verification)
-        printing.side_by_side(result.scores)
-        return 0 if result.verification.passed else 1
+        return demo.run(COMMANDS, self.out and files.as_path(self.out, "out"))
 
 
 COMMANDS: dict[str, Any] = {

@@ -1,49 +1,47 @@
-"""The whole path in a few minutes, on the synthetic speech that ships with the package."""
+"""`samebits demo`: the two main commands on whisper-tiny, and on synthetic speech from the package."""
 
 import contextlib
-import dataclasses
-import logging
+import json
+import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from samebits import evaluate, export, finetune, load, quantize, verify
+import tyro
+
 from samebits.errors import require
-from samebits.targets.verification import Verification
-from samebits.tasks.base import Metrics
-
-_log = logging.getLogger(__name__)
 
 SPEECH = Path(__file__).parents[1] / "synthetic_speech"
-_MODEL, _RECIPE = "openai/whisper-tiny", "openvino-int4"
+_DATA = "--data speech/ --batch-size 1"
+_STEPS = {
+    "Round whisper-tiny's encoder to 4 bits for OpenVINO, and check the files in OpenVINO itself.": (
+        f"quantize openai/whisper-tiny --recipe openvino-int4 {_DATA} --calibration-batches 3 --out small"
+    ),
+    "Go on from those files, and learn the transcripts through their 4-bit weights.": (
+        f"train small {_DATA} --steps 3 --labels-as-written --out run"
+    ),
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class DemoResult:
-    scores: dict[str, Metrics]
-    """Of the float, the rounded and the trained encoder, each in OpenVINO, on sentences not trained on."""
-    verification: Verification
+def _copy_speech(folder: Path) -> None:
+    """Each recording, with its transcript beside it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for row in map(json.loads, (SPEECH / "train.jsonl").read_text(encoding="utf-8").splitlines()):
+        shutil.copyfile(SPEECH / row["audio"], folder / row["audio"])
+        (folder / row["audio"]).with_suffix(".txt").write_text(row["text"], encoding="utf-8")
 
 
-def demo(out: Path | None = None) -> DemoResult:
+def run(commands: Mapping[str, Any], out: Path | None) -> int:
+    """Prints and runs each command, in `out` or a temporary folder. It returns the exit status."""
     require("openvino", "openvino")
     with contextlib.ExitStack() as stack:
         out = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-demo-")))
-        _log.info("Quantizing %s to %s. The speech is synthetic.", _MODEL, _RECIPE)
-        original, rounded = load(_MODEL), load(_MODEL)
-        quantize(rounded, _RECIPE)
-        trained = finetune(
-            model=_MODEL,
-            recipe=_RECIPE,
-            data=SPEECH / "train.jsonl",
-            out=out / "run",
-            distill=1,
-            calibration_batches=3,
-            steps=3,
-        )
-        scores = {}
-        for name, model in {"float": original, "rounded": rounded, "trained": trained}.items():
-            _log.info("Exporting and scoring the %s encoder.", name)
-            folder = export(model, out / name, to="openvino")
-            size = (folder / "openvino_encoder_model.bin").stat().st_size / 1e6
-            scores[name] = {**evaluate(folder, SPEECH / "test.jsonl", teacher=original), "megabytes": size}
-        return DemoResult(scores, verify(out / "trained", against=trained, data=SPEECH / "test.jsonl"))
+        _copy_speech(out / "speech")
+        stack.enter_context(contextlib.chdir(out))
+        for purpose, line in _STEPS.items():
+            print(f"\n# {purpose}\n$ samebits {line}", flush=True)
+            name, *arguments = line.split()
+            if status := tyro.cli(commands[name], args=arguments).run():
+                return status
+    return 0

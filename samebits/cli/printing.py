@@ -62,14 +62,3 @@ def metrics(scores: Mapping[str, Any], *, as_json: bool) -> None:
         )
     else:
         _table([(name, _number(name, value)) for name, value in scores.items()])
-
-
-def side_by_side(columns: Mapping[str, Mapping[str, Any]]) -> None:
-    labels = {"kl": "KL per token", "wer": "WER", "megabytes": "encoder, MB", "runtime": "measured in"}
-    print()
-    _table(
-        [
-            ["", *columns],
-            *([label, *(_number(key, c[key]) for c in columns.values())] for key, label in labels.items()),
-        ]
-    )

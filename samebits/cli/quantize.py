@@ -171,8 +171,8 @@ def _exported(
         score=score,
         plain=before[score],
         calibrated=after[score],
-        scored_on=f"{task.describe(dataclasses.replace(scored, rows=None))} of "
-        + ("its own text" if dataset is None else "the data"),
+        scored_on=task.describe(dataclasses.replace(scored, rows=None))
+        + " of its own text" * (dataset is None),
         runaways=_runaways(after),
         client=target.client_command(out, model),
     )
