@@ -21,8 +21,6 @@ from tests.families import SHAPES
 from tests.models.parakeets import tiny
 from tests.whispers import INT4, tiny_whisper
 
-pytestmark = pytest.mark.slow
-
 
 def test_calibration_lowers_the_error_on_other_recordings(speech):
     original, model = tiny_whisper(), tiny_whisper(INT4)
@@ -64,6 +62,7 @@ def test_only_takes_patterns_and_refuses_what_matches_nothing():
         samebits.calibrate(model, IDS, only=["encode_layers.0", "encode_layers.7"])
 
 
+@pytest.mark.slow
 def test_guided_rounding_improves_on_calibration_on_other_text(tmp_path):
     teacher = samebits.create("aria", families.SHAPES["aria"])
     generator = np.random.default_rng(0)
@@ -102,6 +101,7 @@ class Tagger(nnx.Module):
 @pytest.mark.parametrize(
     "loss", [None, lambda model, x: jnp.square(model(x)).mean()], ids=["outputs", "loss"]
 )
+@pytest.mark.slow
 def test_a_users_own_model_is_guided(loss):
     x = np.random.default_rng(0).normal(size=(80, 12, 8)).astype(np.float32)
 
@@ -113,6 +113,7 @@ def test_a_users_own_model_is_guided(loss):
     assert error(True) < 0.8 * error(False)
 
 
+@pytest.mark.slow
 def test_a_model_without_a_gradient_is_calibrated_only_without_guidance():
     class Looping(Tagger):
         def __call__(self, x):
@@ -124,6 +125,7 @@ def test_a_model_without_a_gradient_is_calibrated_only_without_guidance():
         samebits.calibrate(model, batches, guided=True)
 
 
+@pytest.mark.slow
 def test_a_language_model_needs_no_data_and_any_other_does():
     teacher, model = samebits.create("aria", SHAPES["aria"] | {"num_hidden_layers": 2}), aria()
     before = relative_l2(model(IDS[0]), teacher(IDS[0]))
@@ -133,6 +135,7 @@ def test_a_language_model_needs_no_data_and_any_other_does():
         samebits.calibrate(tiny_whisper(INT4))
 
 
+@pytest.mark.slow
 def test_whispers_table_is_centred_and_rounded_for_the_head(speech):
     table = slots(teacher := tiny_whisper())["decoder.embed_tokens.weight"]
     table.set_latent(table.value() + np.random.default_rng(0).normal(0, 0.3, 32))
@@ -153,6 +156,7 @@ def test_whispers_table_is_centred_and_rounded_for_the_head(speech):
     assert distance(model) < plain / 5
 
 
+@pytest.mark.slow
 def test_a_transducer_is_guided_through_its_own_transcripts_of_packed_clips(speech):
     teacher = tiny(head="tdt", decoder_hidden_size=8, max_symbols_per_step=2)
     samebits.quantize(model := nnx.clone(teacher), Recipe([("*.linear2", Palette(2))]))
@@ -165,6 +169,7 @@ def test_a_transducer_is_guided_through_its_own_transcripts_of_packed_clips(spee
     assert relative_l2(encode(model, batches[0])[0], wanted) < 0.8 * relative_l2(before, wanted)
 
 
+@pytest.mark.slow
 def test_a_ctc_model_is_guided_by_its_transcripts():
     teacher, generator = tiny(head="ctc"), np.random.default_rng(0)
     head = slots(teacher)["ctc_head.weight"]
@@ -181,6 +186,7 @@ def test_a_ctc_model_is_guided_by_its_transcripts():
     assert 0 < distance(True) < 0.7 * distance(False)
 
 
+@pytest.mark.slow
 def test_learned_codes_improve_on_guided_rounding_on_other_text():
     teacher = samebits.create("aria", SHAPES["aria"] | {"num_hidden_layers": 2})
     *batches, other = np.random.default_rng(0).integers(64, size=(9, 8, 32), dtype=np.int32)

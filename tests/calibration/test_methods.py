@@ -25,8 +25,6 @@ from samebits.quant import (
 )
 from samebits.targets.base import relative_l2
 
-pytestmark = pytest.mark.slow
-
 
 def of_inputs(x, positions=np.inf):
     return Hessian(jnp.asarray(x.T @ x, jnp.float32), positions, INPUT_DAMPING)
@@ -68,6 +66,7 @@ def correlated(generator, rows, width):
     [ORTInt(block_size=16), BlockFloat(bits=4, block_size=16), Sliced(Outliers(Palette(3)), 2)],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_kind_of_format_gains_from_the_inputs_and_then_from_the_outputs(format):
     generator = np.random.default_rng(0)
     x, g = correlated(generator, 500, 32), correlated(generator, 500, 32)
@@ -102,6 +101,7 @@ def test_the_blocks_of_a_tall_matrix_are_rounded_as_each_would_be_alone():
 @pytest.mark.parametrize(
     "format", [Q4_0(), IQ4_NL(), Q4_K(), Q6_K(), MLXInt(), ORTInt(block_size=32)], ids=str
 )
+@pytest.mark.slow
 def test_groups_that_try_scales_gain_and_keep_values_that_their_state_holds(format):
     generator = np.random.default_rng(0)
     x, w = correlated(generator, 2000, 256), jnp.asarray(generator.normal(size=(48, 256)), jnp.float32)
