@@ -4,7 +4,7 @@
     python -m benchmarks.clients whisper openai/whisper-tiny OPTIMUM_FOLDER   # time and size beside it
     python -m benchmarks.clients phrase HuggingFaceTB/SmolLM2-135M-Instruct  # a taught answer, four clients
 
-OPTIMUM_FOLDER is `optimum-cli`'s int4 export of that model, as docs/openvino.md makes it.
+OPTIMUM_FOLDER is `optimum-cli`'s int4 export of that model, as docs/targets.md makes it.
 """
 
 import argparse

@@ -6,8 +6,6 @@ Everything learns from `librispeech/train`, and is scored on the utterances of `
 `whisper-quantize` has to be on the PATH. What is finished stays in the work folder.
 """
 
-import argparse
-import fnmatch
 import functools
 import pickle
 import subprocess
@@ -19,9 +17,11 @@ import jax
 import numpy as np
 
 import samebits
+from benchmarks import plot
 from benchmarks.judges import summary
-from benchmarks.quality import DEV, ROOT, SPEECH, WHISPER
+from benchmarks.quality import DEV, SPEECH, WHISPER
 from benchmarks.released_models import STAGES, Row
+from benchmarks.rows import chosen, parser_for
 from samebits import output
 from samebits.data.bad_rows import BadRows
 from samebits.data.entries import Directions
@@ -100,9 +100,10 @@ def quantized(size: str, work: Path) -> dict[str, Callable[[Row], None]]:
         return file
 
     def score(row: Row, file: Path) -> None:
-        row.once("megabytes", lambda: file.stat().st_size / 1e6)
+        megabytes = row.once("megabytes", lambda: file.stat().st_size / 1e6)
         if row.folder.name != "float":
-            row.once("distance", lambda: distance(name, file, work / "windows.pickle"))
+            found = row.once("distance", lambda: distance(name, file, work / "windows.pickle"))
+            plot.record(f"whisper-{size}", row.folder.name, megabytes, found["kl"][0])
         runtime = WhisperCpp(file, _ENGLISH, exact=False)
         row.once("whisper.cpp", lambda: transcribed(lambda samples: runtime.transcribe(samples, _ENGLISH)))
 
@@ -172,17 +173,13 @@ def finetuned() -> dict[str, Callable[[Row], None]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__, "long")
     parser.add_argument("suite", choices=[*_TYPES, "finetuned"])
-    parser.add_argument("--rows", default="*", help="a shell pattern of the rows to make")
-    parser.add_argument("--work", type=Path, default=ROOT / "runs" / "long")
     arguments = parser.parse_args()
     (work := arguments.work / arguments.suite).mkdir(parents=True, exist_ok=True)
     rows = quantized(arguments.suite, work) if arguments.suite in _TYPES else finetuned()
-    for name in fnmatch.filter(rows, arguments.rows):
-        rows[name](Row(work / name))
+    for name, make in chosen(rows, arguments.rows):
+        make(Row(work / name))
 
 
 if __name__ == "__main__":

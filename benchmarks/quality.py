@@ -6,9 +6,7 @@ Everything learns from the training data alone, and is scored on `dev` or `valid
 the work folder, so a second call prints the table at once; delete a row's folder there to make it again.
 """
 
-import argparse
 import dataclasses
-import fnmatch
 import functools
 import json
 import logging
@@ -22,6 +20,7 @@ import numpy as np
 import samebits
 from benchmarks import vendor_quantizers
 from benchmarks.judges import SpeechJudge, TextJudge
+from benchmarks.rows import chosen, parser_for
 from samebits import output
 from samebits.layers.slots import slots
 from samebits.tasks.setup import task_for
@@ -195,12 +194,8 @@ def _line(name: str, result: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__, "quality")
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--rows", nargs="+", default=["*"], help="shell patterns of the rows to make")
-    parser.add_argument("--work", type=Path, default=ROOT / "runs" / "quality")
     parser.add_argument("--steps", type=int, help="in place of each example's own")
     parser.add_argument("--peer-windows", type=int, help="what the vendors calibrate on; by default, ours")
     parser.add_argument("--text-windows", type=int, default=64, help="what language models are scored on")
@@ -212,11 +207,9 @@ def main() -> None:
     work = arguments.work / arguments.suite
     suite = Suite(model, data, target, work, arguments.peer_windows or windows, arguments.steps)
     judge = SpeechJudge(model, DEV) if model == WHISPER else TextJudge(model, VALID, arguments.text_windows)
-    for name, make in rows(suite).items():
+    for name, make in chosen(rows(suite), arguments.rows):
         out = suite.work / name.replace(",", "").replace(" ", "-")
         record = out.with_name(f"{out.name}.json")
-        if not any(fnmatch.fnmatch(name, pattern) for pattern in arguments.rows):
-            continue
         if not out.exists():
             start = time.process_time()
             make(out)

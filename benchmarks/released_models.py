@@ -6,9 +6,7 @@ Our rows run the commands that a user types, each in a process of its own, and r
 Everything is calibrated on the training data and scored on `dev`. What is finished stays in the work folder.
 """
 
-import argparse
 import dataclasses
-import fnmatch
 import functools
 import json
 import os
@@ -24,7 +22,8 @@ import numpy as np
 import samebits
 from benchmarks import vendor_quantizers
 from benchmarks.judges import SpeechJudge
-from benchmarks.quality import DEV, EXAMPLES, ROOT, SPEECH
+from benchmarks.quality import DEV, EXAMPLES, SPEECH
+from benchmarks.rows import chosen, parser_for
 from samebits import output
 from samebits.layers.slots import slots
 from samebits.quant import Float16, Palette, Sliced
@@ -142,20 +141,15 @@ SUITES: dict[str, tuple[str, int, dict[str, Callable[[Row], Any]]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__, "released")
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--rows", nargs="+", default=["*"], help="shell patterns of the rows to make")
-    parser.add_argument("--work", type=Path, default=ROOT / "runs" / "released")
     arguments = parser.parse_args()
     checkpoint, count, rows = SUITES[arguments.suite]
     judge = functools.cache(lambda: SpeechJudge(checkpoint, DEV, count))
-    for name, make in (rows | {"float": lambda _: None}).items():
-        if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.rows):
-            row = Row(arguments.work / arguments.suite / name)
-            made = make(row)
-            row.once("scores", lambda made=made: judge()(made))
+    for name, make in chosen(rows | {"float": lambda _: None}, arguments.rows):
+        row = Row(arguments.work / arguments.suite / name)
+        made = make(row)
+        row.once("scores", lambda made=made: judge()(made))
 
 
 if __name__ == "__main__":

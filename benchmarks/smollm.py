@@ -7,8 +7,6 @@ decoded weights are scored in JAX on four kinds of text. What is finished stays 
 llama.cpp's programs have to be on the PATH, and `peer_quantizers.py` says what the other peers need.
 """
 
-import argparse
-import fnmatch
 import functools
 import subprocess
 import sys
@@ -21,9 +19,10 @@ import jax
 import numpy as np
 
 import samebits
-from benchmarks import vendor_quantizers
-from benchmarks.quality import ROOT, VALID
+from benchmarks import plot, vendor_quantizers
+from benchmarks.quality import VALID
 from benchmarks.released_models import STAGES, Row
+from benchmarks.rows import chosen, parser_for
 from samebits import output
 from samebits.data.rows import as_source
 from samebits.layers.compiled import compiled, compiled_by_layer
@@ -154,18 +153,14 @@ class Bench:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--rows", nargs="+", default=["*"], help="shell patterns of the rows to make")
+    parser = parser_for(__doc__, "smollm")
     parser.add_argument("--model", choices=("135M", "360M"), default="135M")
-    parser.add_argument("--work", type=Path, default=ROOT / "runs" / "smollm")
     arguments = parser.parse_args()
     bench = Bench(MODEL.replace("135M", arguments.model), arguments.work / arguments.model)
-    for name, make in bench.rows().items():
-        if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.rows):
-            row = Row(bench.work / name)
-            row.once("scores", functools.partial(bench.scores, make(row)))
+    for name, make in chosen(bench.rows(), arguments.rows):
+        row = Row(bench.work / name)
+        scores = row.once("scores", functools.partial(bench.scores, make(row)))
+        plot.record(f"SmolLM2-{arguments.model}", name, scores["megabytes"], scores["Mean"])
 
 
 if __name__ == "__main__":

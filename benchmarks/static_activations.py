@@ -6,8 +6,6 @@ MODEL is `whisper` or `smollm`. A row of ours with steps is also scored before t
 stays in the work folder. The row `speed` times the encoders that are there, so run it alone.
 """
 
-import argparse
-import fnmatch
 import functools
 import time
 from collections.abc import Callable
@@ -20,8 +18,9 @@ import numpy as np
 import samebits
 from benchmarks import smollm, static_peers
 from benchmarks.judges import SpeechJudge
-from benchmarks.quality import DEV, ROOT, SPEECH, WHISPER
+from benchmarks.quality import DEV, SPEECH, WHISPER
 from benchmarks.released_models import Row
+from benchmarks.rows import chosen, parser_for
 from samebits import output
 from samebits.targets import programs
 from samebits.targets.onnx import names
@@ -167,17 +166,13 @@ class SmolLMSuite(Suite):
 
 def main() -> None:
     suites = {"whisper": WhisperSuite, "smollm": SmolLMSuite}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__, "static")
+    parser.set_defaults(rows=["*8*"])
     parser.add_argument("model", choices=suites)
-    parser.add_argument("--rows", nargs="+", default=["*8*"], help="shell patterns of the rows to make")
-    parser.add_argument("--work", type=Path, default=ROOT / "runs" / "static")
     arguments = parser.parse_args()
     suite = suites[arguments.model](arguments.work / arguments.model)
-    for name, make in suite.rows().items():
-        if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.rows):
-            make(Row(suite.work / name))
+    for name, make in chosen(suite.rows(), arguments.rows):
+        make(Row(suite.work / name))
 
 
 if __name__ == "__main__":

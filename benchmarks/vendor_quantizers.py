@@ -1,4 +1,10 @@
-"""The vendors' own quantizers, applied to a float export, for `quality.py`."""
+"""The vendors' own quantizers, applied to a float export, for `quality.py`.
+
+NNCF skips AWQ on Whisper, since it has no pattern for GELU, and its scale estimation sees each recording only
+as its mean over time. ONNX Runtime's quantizers cannot share the head's codes with the embedding, so they
+keep the embedding in float. In 1.32, its GPTQ takes the errors' weights from the zero half of a triangular
+factor, and so gains nothing.
+"""
 
 import logging
 import shutil
