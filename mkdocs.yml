@@ -13,29 +13,26 @@ nav:
   - README.md
   - Jobs:
       - docs/quantizing.md
-      - docs/training.md
-      - docs/text.md
-      - docs/speech.md
-      - docs/aria.md
+      - docs/chats.md
+      - docs/subtitles.md
+      - docs/parakeet.md
       - docs/npu.md
       - docs/own-loop.md
       - docs/accelerators.md
-  - Targets:
-      - docs/gguf.md
-      - docs/whisper-cpp.md
-      - docs/mlx.md
-      - docs/openvino.md
-      - docs/onnx.md
-      - docs/coreml.md
-      - docs/dmx.md
+  - Guides:
+      - docs/training.md
+      - docs/files.md
+      - docs/targets.md
   - Results:
       - docs/quality.md
       - docs/speed.md
   - Reference:
       - docs/reference/commands.md
       - docs/reference/python.md
+      - docs/reference/presets.md
       - docs/reference/formats.md
-      - docs/reference.md
+      - docs/reference/models.md
+      - docs/reference/data.md
       - CHANGELOG.md
   - Development:
       - CONTRIBUTING.md

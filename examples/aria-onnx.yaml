@@ -1,5 +1,5 @@
 # A small Aria, trained from scratch on piano MIDI files through the deployed 4-bit format.
-# docs/aria.md has the commands that ship it and make it play.
+# It is far too short to learn music, and only shows the workflow.
 #
 #   samebits train --config examples/aria-onnx.yaml --data midi/ --out runs/aria-onnx
 model: new:aria

@@ -1,5 +1,5 @@
 # DistilGPT2 under d-Matrix's block floating point: 4-bit weights, 8-bit inputs to every product, and a 16-bit
-# float between modules. It is calibrated, and then distilled from the float model. See docs/dmx.md.
+# float between modules. It is calibrated, and then distilled from the float model. See docs/targets.md.
 #
 #   samebits train --config examples/gpt2-dmx.yaml --data corpus.txt --out runs/gpt2-dmx
 model: distilbert/distilgpt2

@@ -1,5 +1,5 @@
 # DistilGPT2 in ONNX Runtime's 4-bit blocks, with its tied embedding quantized and stored once. It is
-# calibrated; with `--recipe onnx-int2`, 200 steps of distillation follow. docs/onnx.md ships and scores it.
+# calibrated; with `--recipe onnx-int2`, 200 steps of distillation follow.
 #
 #   samebits train --config examples/gpt2-onnx.yaml --data corpus.txt --out runs/gpt2-onnx
 model: distilbert/distilgpt2

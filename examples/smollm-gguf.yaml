@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct at Q4_0 for llama.cpp, by calibration with guided rounding. See docs/gguf.md.
+# SmolLM2-135M-Instruct at Q4_0 for llama.cpp, by calibration with guided rounding. See docs/targets.md.
 #
 #   samebits train --config examples/smollm-gguf.yaml --data corpus.txt --out run
 #   samebits export run --out smollm

@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct at 4 bits for mlx-lm, by calibration with guided rounding. See docs/mlx.md.
+# SmolLM2-135M-Instruct at 4 bits for mlx-lm, by calibration with guided rounding. See docs/targets.md.
 #
 #   samebits train --config examples/smollm-mlx.yaml --data corpus.txt --out run
 #   samebits export run --out smollm

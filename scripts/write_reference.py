@@ -4,6 +4,7 @@ python -m scripts.write_reference
 """
 
 import dataclasses
+import importlib
 import inspect
 import re
 import typing
@@ -15,11 +16,18 @@ import docstring_parser
 import tyro
 
 import samebits
+from samebits import models, targets
 from samebits.cli.commands import COMMANDS
+from samebits.data import entries
 from samebits.quant import Format
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"
 _NOTICE = "<!-- Written by `make reference`. Change the docstrings, not this file. -->"
+_FORMAT_METHODS = (
+    *("fit", "encode", "decode", "size_in_bits"),
+    *("round_column", "column_rounder", "inputs_per_group", "fit_weighted"),
+)
+"""Those that a user's own format may define. The others are private."""
 _EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
 
 
@@ -105,21 +113,101 @@ def _functions() -> Iterator[str]:
             yield from _function(name, value)
 
 
+def _class(kind: type) -> Iterator[str]:
+    yield from (f"## {kind.__name__}", _signature(kind.__name__, kind), _prose(inspect.getdoc(kind)))
+
+
 def _formats() -> Iterator[str]:
-    yield "# Formats"
-    yield "Each is a class in `samebits.quant`, and a name in a [recipe file](../reference.md#recipe-files)."
+    yield "# Recipes and formats"
+    yield "Each format is a class in `samebits.quant`, and a name in a [recipe file](../files.md#recipes)."
+    yield from (*_class(samebits.Recipe), *_class(samebits.Rule))
     for _, value in _public():
         if inspect.isclass(value) and issubclass(value, Format) and not inspect.isabstract(value):
-            yield from (
-                f"## {value.__name__}",
-                _signature(value.__name__, value),
-                _prose(inspect.getdoc(value)),
-            )
+            yield from _class(value)
+    methods = (getattr(Format, name) for name in _FORMAT_METHODS)
+    rows = (
+        (f"`{x.__name__}({', '.join(list(inspect.signature(x).parameters)[1:])})`", x.__doc__)
+        for x in methods
+    )
+    yield from ("## Your own format", _prose(inspect.getdoc(Format)), _table(("Method", "Meaning"), rows))
+
+
+def _about(module: str) -> str:
+    return _prose(inspect.getdoc(importlib.import_module(f"samebits.{module}")))
+
+
+def _rules(module: str) -> str:
+    """The docstring without its first sentence, which says what the module is."""
+    return _about(module).partition("\n\n")[2]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _presets() -> Iterator[str]:
+    yield from (
+        "# Presets",
+        "`none` keeps every weight in float32. Any other preset begins with its target's name.",
+    )
+    for target in targets.all_targets():
+        yield f"## {target.name}"
+        if target.presets:
+            yield from (_listed(target.presets), _about(f"targets.{target.name.replace('-', '_')}.presets"))
+        own = ", and your own" * ("example" in target.options)
+        yield f"This target takes the [models](models.md) {_listed(target.families)}{own}."
+        if target.tokenizer_quirks:
+            yield f"{target.tokenizer_quirks}. A run for this target does the same."
+
+
+def _models() -> Iterator[str]:
+    yield "# Models"
+    yield (
+        "`new:FAMILY` and `samebits.create` make a model with random weights. The key `architecture` of a "
+        "run's config file has those of the fields below that differ from their defaults."
+    )
+    for name in models.FAMILIES:
+        family = models.family(name)
+        config, meanings = family.config_type, _described_fields(family.config_type)
+        rows = (
+            (f"`{x.name}`", f"`{x.default}`", meanings.get(x.name, "")) for x in dataclasses.fields(config)
+        )
+        yield from (f"## {name}", _prose(inspect.getdoc(family)), _prose(inspect.getdoc(config)))
+        yield _table(("Field", "Default", "Meaning"), rows)
+
+
+def _data() -> Iterator[str]:
+    columns = (
+        f"The audio's column is the first of {_listed(entries.AUDIO_COLUMNS)}. "
+        f"The transcript's is one of {_listed(entries.TEXT_COLUMNS)}."
+    )
+    sections = {
+        "Files of text": [_rules("data.text_files")],
+        "Rows of text": [_rules("data.text_rows")],
+        "Chat templates": [_rules("data.chat")],
+        "Windows of tokens": [_rules("data.text_windows")],
+        "MIDI": [_rules("data.midi")],
+        "Speech listings": [_rules("data.listings"), columns],
+        "Parts of a recording": [_rules("data.spans")],
+        "Audio": [_rules("data.audio")],
+        "Scores of a language model": [_rules("tasks.language.scores")],
+        "Scores of a speech model": [_rules("tasks.speech.scores")],
+    }
+    yield "# Data and scores"
+    for title, paragraphs in sections.items():
+        yield from (f"## {title}", *paragraphs)
 
 
 def pages() -> dict[Path, str]:
     """Each page's text, by its path."""
-    parts = {"commands.md": _commands(), "formats.md": _formats(), "python.md": _functions()}
+    parts = {
+        "commands.md": _commands(),
+        "data.md": _data(),
+        "formats.md": _formats(),
+        "models.md": _models(),
+        "presets.md": _presets(),
+        "python.md": _functions(),
+    }
     return {FOLDER / name: "\n\n".join(map(str.strip, [_NOTICE, *own])) + "\n" for name, own in parts.items()}
 
 

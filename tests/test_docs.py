@@ -11,7 +11,8 @@ import shlex
 import pytest
 
 import samebits
-from samebits import Recipe, TrainConfig, schema, targets, yamls
+from benchmarks import plot
+from samebits import Recipe, TrainConfig, schema, yamls
 from samebits.cli import entry
 from samebits.cli.commands import COMMANDS
 from scripts import write_reference
@@ -21,8 +22,7 @@ from tests.test_interface import PAGES, flags_of
 FIELDS = [field for command in COMMANDS.values() for field in flags_of(command)]
 FLAGS = {field.name for field in FIELDS}
 SWITCHES = {field.name for field in FIELDS if "bool" in str(field.type)}
-OTHERS_FLAGS = ("help", "peer-windows", "ratio", "rows")
-"""Those of the benchmarks and of optimum-cli."""
+OTHERS_FLAGS = ("help",)
 
 
 def anchors(page):
@@ -46,7 +46,7 @@ def test_links_commands_and_yaml_are_valid(page, monkeypatch):
             name = flag.removeprefix("no-").replace("-", "_")
             assert name in FLAGS or flag in OTHERS_FLAGS, flag
             assert not (value and name in SWITCHES), f"--{flag} takes no value"
-    for block in blocks(page, "sh"):
+    for block in blocks(page, "sh") + re.findall(r"(?m)^\$ (?:\w+=\S+ )?(.*)", text):
         for line in block.replace("\\\n", " ").splitlines():
             if line.startswith("samebits "):
                 with contextlib.redirect_stderr(io.StringIO()):
@@ -62,12 +62,17 @@ def test_the_reference_is_that_of_the_source():
         assert path.read_text(encoding="utf-8") == text, f"{path.name} is out of date; run `make reference`"
 
 
-def test_every_flag_has_a_meaning_and_every_preset_is_listed():
+def test_the_plot_and_the_readme_have_the_figures_of_the_quality_page():
+    quality = set(re.findall(r"\d+\.\d+", (ROOT / "docs" / "quality.md").read_text()))
+    table = (ROOT / "README.md").read_text().partition("## Results")[2].partition("## Limits")[0]
+    plotted = {row[key] for row in plot.read() for key in ("megabytes", "kl") if row[key]}
+    assert {*re.findall(r"\d+\.\d+", table), *plotted} - quality == set()
+
+
+def test_every_flag_has_a_meaning():
     assert (
         re.findall(r"(?m)^\| (\S+) \|.*\|  \|$", (write_reference.FOLDER / "commands.md").read_text()) == []
     )
-    page = (ROOT / "docs" / "reference.md").read_text()
-    assert [name for target in targets.all_targets() for name in target.presets if name not in page] == []
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,17 +12,18 @@ from pathlib import Path
 
 import pytest
 
+from tests import jobs
 from tests.conftest import ROOT
 from tests.whispers import INT4
 
 pytestmark = pytest.mark.slow
 
 
-def run(*command, **options):
+def run(*command, with_errors=False, **options):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     result = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
     assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return result.stdout + result.stderr * with_errors
 
 
 def package_files(wheel):
@@ -87,10 +89,24 @@ def test_a_tiny_model_trains_exports_and_verifies_on_each_python(
 
 
 def test_the_demo_runs_with_only_the_declared_dependencies(installed):
-    printed = installed(max(pythons()))("demo")
-    print(printed)
+    printed = installed(max(pythons()))("demo", with_errors=True)
     assert "verified" in printed.splitlines()
-    (row,) = (line for line in printed.splitlines() if line.startswith("KL per token"))
-    original, rounded, trained = map(float, row.split()[-3:])
-    assert original < 1e-6
-    assert trained < rounded / 2
+    ours, plain = map(float, re.search(r"KL +(\S+), where plain rounding has (\S+)", printed).groups())
+    assert ours < plain / 2
+    before, after = map(float, re.search(r"Loss on .*: (\S+) before, (\S+) after", printed).groups())
+    assert after < before
+    assert "warn" not in printed.lower()
+
+
+@pytest.mark.parametrize("name", jobs.NAMES)
+def test_a_job_of_the_manual_prints_what_its_page_shows(name, wheel, shared, llama_cpp, tmp_path):
+    """At full size, in an environment with only the extras that the page names."""
+    (extras,) = re.findall(r"`pip install '\.(\[.*?\])'`", jobs.page(name))
+    uv, environment, folder = (sys.executable, "-m", "uv"), tmp_path / "environment", tmp_path / "work"
+    run(*uv, "venv", "--python", sys.executable, environment)
+    run(*uv, "pip", "install", "--python", environment, f"{wheel}{extras}")
+    speech, corpus = shared / "data/librispeech", shared / "data/wikitext2/wiki.train.head.raw"
+    talk = next((speech / "dev").rglob("3080-5032-0009.flac"))
+    jobs.lay_out(folder, {"speech": speech / "train", "talk.flac": talk, "corpus.txt": corpus})
+    results = jobs.follow(name, folder, environment / "bin")
+    assert [line for result in results for line in result.missing()] == []

@@ -64,7 +64,7 @@ def shown():
     for line in interface():
         owner, _, part = line.partition(": ")
         names = {re.split("[. ]", owner)[-1].replace("-", "_"), *re.findall(r"^\w+", part)} - {"self"}
-        if names <= words or line.startswith("preset "):  # Another test finds every preset in the reference.
+        if names <= words or line.startswith("preset "):  # The reference lists every preset.
             yield line
 
 

@@ -28,6 +28,17 @@ def finetune(
     If `out` holds an unfinished run with the same settings, the run is resumed, and ends with the same bits
     as one that was never stopped.
 
+    A resumed run recognizes `loss` by its value on one batch, and `optimizer` only while `steps` and the
+    versions of JAX and optax stay the same.
+
+    For a language model, the batch that `loss` gets has `ids`, `segments` (each position's document, and 0
+    for padding) and `scored`, all `[batch, time]`. For a speech model it has `features` and `lengths` of
+    single clips, and with a head `tokens` and `counts`. With a `teacher`, `loss` has the share `1 - distill`,
+    which is half by default. On an accelerator, `on_step` comes up to three steps late.
+
+    A module that is quantized already counts as the model as loaded, and is not calibrated. To calibrate and
+    distil, give the float module, `recipe` and `distill=1`.
+
     Args:
         config: A `TrainConfig`, or a YAML or JSON file with its fields.
         optimizer: Any optax transformation, in place of clipping, AdamW and the schedule. Its parameters are

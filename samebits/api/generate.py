@@ -38,6 +38,9 @@ def generate(
 
     Decoding is greedy unless `temperature`, `top_k` or `top_p` is given.
 
+    The sampling settings in `generation_config.json` are not used. An export is read back, and runs in JAX
+    too.
+
     Args:
         model: A language model, a hub id, a checkpoint, a run or an export.
         prompt: Text, token ids, a list of chat messages or, for Aria, the path of a MIDI file.

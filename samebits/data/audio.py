@@ -1,4 +1,8 @@
-"""Audio files of any common format, rate and channel count, as mono at 16 kHz."""
+"""Audio files of any common format, rate and channel count, as mono at 16 kHz.
+
+A truncated recording is refused, unless its format cannot show the cut. That is so for raw AAC, MP3 without a
+Xing header, and a stream that was written without its length.
+"""
 
 import contextlib
 import io

@@ -1,4 +1,13 @@
-"""Conversations through a chat template, and the parts of the result that the assistant says."""
+"""Conversations through a chat template, and the parts of the result that the assistant says.
+
+A template gets the variables that transformers provides. It runs in Jinja's sandbox, which limits neither
+time nor memory. If it asks for the date, it gets today's, or that of `--template-options date=2025-01-31`. Of
+a tokenizer's named templates, a row with tools takes `tool_use`, and any other takes `default`.
+
+Some templates, such as Qwen3's, drop the reasoning of all but the last turn. To learn an earlier turn's
+reasoning, add a row that ends with it. A template that puts nothing after the last answer, such as GLM's,
+does not teach the model to stop there.
+"""
 
 import datetime
 import functools

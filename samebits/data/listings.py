@@ -1,4 +1,16 @@
-"""Lists of recordings and their transcripts, in the forms that speech corpora come in."""
+"""Lists of recordings and their transcripts, in the forms that speech corpora come in.
+
+- A Hugging Face folder has `metadata.csv`, `metadata.jsonl` or `metadata.parquet`. Parquet and Arrow rows may
+  hold the audio's bytes or samples.
+- Kaldi has a `wav.scp`, with any `text`, `segments` and `utt2lang`. Commands in it are refused.
+- For Common Voice, give one split's `.tsv`, beside the `clips` folder. LJSpeech's listing lies beside the
+  `wavs` folder, and its last column is used.
+- A CSV file may have commas, semicolons or tabs, and needs a header row. Save a workbook as "CSV UTF-8".
+- An archive is refused, and so is a folder with several splits.
+
+Case, spaces and underscores do not matter in a column's name. A path may have backslashes, or lack its
+extension. A transcript may have Whisper's time tokens, as in `<|0.00|> Good day.<|1.60|>`.
+"""
 
 import collections
 import csv

@@ -2,6 +2,11 @@
 
 A piece is instrument prefixes, `<S>`, a (note, onset, duration) triple for each note, and `<E>`. A drum has
 no duration. Onsets count from the start of a five-second segment, and `<T>` begins the next segment.
+
+The ids are those of EleutherAI's `ariautils`. It leaves out a channel that ever selects a sound effect or
+another instrument that Aria lacks, and it mistimes notes after the last change of tempo. If that affects over
+a quarter of a file's notes, training times the file as a player does. Prefixes for the composer, the form and
+the genre, and the demo checkpoint's pedal tokens, are not produced.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""The part of a recording that a row names, by an offset and a duration or by a start and an end."""
+"""The part of a recording that a row names, by an offset and a duration or by a start and an end.
+
+A row names a part with the columns `offset` or `start`, and `duration`, `end` or `stop`. Times are seconds or
+`1:02:03.5`, unless the name has a unit, as `start_ms` does. A part of a WAV, AIFF or FLAC file is read by
+seeking. Other formats are decoded from their start, so convert long recordings.
+"""
 
 import math
 import re

@@ -1,4 +1,9 @@
-"""Finding the files of a language model's data, and reading them a piece at a time."""
+"""Finding the files of a language model's data, and reading them a piece at a time.
+
+A folder is read at any depth, in sorted order, and has to hold one split. A warning lists the files that are
+left out. Text may be UTF-8, UTF-16 or UTF-32, with any line ends. CSV and compressed files are not read, nor
+is a JSON row of over 64 MB.
+"""
 
 import json
 import logging

@@ -1,4 +1,14 @@
-"""One row of a language model's data, in the layouts that data sets come in."""
+"""One row of a language model's data, in the layouts that data sets come in.
+
+- A completion follows its prompt with nothing between them, so write the space yourself, as in `" Paris"`.
+- A row with the columns of two layouts is read in the one that tells the answer apart. If the two disagree,
+  it is a bad row.
+- Token ids are `input_ids`, `ids` or a bare list. `labels`, `completion_mask`, `assistant_masks` and
+  `loss_mask` say which are scored, and `attention_mask` removes padding.
+- `system` becomes the first message. `tools`, `chat_template_kwargs`, `enable_thinking` and `documents` go to
+  the chat template, and so does a turn's `reasoning_content`, `thinking` or `reasoning`.
+- An assistant's turn with `weight: 0` is not scored. Images in messages are not read.
+"""
 
 import dataclasses
 from collections.abc import Mapping

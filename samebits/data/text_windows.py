@@ -1,4 +1,10 @@
-"""Token ids cut and packed into windows of one length, which are kept in a temporary file."""
+"""Token ids cut and packed into windows of one length, which are kept in a temporary file.
+
+A plain text file is one stream, and its windows do not overlap. Documents are packed several to a window, and
+cannot see each other. A longer one is cut into pieces that overlap by one token, so that each token is scored
+once. A row with a prompt is cut from its end, which keeps the last answer with its context. A token takes 9
+bytes in a temporary file, which `TMPDIR` moves.
+"""
 
 import hashlib
 import io

@@ -138,6 +138,8 @@ class BlockFloat(Blocked):
 
     A block of one is a float with `p - 2` fraction bits. The state holds `e + 127` as uint8.
 
+    In a block whose largest value is under about 2^-100, results that are float32 subnormals become zero.
+
     >>> BlockFloat(bits=4).cast(jnp.array([7.9, 2.5, -0.4])).tolist()
     [7.0, 2.0, 0.0]
     """

@@ -47,10 +47,12 @@ class Format(abc.ABC):
         """The state for `w`. It has to be traceable only for activations and under `state="refit"`."""
 
     @abc.abstractmethod
-    def encode(self, w: Array, state: State) -> Codes: ...
+    def encode(self, w: Array, state: State) -> Codes:
+        """The codes of `w` under that state."""
 
     @abc.abstractmethod
-    def decode(self, codes: Codes, state: State) -> Array: ...
+    def decode(self, codes: Codes, state: State) -> Array:
+        """The values that the codes stand for."""
 
     def apply(self, w: Array, state: State) -> Array:
         """The training value. Its gradient is the identity for `w`, and `decode`'s own for the state."""

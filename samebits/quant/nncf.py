@@ -26,6 +26,8 @@ class NNCFInt(GroupInt):
     the scale as float16, and the value is `(q - z) * float16(s)`, not rounded again.
 
     `group_size=None` gives one group for each output channel.
+
+    NNCF 2.17 gives other asymmetric codes to a group of one sign.
     """
 
     bits: Literal[4, 8] = 4

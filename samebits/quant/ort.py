@@ -32,6 +32,9 @@ class ORTInt(GroupInt):
 
     `scale_dtype="float16"` is the quantizer's result for a float16 model: weights are rounded to float16
     first, and codes use the rounded scale, though `z` does not. A row's last block may be short.
+
+    A block that is all below about 1e-36 may get other codes than the quantizer's, since XLA flushes
+    subnormals.
     """
 
     bits: Literal[2, 4, 8] = 4

@@ -27,10 +27,12 @@ MATRICES: tuple[Kind, ...] = ("linear", "conv", "embedding")
 class Rule:
     """Gives `format` (None for float) to the weights that `match` names.
 
-    `match` is a path, or a shell pattern in which `*` also crosses dots. It is tried on a weight's path and
-    on its module's. It takes only weights of the given `kinds`, unless it is a weight's exact path.
-    `state` says what training does to scales and tables. `fixed` keeps them as
-    fitted, `learned` and `tuned` train them, and `refit` fits them again at each call.
+    `match` is a path, or a shell pattern in which `*` also crosses dots. A module's path names everything
+    inside it. A rule takes only weights of the given `kinds`, unless `match` is a weight's exact path. The
+    kinds are `linear`, `conv`, `embedding` and `vector`, which means biases and norms.
+
+    `state` says what training does to scales and tables. `fixed` keeps them as fitted, `learned` and `tuned`
+    train them, and `refit` fits them again at each call.
     """
 
     match: str

@@ -53,6 +53,9 @@ _GRAMMAR: dict[str, tuple[Callable[..., Cast], str, str]] = {
 def parse_format(name: str, axis: int = -1) -> Cast:
     """Makes a format from d-Matrix's shorthand for it.
 
+    In a name, `_` turns a flag off. The rounding is `N` (nearest), `S` (stochastic), `U` (up) or `D` (down),
+    and `SAME` is the identity. Stochastic formats draw from the key of the last `samebits.reseed`.
+
     >>> parse_format("BFP[4|8]{128}(SN)").bits
     4
 

@@ -1,4 +1,15 @@
-"""Perplexity and distance from the teacher, in JAX or through a runtime."""
+"""Perplexity and distance from the teacher, in JAX or through a runtime.
+
+- `loss` is the mean negative log-likelihood of the scored `tokens`, in nats. `perplexity` is its exponential.
+- `kl` is the divergence from the teacher for each scored token. `top1_agreement` is the share of those tokens
+  at which both rank the same token first.
+- For a chat model, `runaways` counts how many of its greedy `answers` to fixed questions fall into a loop,
+  and `teacher_runaways` how many of the teacher's do. An export answers in JAX, from the values that it
+  holds.
+- If a recipe lets later tokens change earlier predictions, a few windows are also decoded one token at a
+  time, as generation does. Compare `token_by_token_perplexity` with `token_by_token_window_perplexity`, which
+  is of the same tokens. A gap that grows with training means that the model has learned to look ahead.
+"""
 
 import collections
 import functools

@@ -1,4 +1,18 @@
-"""Word error rate, task loss and distance from the teacher, in JAX or through a runtime."""
+"""Word error rate, task loss and distance from the teacher, in JAX or through a runtime.
+
+- `wer` is the word errors over the reference's words, without case and punctuation. In scripts without
+  spaces, such as Chinese, each character counts as a word.
+- `kl` is the divergence from the teacher for each token of the teacher's own transcripts. `time_kl` is the
+  part at time tokens.
+- `runaways` and `teacher_runaways` count the transcripts that fall into a loop.
+- `punctuation_kept` and `segments_kept` are the transcripts' marks and segments, over the teacher's.
+- `state_error` is the relative L2 error of the encoder's output.
+- `loss` is the task's loss for each token of the references as they are written. For references in capitals
+  it mostly measures spelling, unless `--normalize-text` is given.
+
+Whisper hears a recording of over 30 s as `transcribe` does, and then has no `loss`. An export without a
+decoder borrows one from the teacher or from `--head-from`, and runs it in JAX.
+"""
 
 import collections
 import dataclasses
@@ -48,7 +62,7 @@ _task_loss = compiled(lambda model, *arrays: model.task_loss(*arrays))
 def example_scores(
     task: Task, dataset: Dataset, runtime: SpeechRuntime | None = None, labels: Labels | None = None
 ) -> Scores:
-    """Each recording's or window's scores, as far as they exist, and its transcript. See docs/speech.md.
+    """Each recording's or window's scores, as far as they exist, and its transcript.
 
     `labels` gives the tokens that `loss` is of. The default is the references as they are written.
     """

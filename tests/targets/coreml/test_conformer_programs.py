@@ -266,7 +266,7 @@ def test_presets_go_by_kind_on_other_models():
         (lambda: tiny("coreml-fp16"), r"subsampling.linear.bias: --like has only a table"),
         (
             lambda: tiny(Recipe([("encoder.subsampling.linear", NNCFInt(bits=8))])),
-            "int8.* would be rounded",
+            "the coreml target cannot hold it as int8",
         ),
         (
             lambda: tiny(conv_kernel_size=3, scale_input=True),
