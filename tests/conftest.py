@@ -102,6 +102,26 @@ def takes_signals():
 
 
 @pytest.fixture
+def stop_at_matrix(monkeypatch):
+    """Interrupts calibration once, at the matrix of that number. It returns the list of all calls."""
+    from samebits.calibration.methods import gptq
+
+    def arrange(number):
+        solve, solved = gptq.solve, []
+
+        def stopping(*arguments):
+            solved.append(arguments)
+            if len(solved) == number:
+                raise KeyboardInterrupt
+            return solve(*arguments)
+
+        monkeypatch.setattr(gptq, "solve", stopping)
+        return solved
+
+    return arrange
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and returns its exit status, standard output and standard error."""
     from samebits.cli import main

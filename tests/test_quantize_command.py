@@ -10,7 +10,7 @@ import pytest
 import samebits
 from samebits import machine
 from samebits.calibration import sequential
-from samebits.calibration.methods import gptq, learned_codes
+from samebits.calibration.methods import learned_codes
 from samebits.data import windows
 from samebits.layers.slots import slots
 from samebits.models.text_settings import TextSettings
@@ -41,7 +41,9 @@ def spy(monkeypatch, owner, name):
 
 
 @pytest.mark.usefixtures("llama_cpp")
-def test_a_model_alone_gives_a_verified_file_and_a_stop_loses_nothing(checkpoint, cli, tmp_path, monkeypatch):
+def test_a_model_alone_gives_a_verified_file_and_a_stop_loses_nothing(
+    checkpoint, cli, tmp_path, monkeypatch, stop_at_matrix
+):
     command = "quantize", checkpoint, "--recipe", "q4_0", *SMALL, "--out"
     status, printed, errors = cli(*command, tmp_path / "whole")
     assert status == 0, errors
@@ -56,15 +58,7 @@ def test_a_model_alone_gives_a_verified_file_and_a_stop_loses_nothing(checkpoint
 
     assert str(tmp_path.parent) not in (tmp_path / "whole" / "samebits.json").read_text()
 
-    solve, solved, written = gptq.solve, [], spy(monkeypatch, own_text, "write")
-
-    def stopping(*arguments):
-        solved.append(arguments)
-        if len(solved) == 5:
-            raise KeyboardInterrupt
-        return solve(*arguments)
-
-    monkeypatch.setattr(gptq, "solve", stopping)
+    solved, written = stop_at_matrix(5), spy(monkeypatch, own_text, "write")
     assert cli(*command, tmp_path / "again.gguf")[0] == 1
     assert not (tmp_path / "again.gguf").exists()
     status, resumed, _ = cli(*command, tmp_path / "again.gguf")

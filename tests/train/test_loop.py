@@ -12,7 +12,6 @@ from flax import nnx
 
 import samebits
 from samebits import InputError, RunError, TrainConfig
-from samebits.calibration.methods import gptq
 from samebits.layers.slots import slots
 from samebits.storage import run_folder, saved_model
 from samebits.tasks.speech.task import SpeechTask
@@ -137,20 +136,10 @@ def test_runs_that_are_killed_and_stopped_end_with_the_same_bits(run, settings, 
     assert record(out)["curve"] == record(run)["curve"]
 
 
-def test_calibration_that_is_stopped_goes_on_and_ends_with_the_same_bits(
-    settings, tmp_path, monkeypatch, caplog
-):
+def test_calibration_that_is_stopped_goes_on_and_ends_with_the_same_bits(settings, tmp_path, stop_at_matrix):
     settings = settings | {"calibrate": True, "steps": 0}
     unbroken = samebits.finetune(**settings, out=tmp_path / "unbroken")
-    solve, solved = gptq.solve, []
-
-    def stopping(*arguments):
-        solved.append(arguments)
-        if len(solved) == 7:
-            raise KeyboardInterrupt
-        return solve(*arguments)
-
-    monkeypatch.setattr(gptq, "solve", stopping)
+    solved = stop_at_matrix(7)
     with pytest.raises(KeyboardInterrupt):
         samebits.finetune(**settings, out=tmp_path / "run")
     assert saved_model.fingerprint(
