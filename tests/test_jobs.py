@@ -3,6 +3,8 @@
 `test_install.py` runs them at full size.
 """
 
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -44,8 +46,17 @@ STAND_INS = {
 }
 
 
+@pytest.fixture
+def only_letters(llama_cpp, tmp_path_factory, monkeypatch):
+    """A random model writes bytes that are not UTF-8, on which `llama-cli` aborts. So it gets a grammar."""
+    script = tmp_path_factory.mktemp("programs") / "llama-cli"
+    script.write_text(f"#!/bin/sh\nexec '{shutil.which('llama-cli')}' --grammar 'root ::= [a-z ]+' \"$@\"\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(script.parent), prepend=os.pathsep)
+
+
 @pytest.mark.parametrize("name", jobs.NAMES)
-def test_a_pages_commands_run_as_written(name, speech, llama_cpp, tmp_path, monkeypatch):
+def test_a_pages_commands_run_as_written(name, speech, only_letters, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     models = {hub_id: make(tmp_path / "model") for hub_id, make in STAND_INS[name].items()}
     (corpus := tmp_path / "corpus.txt").write_text(prose(400))
