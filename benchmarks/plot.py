@@ -37,7 +37,7 @@ def record(model: str, name: str, megabytes: float, kl: float) -> None:
         draw()
 
 
-def draw(out: Path = PLOT) -> None:
+def draw() -> None:
     rows, figure = read(), Figure(figsize=(9.5, 4), layout="constrained")
     models = list(dict.fromkeys(row["model"] for row in rows))
     sizes = {(row["model"], row["format"]): row["megabytes"] for row in rows if row["quantizer"] == _OURS}
@@ -58,7 +58,7 @@ def draw(out: Path = PLOT) -> None:
         axes.grid(alpha=0.3)
         axes.legend()
     with rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
-        figure.savefig(out, metadata={"Date": None} if out.suffix == ".svg" else None)
+        figure.savefig(PLOT, metadata={"Date": None})
 
 
 if __name__ == "__main__":

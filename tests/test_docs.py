@@ -7,6 +7,7 @@ import inspect
 import io
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -67,6 +68,16 @@ def test_the_plot_and_the_readme_have_the_figures_of_the_quality_page():
     table = (ROOT / "README.md").read_text().partition("## Results")[2].partition("## Limits")[0]
     plotted = {row[key] for row in plot.read() for key in ("megabytes", "kl") if row[key]}
     assert {*re.findall(r"\d+\.\d+", table), *plotted} - quality == set()
+
+
+def test_a_new_result_changes_its_row_and_the_plot(tmp_path, monkeypatch):
+    before = plot.read()
+    monkeypatch.setattr(plot, "RESULTS", shutil.copy(plot.RESULTS, tmp_path / "results.csv"))
+    monkeypatch.setattr(plot, "PLOT", tmp_path / "plot.svg")
+    plot.record("whisper-base", "samebits-q4_k", 46.47, 0.012345)
+    changed = [(x["row"], x["megabytes"], x["kl"]) for x in plot.read() if x not in before]
+    assert (changed, len(plot.read())) == ([("samebits-q4_k", "46.5", "0.0123")], len(before))
+    assert "whisper-quantize" in plot.PLOT.read_text()
 
 
 def test_every_flag_has_a_meaning():
