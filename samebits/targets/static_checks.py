@@ -72,10 +72,8 @@ def check_fusion(graphs: Sequence[Kernels]) -> list[Check]:
     """Passes if the runtime has fused all the products that it can. Without any graphs, there is no check."""
     if not graphs:
         return []
-    runtime, (fused, possible, others) = (
-        graphs[0].runtime,
-        map(sum, zip(*(x[1:] for x in graphs), strict=True)),
-    )
+    runtime = graphs[0].runtime
+    fused, possible, others = map(sum, zip(*(x[1:] for x in graphs), strict=True))
     detail = f"{runtime} runs {fused} layers in integers, and has kernels for {possible}"
     detail += f"; {others} more run in float on their rounded values" * bool(others)
     return [Check("integer kernels", fused >= possible if possible else None, detail)]

@@ -46,35 +46,37 @@ def vocabulary_files(model: Whisper) -> dict[str, str]:
 
 
 class WhisperSessions(clients.WhisperRuntime):
-    def __init__(self, graphs: Sequence[OnnxFile], model: Whisper, *, float_inputs: bool = False) -> None:
-        encoder = Loaded(graphs[0], float_inputs=float_inputs)
-        self._decoder = functools.cache(lambda: Loaded(graphs[1], float_inputs=float_inputs))
+    def __init__(self, graphs: Sequence[OnnxFile], model: Whisper) -> None:
+        encoder = Loaded(graphs[0])
+        self._decoder = functools.cache(lambda: Loaded(graphs[1]))
         super().__init__(encoder.name, encoder, model, has_decoder=len(graphs) > 1)
 
     def decoding(self, states: np.ndarray) -> clients.Decoding:
-        decoder = self._decoder()
-        inputs = {"encoder_hidden_states": states, _USE_CACHE: np.array([False])}
-        for past in decoder.session.get_inputs():
-            if past.name.startswith("past"):
-                inputs[past.name] = np.zeros((0, past.shape[1], 0, past.shape[3]), np.float32)
+        return _decoding(self._decoder(), states)
 
-        def extend(ids: np.ndarray) -> np.ndarray:
-            found = dict(decoder(inputs | {"input_ids": ids}))
-            logits, inputs[_USE_CACHE] = found.pop("logits"), np.array([True])
-            inputs.update(
-                {name.replace("present", "past_key_values"): x for name, x in found.items() if len(x)}
-            )
-            return logits
 
-        return extend
+def _decoding(decoder: Loaded, states: np.ndarray) -> clients.Decoding:
+    inputs = {"encoder_hidden_states": states, _USE_CACHE: np.array([False])}
+    for past in decoder.session.get_inputs():
+        if past.name.startswith("past"):
+            inputs[past.name] = np.zeros((0, past.shape[1], 0, past.shape[3]), np.float32)
+
+    def extend(ids: np.ndarray) -> np.ndarray:
+        found = dict(decoder(inputs | {"input_ids": ids}))
+        logits, inputs[_USE_CACHE] = found.pop("logits"), np.array([True])
+        inputs.update({name.replace("present", "past_key_values"): x for name, x in found.items() if len(x)})
+        return logits
+
+    return extend
 
 
 runtime = WhisperSessions
 
 
 def check_decoder(graphs: Sequence[OnnxFile], model: Whisper, encoder: clients.Reference) -> Check:
-    run, states = WhisperSessions(graphs, model, float_inputs=True), encoder.outputs[0][programs.STATES]
-    return clients.check_whisper_decoder(f"decoder in {run.name}", run.decoding, model, states, clients.LIMIT)
+    decoder, states = Loaded(graphs[1], float_inputs=True), encoder.outputs[0][programs.STATES]
+    decoding = functools.partial(_decoding, decoder)
+    return clients.check_whisper_decoder(f"decoder in {decoder.name}", decoding, model, states, clients.LIMIT)
 
 
 def _write_merged_decoder(model: Whisper, path: Path) -> None:
