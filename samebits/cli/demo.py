@@ -10,7 +10,7 @@ from typing import Any
 
 import tyro
 
-from samebits.errors import require
+from samebits.errors import InputError, require
 
 SPEECH = Path(__file__).parents[1] / "synthetic_speech"
 _DATA = "--data speech/ --batch-size 1"
@@ -26,7 +26,11 @@ _STEPS = {
 
 def _copy_speech(folder: Path) -> None:
     """Each recording, with its transcript beside it."""
-    folder.mkdir(parents=True, exist_ok=True)
+    if folder.exists():
+        raise InputError(
+            f"{folder}: exists, and the demo would write its own speech there; choose another --out"
+        )
+    folder.mkdir(parents=True)
     for row in map(json.loads, (SPEECH / "train.jsonl").read_text(encoding="utf-8").splitlines()):
         shutil.copyfile(SPEECH / row["audio"], folder / row["audio"])
         (folder / row["audio"]).with_suffix(".txt").write_text(row["text"], encoding="utf-8")
